@@ -1,0 +1,92 @@
+"""Checks and limits that the public entry points share."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dethost.errors import ArgumentError, ArgumentTypeError
+
+MAX_SIZE = 2**62
+MAX_BATCH_SIZE = 2**24
+MAX_HOSTS = 2**24
+
+
+def integer(name: str, value: Any, *, least: int = 0, most: int | None = None) -> int:
+    """Returns `value` as an `int`, if it is an integer of any library and within bounds."""
+    try:
+        if isinstance(value, bool | np.bool_):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(
+            f"{name} must be an integer, not the {type(value).__name__} {value!r:.80}."
+        ) from None
+    if number < least:
+        raise ArgumentError(f"{name}={number} is too small. It must be at least {least}.")
+    if most is not None and number > most:
+        raise ArgumentError(f"{name}={number} is too large. It must be at most {most}.")
+    return number
+
+
+def optional_integer(
+    name: str, value: Any, *, least: int = 0, most: int | None = None
+) -> int | None:
+    return None if value is None else integer(name, value, least=least, most=most)
+
+
+def choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    """Returns the one of `choices` that `value` spells, in any case."""
+    if isinstance(value, str) and value.strip().lower() in choices:
+        return value.strip().lower()
+    raise ArgumentError(f"{name}={value!r} is unknown. Use {either(map(repr, choices))}.")
+
+
+def function(name: str, value: Any) -> None:
+    if value is not None and not callable(value):
+        raise ArgumentTypeError(f"{name} must be a function or None, not {value!r:.80}.")
+
+
+def batch_dims(value: Any) -> tuple[int, ...]:
+    if value is None:
+        return ()
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise ArgumentTypeError(
+            f"batch_dims must be a sequence of integers, such as [8, 32], not {value!r}."
+        )
+    dims = tuple(integer(f"batch_dims[{axis}]", dim, least=1) for axis, dim in enumerate(value))
+    integer("the product of batch_dims", np.prod(dims, dtype=object), most=MAX_BATCH_SIZE)
+    return dims
+
+
+def host(host_id: Any, host_count: Any) -> tuple[int, int]:
+    count = integer("host_count", host_count, least=1, most=MAX_HOSTS)
+    number = integer("host_id", host_id)
+    if number >= count:
+        raise ArgumentError(
+            f"host_id={number} does not exist among host_count={count} hosts. "
+            f"Hosts are numbered from 0 to {count - 1}."
+        )
+    return number, count
+
+
+def either(options: Iterable[object]) -> str:
+    """Lists alternatives in prose.
+
+    >>> either([1, 2, 4])
+    '1, 2 or 4'
+    """
+    *others, last = map(str, options)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def indivisible(size: int, count: int, among: str) -> str:
+    """Words the refusal of a batch size.
+
+    >>> indivisible(100, 32, "devices")
+    'global_batch_size=100 cannot be divided among 32 devices. Use 96 or 128.'
+    """
+    below = size - size % count
+    fitting = either(filter(None, (below, below + count)))
+    return f"global_batch_size={size} cannot be divided among {count} {among}. Use {fitting}."

@@ -1,0 +1,1 @@
+"""All that involves JAX: topology, global arrays and agreement between hosts."""

@@ -1,0 +1,1 @@
+"""Host shares: read instructions, and the `tf.data` pipelines that read them."""

@@ -1,0 +1,249 @@
+"""The dataset factory."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from absl import logging
+
+from dethost import arguments
+from dethost.errors import ArgumentError
+from dethost.factory import counts
+from dethost.factory.batching import Batcher, Fill, element_of
+from dethost.factory.keys import Keys
+from dethost.lazy import tf
+from dethost.planning.seeds import Seed
+from dethost.transform import inspection
+from dethost.transform.calling import Function, Preprocess, unpacked
+from dethost.transform.decoders import RecordDecoder, TreeDecoder
+from dethost.transform.graph import ExampleGraph
+from dethost.transform.padding import Padding, as_padding
+from dethost.transform.runtime import as_written, on_cpu, with_autograph
+
+if TYPE_CHECKING:
+    from dethost.factory.reading import Stream
+
+
+def create_dataset(
+    dataset_builder: Any,
+    *,
+    split: Any,
+    batch_dims: Sequence[int] = (),
+    rng: Seed = None,
+    filter_fn: Function | None = None,
+    preprocess_fn: Function | None = None,
+    decoders: Any = None,
+    cache: bool = False,
+    num_epochs: int | None = None,
+    shuffle: bool = True,
+    shuffle_buffer_size: int = 10_000,
+    prefetch_size: int = 4,
+    pad_up_to_batches: int | str | None = None,
+    cardinality: int | None = None,
+    drop_remainder: bool = True,
+    as_supervised: bool = False,
+    batch_fn: Function | None = None,
+    padding: Padding | None = None,
+) -> "tf.data.Dataset":
+    """Returns one host's batches, the same for one seed and one host count.
+
+    The stages are: read, filter, cache, shuffle, repeat, preprocess, pad, batch, `batch_fn`
+    and prefetch.
+
+    >>> import dethost
+    >>> split = dethost.get_read_instruction_for_host(
+    ...     "test", 5, host_id=1, host_count=2, remainder_options="pad")
+    >>> dataset = create_dataset(
+    ...     tf.data.Dataset.range(5), split=split, batch_dims=[2], shuffle=False, num_epochs=1)
+    >>> for batch in dataset.as_numpy_iterator():
+    ...     print(batch["example"], batch["mask"])
+    [3 4] [ True  True]
+    [0 0] [False False]
+
+    Args:
+        dataset_builder: A TFDS builder, an object with
+            `as_dataset(split, shuffle_files, read_config, decoders)`, or a `tf.data.Dataset`,
+            from which the split's range is taken.
+        split: What to read, usually from `get_read_instruction_for_host`.
+        batch_dims: The leading axes of a batch, such as `[devices, per_device]`. With none,
+            the dataset yields single examples.
+        rng: An integer, a JAX key or a TensorFlow seed. Fold the host id into it.
+        filter_fn: Says which decoded examples to keep.
+        preprocess_fn: Transforms one example. With `rng`, it gets the example's `int32[2]` key
+            as its parameter `rng` if it has one, and otherwise as the feature `"rng"`.
+        decoders: TFDS's decoders.
+        cache: Whether to keep the filtered examples in memory after the first epoch.
+        num_epochs: How often to read the share. None means without end.
+        shuffle: Whether to shuffle files and examples. It needs `rng`.
+        shuffle_buffer_size: The number of examples in the shuffle buffer.
+        prefetch_size: The number of batches to prepare ahead, or `tf.data.AUTOTUNE`.
+        pad_up_to_batches: The batch count to fill up to, with a mask. `"auto"`, which the pad
+            policy implies, is the count that the largest unfiltered share needs.
+        cardinality: An upper bound on the examples over all epochs. It decides `"auto"` on one
+            host, or where the split does not come from the planner.
+        drop_remainder: Whether to leave out a partial last batch, when there is no filler.
+        as_supervised: Whether examples are TFDS's `(input, target)` pairs.
+        batch_fn: Transforms a whole batch, mask included, after it has its `batch_dims`.
+        padding: Shapes for variable-length features, and the form of filler and mask.
+    """
+    # These two import TFDS.
+    from dethost.factory import reading
+    from dethost.factory.instruction import Planned
+
+    dims = arguments.batch_dims(batch_dims)
+    epochs = arguments.optional_integer("num_epochs", num_epochs, least=-1)
+    epochs = None if epochs == -1 else epochs
+    prefetch = arguments.optional_integer("prefetch_size", prefetch_size, least=-1)
+    target = counts.as_batch_target(pad_up_to_batches)
+    bound = counts.as_cardinality(cardinality)
+    for name, value in dict(
+        filter_fn=filter_fn, preprocess_fn=preprocess_fn, batch_fn=batch_fn
+    ).items():
+        arguments.function(name, value)
+    if shuffle:
+        shuffle_buffer_size = arguments.integer("shuffle_buffer_size", shuffle_buffer_size, least=1)
+        if rng is None:
+            raise ArgumentError("Shuffling needs a seed. Pass rng=, or shuffle=False.")
+    planned = Planned.of(split)
+    padded = planned.pads or target is not None
+    if planned.pads and not planned.cuts and not isinstance(target, int):
+        raise ArgumentError(
+            f"The split {split!r} adds a padded share to something else, so the other hosts' "
+            "sizes are unknown. Give the whole sum to get_read_instruction_for_host."
+        )
+
+    with on_cpu():
+        keys = None if rng is None else Keys(rng, shuffle=bool(shuffle))
+        file_seed = keys.file_seed if keys else None
+        request = reading.Request(split, planned, decoders, as_supervised, bool(shuffle), file_seed)
+        stream = reading.read(dataset_builder, request)
+        if epochs is None and stream.follows_plan:
+            counts.check_endless(planned.sizes or [(range(1), int(stream.dataset.cardinality()))])
+        unfiltered = int(stream.dataset.repeat(epochs).cardinality())
+        supply = counts.Supply(
+            own=unfiltered if unfiltered >= 0 else None,
+            planned=[(hosts, size * (epochs or 0)) for hosts, size in planned.sizes],
+            follows_plan=stream.follows_plan,
+            filtered=filter_fn is not None,
+            cardinality=bound,
+        )
+
+        stream = _select(stream, filter_fn, cache)
+        elements = stream.dataset
+        if shuffle and keys and epochs != 0:  # tf.data cannot fuse a shuffle with `repeat(0)`.
+            elements = elements.shuffle(shuffle_buffer_size, seed=keys.buffer_seed)
+        elements = elements.repeat(epochs)
+
+        preprocess = preprocess_fn and Preprocess(preprocess_fn, seeded=keys is not None)
+        graph = ExampleGraph(stream.decoder, preprocess, as_padding(padding))
+        if problem := inspection.stateful_random_problem(graph.function, "preprocess_fn"):
+            logging.warning("%s", problem)
+
+        size = math.prod(dims)
+        fill = None
+        count: int | None = None
+        if unfiltered == tf.data.INFINITE_CARDINALITY:
+            count = unfiltered
+            fill = Fill(None, False, stream.whole) if padded else None
+        elif padded:
+            count = counts.padded_count(supply, size, target)
+            fill = Fill(count, supply.exact is None, stream.whole)
+        else:
+            counts.warn_of_unequal_counts(supply, size, drop_remainder)
+            if not drop_remainder:
+                counts.check_last_batch(supply, dims)
+            if supply.exact is not None:
+                count = counts.batch_count(supply.exact, size, whole_only=drop_remainder)
+
+        batcher = Batcher(graph, keys, as_padding(padding) if padded else padding)
+        dataset = _with_count(batcher.batches(elements, dims, drop_remainder, fill), count)
+        if batch_fn is not None:
+            dataset = dataset.map(batch_fn, tf.data.AUTOTUNE, deterministic=True)
+        return _with_options(dataset.prefetch(prefetch) if prefetch else dataset, graph)
+
+
+def pad_dataset(
+    dataset: "tf.data.Dataset",
+    *,
+    batch_dims: Sequence[int],
+    pad_up_to_batches: int | str | None = None,
+    cardinality: int | None = None,
+    padding: Padding | None = None,
+) -> "tf.data.Dataset":
+    """Adds a mask to each example, and filler up to whole batches. The result stays unbatched.
+
+    >>> padded = pad_dataset(tf.data.Dataset.range(1, 4), batch_dims=[2])
+    >>> [(int(example["example"]), bool(example["mask"])) for example in padded]
+    [(1, True), (2, True), (3, True), (0, False)]
+
+    Args:
+        dataset: Single examples. An endless dataset gets the mask and no filler.
+        batch_dims: The leading axes of the batches that will be made of the result.
+        pad_up_to_batches: The batch count to fill up to. By default, the smallest that fits.
+        cardinality: An upper bound on the number of examples, where tf.data does not know it.
+        padding: Shapes for variable-length features, and the form of filler and mask.
+    """
+    size = math.prod(arguments.batch_dims(batch_dims))
+    target = counts.as_batch_target(pad_up_to_batches)
+    with on_cpu():
+        count = known = int(dataset.cardinality())
+        supply = counts.Supply(
+            known if known >= 0 else None, cardinality=counts.as_cardinality(cardinality)
+        )
+        fill = Fill(None, False, lambda: dataset)
+        if known != tf.data.INFINITE_CARDINALITY:
+            count = counts.padded_count(supply, size, target) * size
+            fill = Fill(count, known < 0, lambda: dataset)
+        graph = ExampleGraph(TreeDecoder(dataset.element_spec), None, as_padding(padding))
+        batcher = Batcher(graph, None, as_padding(padding))
+        return _with_count(batcher.batches(dataset, (), True, fill), count)
+
+
+def _select(stream: "Stream", filter_fn: Function | None, cache: bool) -> "Stream":
+    """Applies the filter and the cache."""
+    decoder = stream.decoder
+    spec = stream.dataset.element_spec
+
+    def decode(*element: Any) -> Any:
+        return decoder.example(decoder.fields(element_of(element, spec)))
+
+    def keep(*element: Any) -> Any:
+        assert filter_fn is not None
+        return with_autograph(filter_fn, *unpacked(decode(*element)))
+
+    # A cache is there to spare the decoding, so it holds records only where there is none.
+    decodes = cache and isinstance(decoder, RecordDecoder)
+    decodes = decodes and not ExampleGraph(decoder, None, Padding()).is_identity
+
+    def select(dataset: Any) -> Any:
+        if filter_fn is not None:
+            dataset = dataset.filter(as_written(keep))
+        if decodes:
+            dataset = dataset.map(as_written(decode), tf.data.AUTOTUNE, deterministic=True)
+        return dataset
+
+    dataset = select(stream.dataset)
+    return dataclasses.replace(
+        stream,
+        dataset=dataset.cache() if cache else dataset,
+        decoder=TreeDecoder(dataset.element_spec) if decodes else decoder,
+        whole=lambda: select(stream.whole()),
+    )
+
+
+def _with_count(dataset: Any, count: int | None) -> Any:
+    """Makes the count known to tf.data, and ending early an error."""
+    if count is None:
+        return dataset
+    return dataset.apply(tf.data.experimental.assert_cardinality(count))
+
+
+def _with_options(dataset: Any, graph: ExampleGraph) -> Any:
+    options = tf.data.Options()
+    # A sum that is split among threads depends on their number in its last bits.
+    options.threading.max_intra_op_parallelism = 1
+    if inspection.state_is_only_assertions(graph.function):
+        # tf.data takes an assertion in a nested function for state, and refuses to checkpoint.
+        options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    return dataset.with_options(options)

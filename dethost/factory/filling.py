@@ -1,0 +1,118 @@
+"""Padding and filler rows, as TensorFlow ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dethost.errors import ArgumentError
+from dethost.lazy import tf
+from dethost.transform.columns import Column, Uneven
+from dethost.transform.graph import fill_value
+from dethost.transform.padding import Rule
+
+
+def static_shape(spec: Any) -> tuple[int | None, ...] | None:
+    return None if spec.shape.rank is None else tuple(spec.shape.as_list())
+
+
+def check(condition: Any, *message: Any) -> Any:
+    """Returns a context whose ops run only if `condition` holds."""
+    data = [tf.convert_to_tensor(part) for part in message]
+    return tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=data, summarize=8)])
+
+
+def stack_equal(column: Column, spec: Any, rule: Rule) -> Any:
+    """Stacks a column that is not to be padded."""
+    if not isinstance(column, Uneven):
+        return column
+    shortest, longest = tf.reduce_min(column.shapes, 0), tf.reduce_max(column.shapes, 0)
+    with check(
+        tf.reduce_all(shortest == longest),
+        f"Cannot batch the feature `{rule.name}` without Padding.shapes. Its shape varies between",
+        shortest,
+        longest,
+    ):
+        rows = tf.shape(column.shapes, tf.int64)[:1]
+        stacked = tf.reshape(column.values, tf.concat([rows, longest], 0))
+    stacked.set_shape(tf.TensorShape([None]).concatenate(spec.shape))
+    return stacked
+
+
+def pad(column: Column, spec: Any, rule: Rule) -> Any:
+    """Pads each row to the rule's shape, and open axes to the longest row."""
+    if isinstance(column, tf.RaggedTensor):
+        return column
+    before = static_shape(spec)
+    after = rule.target(before)
+    if not isinstance(column, Uneven):
+        return column if after == before else _pad_dense(column, before or (), after or (), rule)
+    target = longest = tf.reduce_max(column.shapes, 0)
+    if after:
+        given = tf.constant([-1 if dim is None else dim for dim in after], tf.int64)
+        target = tf.where(given < 0, longest, given)
+    with check(
+        tf.reduce_all(longest <= target),
+        f"The feature `{rule.name}` does not fit Padding.shapes={list(rule.shape or ())}. Raise "
+        "that, or cut or filter long examples. The longest has the shape",
+        longest,
+    ):
+        padded = _pad_uneven(column, tf.identity(target), fill_value(rule, spec.dtype))
+    padded.set_shape(None if after is None else [None, *after])
+    return padded
+
+
+def _pad_dense(column: Any, before: Sequence[Any], after: Sequence[Any], rule: Rule) -> Any:
+    room = [to - has for has, to in zip(before, after, strict=True)]
+    if min(room) < 0:
+        raise ArgumentError(
+            f"The feature {rule.name!r} has the shape {list(before)}, which does not fit "
+            f"Padding.shapes={list(after)}. Raise that, or cut the feature in preprocess_fn."
+        )
+    paddings = [[0, 0], *([0, extra] for extra in room)]
+    return tf.pad(column, paddings, constant_values=fill_value(rule, column.dtype))
+
+
+def _pad_uneven(column: Uneven, target: Any, value: Any) -> Any:
+    sizes = tf.reduce_prod(column.shapes, axis=1)
+    rows = tf.RaggedTensor.from_row_lengths(column.values, sizes, validate=False)
+    if column.shapes.shape[1] == 1:
+        return rows.to_tensor(value, shape=tf.concat([[rows.nrows()], target], 0))
+
+    def pad_row(row: Any) -> Any:
+        shape = column.shapes[row]
+        paddings = tf.stack([tf.zeros_like(shape), target - shape], axis=1)
+        return tf.reshape(
+            tf.pad(tf.reshape(rows[row], shape), paddings, constant_values=value), [-1]
+        )
+
+    flat = tf.map_fn(pad_row, tf.range(rows.nrows()), fn_output_signature=value.dtype)
+    return tf.reshape(flat, tf.concat([[rows.nrows()], target], 0))
+
+
+def blank_row(spec: Any, rule: Rule, template: Any) -> Any:
+    """Returns a filler row, shaped like `template` on the axes that `spec` leaves open."""
+    shape = [dim or 0 for dim in static_shape(spec) or ()]
+    value = fill_value(rule, spec.dtype)
+    if isinstance(spec, tf.TensorSpec):
+        return tf.fill(shape if template is None else tf.shape(template), value)
+    if not spec.ragged_rank:
+        return tf.fill(shape, value)
+    return tf.RaggedTensor.from_tensor(
+        tf.fill(shape, value), ragged_rank=spec.ragged_rank, row_splits_dtype=spec.row_splits_dtype
+    )
+
+
+def copies(row: Any, count: Any, spec: Any) -> Column:
+    """Returns a column of `count` times `row`."""
+    if isinstance(spec, tf.RaggedTensorSpec):
+        rows = tf.gather(tf.ragged.stack([row]), tf.zeros([count], tf.int32))
+        return rows.with_row_splits_dtype(spec.row_splits_dtype)
+    rows = tf.gather(row[tf.newaxis], tf.zeros([count], tf.int32))
+    if spec.shape.is_fully_defined():
+        return rows
+    return Uneven(tf.reshape(rows, [-1]), tf.tile(tf.shape(row, tf.int64)[tf.newaxis], [count, 1]))
+
+
+def append(column: Column, more: Column) -> Column:
+    if isinstance(column, Uneven):
+        return Uneven(*(tf.concat(pair, 0) for pair in zip(column, more, strict=True)))
+    return tf.concat([column, more], 0)

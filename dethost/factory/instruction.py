@@ -1,0 +1,104 @@
+"""Read instructions that remember every host's share."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tensorflow_datasets.core import splits as tfds_splits
+
+from dethost.planning.shares import Cut, Part, RemainderOptions, share_sizes
+from dethost.storage import specs
+
+
+class HostShare(tfds_splits.AbstractSplit):  # type: ignore[misc]
+    """One host's share, as an instruction that TFDS accepts."""
+
+    cut: Cut
+    host_id: int
+
+    def __init__(self, cut: Cut, host_id: int) -> None:
+        # TFDS's `ReadInstruction`, which a subclass mixes in, is frozen.
+        self.__dict__.update(cut=cut, host_id=host_id)
+
+    @property
+    def plain(self) -> Any:
+        return plain_instruction(self.cut.share(self.host_id))
+
+    def to_absolute(self, split_infos: Any) -> Any:
+        return self.plain.to_absolute(split_infos)
+
+    def __repr__(self) -> str:
+        return repr(self.plain)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.plain == (other.plain if isinstance(other, HostShare) else other))
+
+    def __hash__(self) -> int:
+        return hash(self.plain)
+
+
+class _SingleRange(HostShare, tfds_splits.ReadInstruction):  # type: ignore[misc]
+    """A share of one range is also a `ReadInstruction`, with `from_` and `to`."""
+
+    def __init__(self, cut: Cut, host_id: int) -> None:
+        super().__init__(cut, host_id)
+        self.__dict__.update(dataclasses.asdict(self.plain))
+
+
+def host_share(cut: Cut, host_id: int) -> HostShare:
+    return (_SingleRange if len(cut.share(host_id)) == 1 else HostShare)(cut, host_id)
+
+
+def plain_instruction(parts: Sequence[Part]) -> Any:
+    return functools.reduce(operator.add, map(specs.instruction_for, parts))
+
+
+@dataclasses.dataclass(frozen=True)
+class Planned:
+    """What a split says about the shares of all hosts.
+
+    Attributes:
+        cuts: The cuts behind the split. Empty unless the planner made every term of it, for
+            one and the same host.
+        pads: Whether any term was planned under the pad policy.
+    """
+
+    cuts: tuple[Cut, ...] = ()
+    host_id: int = 0
+    pads: bool = False
+
+    @classmethod
+    def of(cls, split: Any) -> "Planned":
+        terms = list(_terms(split))
+        shares = [term for term in terms if isinstance(term, HostShare)]
+        pads = any(share.cut.policy is RemainderOptions.PAD for share in shares)
+        hosts = {(share.host_id, share.cut.host_count) for share in shares}
+        if len(shares) < len(terms) or len(hosts) > 1:
+            return cls(pads=pads)
+        return cls(tuple(share.cut for share in shares), shares[0].host_id, pads)
+
+    @property
+    def host_count(self) -> int:
+        return self.cuts[0].host_count if self.cuts else 1
+
+    @property
+    def sizes(self) -> list[tuple[range, int]]:
+        return share_sizes(self.cuts) if self.cuts else []
+
+    @property
+    def own_parts(self) -> list[Part]:
+        return [part for cut in self.cuts for part in cut.share(self.host_id)]
+
+    @property
+    def all_parts(self) -> list[Part]:
+        return [part for cut in self.cuts for part in cut.parts]
+
+
+def _terms(split: Any) -> Iterator[Any]:
+    if isinstance(split, tfds_splits.AbstractSplit) and hasattr(split, "left"):
+        yield from _terms(split.left)
+        yield from _terms(split.right)
+    else:
+        yield split

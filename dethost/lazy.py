@@ -1,0 +1,27 @@
+"""Libraries that take seconds to import, loaded when they are first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["jax", "tf", "tfds"]
+
+
+class _Module:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        # doctest and `inspect` probe for dunder names, which must not start an import.
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+if TYPE_CHECKING:
+    import jax
+    import tensorflow as tf
+    import tensorflow_datasets as tfds
+else:
+    jax = _Module("jax")
+    tf = _Module("tensorflow")
+    tfds = _Module("tensorflow_datasets")

@@ -1,0 +1,1 @@
+"""The arithmetic of who reads what, and when. Needs NumPy alone."""

@@ -1,0 +1,41 @@
+"""Seeds, in every form that users hold them."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dethost import arguments
+from dethost.errors import ArgumentError, ArgumentTypeError
+
+Seed: TypeAlias = Any
+
+
+def seed_words(name: str, seed: Seed) -> tuple[int, int]:
+    """Returns the two 32-bit words of an integer seed or of one JAX key.
+
+    >>> seed_words("seed", 7), seed_words("seed", np.array([0, 7], np.uint32))
+    ((0, 7), (0, 7))
+    """
+    if str(getattr(seed, "dtype", "")).startswith("key<"):
+        from dethost.lazy import jax
+
+        seed = jax.random.key_data(seed)
+    if np.ndim(seed) == 0:
+        # JAX folds larger integers together, so two different ones could be one seed there.
+        return 0, arguments.integer(name, seed, most=2**32 - 1)
+    words = np.asarray(seed)
+    if words.dtype.kind not in "iu":
+        raise ArgumentTypeError(f"{name} must be an integer or a JAX key, not {seed!r:.80}.")
+    if words.shape not in ((2,), (4,)):
+        raise ArgumentError(
+            f"{name} must be one key of 2 or 4 words, but its data has shape {words.shape}. "
+            "From a batch of keys, pick one."
+        )
+    high, low, *rest = (
+        arguments.integer(f"a word of {name}", word, least=-(2**31), most=2**32 - 1) % 2**32
+        for word in words
+    )
+    # An rbg key made from an integer holds the threefry key's words twice.
+    if rest and rest != [high, low]:
+        return high ^ rest[1], low ^ rest[0]
+    return high, low

@@ -1,0 +1,144 @@
+"""How the examples of a split are divided among hosts."""
+
+import dataclasses
+import enum
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from dethost import arguments
+
+
+class RemainderOptions(enum.Enum):
+    """What becomes of the examples left over when a split is divided among hosts.
+
+    Wherever one is expected, its value works too: `"drop"`, `"balance"`, `"first"` or `"pad"`.
+
+    Attributes:
+        DROP: No host reads them, so all shares are equal.
+        BALANCE_ON_PROCESSES: The first hosts read one more each.
+        ON_FIRST_PROCESS: Host 0 reads them all.
+        PAD: Shares differ by at most one, and `create_dataset` fills every host up to the
+            same batch count, with a mask.
+    """
+
+    DROP = "drop"
+    BALANCE_ON_PROCESSES = "balance"
+    ON_FIRST_PROCESS = "first"
+    PAD = "pad"
+
+
+POLICIES = tuple(option.value for option in RemainderOptions)
+
+
+def as_policy(value: Any) -> RemainderOptions:
+    """Reads a policy from its value, its name, or another library's member of that name."""
+    name = value.name if isinstance(value, enum.Enum) else value
+    if isinstance(name, str) and name.upper() in RemainderOptions.__members__:
+        return RemainderOptions[name.upper()]
+    return RemainderOptions(arguments.choice("remainder_options", name, POLICIES))
+
+
+class Part(NamedTuple):
+    """A run of consecutive examples of one split."""
+
+    split: str
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def __str__(self) -> str:
+        return f"{self.split}[{self.start}:{self.stop}]"
+
+
+def describe(parts: Sequence[Part]) -> str:
+    return "+".join(map(str, parts))
+
+
+def overlaps(parts: Sequence[Part]) -> list[Part]:
+    """Returns the runs of examples that `parts` name more than once."""
+    found = []
+    reached: dict[str, int] = {}
+    for part in sorted(parts):
+        shared = part._replace(stop=min(part.stop, reached.get(part.split, 0)))
+        if shared.size > 0:
+            found.append(shared)
+        reached[part.split] = max(part.stop, reached.get(part.split, 0))
+    return found
+
+
+def slice_parts(parts: Sequence[Part], start: int, stop: int) -> Iterator[Part]:
+    """Yields examples `start` to `stop` of the parts laid end to end."""
+    for part in parts:
+        if max(start, 0) < min(stop, part.size):
+            yield Part(part.split, part.start + max(start, 0), part.start + min(stop, part.size))
+        start, stop = start - part.size, stop - part.size
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """The shares of all hosts. Any one of them is worked out without the others.
+
+    >>> cut = Cut((Part("test", 0, 10),), 4, RemainderOptions.BALANCE_ON_PROCESSES)
+    >>> [describe(cut.share(host_id)) for host_id in range(4)]
+    ['test[0:3]', 'test[3:6]', 'test[6:8]', 'test[8:10]']
+    """
+
+    parts: tuple[Part, ...]
+    host_count: int
+    policy: RemainderOptions
+
+    @property
+    def total(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def share(self, host_id: int) -> list[Part]:
+        if self.policy is RemainderOptions.PAD:
+            pieces = slice_parts(self.parts, *self._bounds(self.total, host_id))
+            return list(pieces) or [Part(self.parts[0].split, 0, 0)]
+        return [
+            Part(part.split, *(part.start + bound for bound in self._bounds(part.size, host_id)))
+            for part in self.parts
+        ]
+
+    def size(self, host_id: int) -> int:
+        return sum(part.size for part in self.share(host_id))
+
+    def steps(self) -> set[int]:
+        """Returns the hosts whose share may differ in size from that of the host before."""
+        sizes = [self.total, *(part.size for part in self.parts)]
+        return {1 % self.host_count, *(size % self.host_count for size in sizes)}
+
+    def _bounds(self, size: int, host_id: int) -> tuple[int, int]:
+        each, remainder = divmod(size, self.host_count)
+
+        def start(host: int) -> int:
+            if self.policy is RemainderOptions.DROP:
+                return host * each
+            if self.policy is RemainderOptions.ON_FIRST_PROCESS:
+                return host * each + (remainder if host else 0)
+            return host * each + min(host, remainder)
+
+        return start(host_id), start(host_id + 1)
+
+
+def share_sizes(cuts: Sequence[Cut]) -> list[tuple[range, int]]:
+    """Returns runs of hosts, each with the size of its shares of all `cuts` together."""
+    bounds = sorted({0, cuts[0].host_count}.union(*(cut.steps() for cut in cuts)))
+    runs: list[tuple[range, int]] = []
+    for start, stop in itertools.pairwise(bounds):
+        size = sum(cut.size(start) for cut in cuts)
+        first = runs.pop()[0].start if runs and runs[-1][1] == size else start
+        runs.append((range(first, stop), size))
+    return runs
+
+
+def batch_count(examples: int, batch_size: int, *, whole_only: bool = False) -> int:
+    return examples // batch_size if whole_only else -(-examples // batch_size)
+
+
+def describe_hosts(hosts: range) -> str:
+    return f"host {hosts.start}" if len(hosts) == 1 else f"hosts {hosts.start}-{hosts.stop - 1}"

@@ -1,0 +1,1 @@
+"""From records to a batch: parse, decode, preprocess and pad."""

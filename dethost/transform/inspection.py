@@ -1,0 +1,81 @@
+"""What can be told about a traced function from its graph."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from dethost.lazy import tf
+
+_RANDOM = re.compile(
+    r"(?!Stateless)(.*(Random|TruncatedNormal|Multinomial|CandidateSampler).*"
+    r"|SampleDistortedBoundingBox.*|Rng(ReadAnd)?Skip|Stateful(Uniform|StandardNormal).*)"
+)
+_STATE = re.compile(r"(Eager)?PyFunc$|Assign|ResourceScatter|LookupTableInsert")
+# These only move data, so a batch gives the bits that its rows give one by one.
+_MOVES = frozenset(
+    "ConcatV2 Const ExpandDims Fill Identity NoOp Pack Pad PadV2 Placeholder Reshape ReverseV2 "
+    "Slice Squeeze StridedSlice Transpose ZerosLike OnesLike".split()
+)
+_COMPARISONS = frozenset(
+    "Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot "
+    "SelectV2".split()
+)
+# Exact on integers. On floats, TensorFlow's optimizer may regroup them.
+_ARITHMETIC = frozenset("AddV2 Sub Mul Neg Minimum Maximum".split())
+
+
+def op_types(function: Any) -> set[str]:
+    """Returns the types of the ops in a concrete function, nested functions included."""
+    return {node.op for node in _nodes(function.graph.as_graph_def())}
+
+
+def _nodes(graph: Any) -> Iterator[Any]:
+    yield from graph.node
+    for function in graph.library.function:
+        yield from function.node_def
+
+
+def stateful_random_problem(function: Any, role: str) -> str | None:
+    """Says what is wrong, if the function draws random numbers from hidden state."""
+    ops = sorted(filter(_RANDOM.fullmatch, op_types(function)))
+    if not ops:
+        return None
+    return (
+        f"{role} uses the stateful random op {', '.join(ops)}, so its result differs from run to "
+        "run. Give preprocess_fn a parameter `rng`, and use a stateless op with it, such as "
+        "tf.random.stateless_uniform(shape, seed=rng)."
+    )
+
+
+def state_is_only_assertions(function: Any) -> bool:
+    ops = op_types(function)
+    return "Assert" in ops and not any(_RANDOM.fullmatch(op) or _STATE.match(op) for op in ops)
+
+
+def passed_through(function: Any, count: int) -> list[int | None]:
+    """For each output, which of the first `count` inputs it is, or None if it is computed."""
+    inputs = {tensor.name: number for number, tensor in enumerate(function.inputs[:count])}
+    sources = []
+    for tensor in function.outputs:
+        while tensor.op.type == "Identity":
+            tensor = tensor.op.inputs[0]
+        sources.append(inputs.get(tensor.name))
+    return sources
+
+
+def only_passes_through(function: Any) -> bool:
+    return op_types(function) <= {"Placeholder", "Identity", "NoOp"}
+
+
+def is_exact_on_batches(function: Any) -> bool:
+    """Whether vectorizing the function provably changes no bit of its result."""
+    return not function.captured_inputs and all(map(_is_exact, function.graph.get_operations()))
+
+
+def _is_exact(op: Any) -> bool:
+    if op.type == "Cast":
+        # Out of range, vector and scalar instructions turn a float into different integers.
+        return not op.inputs[0].dtype.is_floating
+    if op.type in _ARITHMETIC:
+        return op.outputs[0].dtype in (tf.int32, tf.int64)
+    return op.type in _MOVES or op.type in _COMPARISONS

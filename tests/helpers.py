@@ -1,0 +1,66 @@
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+
+import dethost
+from dethost import trees
+
+SMALL = {"train": 1003, "test": 17, "validation": 3}
+
+
+def share(builder, spec, host_id, host_count, policy):
+    return dethost.get_read_instruction_for_host(
+        spec,
+        dataset_info=builder.info,
+        host_id=host_id,
+        host_count=host_count,
+        remainder_options=policy,
+    )
+
+
+def one_epoch(builder, split, **options):
+    options = {"shuffle": False, "num_epochs": 1, **options}
+    return dethost.create_dataset(builder, split=split, **options)
+
+
+def as_numpy(dataset):
+    def convert(leaf):
+        if hasattr(leaf, "to_list"):
+            return np.array(repr(leaf.to_list()))
+        return np.asarray(leaf.numpy(), leaf.dtype.as_numpy_dtype)
+
+    return [trees.map_leaves(convert, element) for element in dataset]
+
+
+def real(batches, feature="id"):
+    """Lists a feature's values in the rows that are no filler."""
+    return [
+        value
+        for batch in batches
+        for value in batch[feature][batch.get("mask", ...)].reshape(-1).tolist()
+    ]
+
+
+def assert_identical(actual, expected):
+    """Compares lists of trees bit for bit, with their structure, shapes and dtypes."""
+    assert len(actual) == len(expected)
+    for number, (one, other) in enumerate(zip(actual, expected, strict=True)):
+        assert trees.structure_of(one) == trees.structure_of(other)
+        others = dict(trees.flatten(other))
+        for path, leaf in trees.flatten(one):
+            leaf, like = np.asarray(leaf), np.asarray(others[path])
+            assert (leaf.shape, leaf.dtype) == (like.shape, like.dtype), (number, path)
+            if leaf.dtype == object:
+                assert leaf.tolist() == like.tolist(), (number, path)
+            else:
+                assert leaf.tobytes() == like.tobytes(), (number, path, leaf, like)
+
+
+def run_python(code, *arguments, check=True, timeout=120, **options):
+    """Runs code in a fresh interpreter."""
+    command = [sys.executable, "-P", "-c", textwrap.dedent(code), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+    assert not check or result.returncode == 0, result.stderr[-3000:]
+    return result
