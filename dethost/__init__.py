@@ -1,21 +1,54 @@
 """Deterministic multi-host data loading for JAX."""
 
+import importlib
+from typing import Any
+
+from dethost.devices.agreement import shared_seed
+from dethost.devices.shares import to_global
 from dethost.errors import DataError, Error
 from dethost.factory.dataset import create_dataset, pad_dataset
 from dethost.factory.distributed import create_distributed_dataset
 from dethost.factory.planner import get_read_instruction_for_host
+from dethost.loader.iterator import LoaderIterator
+from dethost.loader.loader import Loader
+from dethost.loader.options import LoaderOptions
+from dethost.planning.blocks import BlockShuffle
+from dethost.planning.plan import Plan
 from dethost.planning.shares import RemainderOptions
+from dethost.sources.arrays import ArraySource
+from dethost.sources.base import Source
+from dethost.sources.sequences import SequenceSource
+from dethost.sources.tfds import TfdsSource
+from dethost.transform.calling import numpy_fn
 from dethost.transform.padding import Padding
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ArraySource",
+    "BlockShuffle",
     "DataError",
     "Error",
+    "Loader",
+    "LoaderIterator",
+    "LoaderOptions",
     "Padding",
+    "Plan",
     "RemainderOptions",
+    "SequenceSource",
+    "Source",
+    "TfdsSource",
     "create_dataset",
     "create_distributed_dataset",
     "get_read_instruction_for_host",
+    "numpy_fn",
     "pad_dataset",
+    "shared_seed",
+    "to_global",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("checkpoint", "testing"):
+        return importlib.import_module(f"dethost.{name}")
+    raise AttributeError(f"module 'dethost' has no attribute {name!r}")

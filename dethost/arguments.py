@@ -1,6 +1,9 @@
 """Checks and limits that the public entry points share."""
 
+import math
+import numbers
 import operator
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -56,7 +59,7 @@ def batch_dims(value: Any) -> tuple[int, ...]:
             f"batch_dims must be a sequence of integers, such as [8, 32], not {value!r}."
         )
     dims = tuple(integer(f"batch_dims[{axis}]", dim, least=1) for axis, dim in enumerate(value))
-    integer("the product of batch_dims", np.prod(dims, dtype=object), most=MAX_BATCH_SIZE)
+    integer("the product of batch_dims", math.prod(dims), most=MAX_BATCH_SIZE)
     return dims
 
 
@@ -90,3 +93,29 @@ def indivisible(size: int, count: int, among: str) -> str:
     below = size - size % count
     fitting = either(filter(None, (below, below + count)))
     return f"global_batch_size={size} cannot be divided among {count} {among}. Use {fitting}."
+
+
+def divisors_near(size: int, count: int) -> list[int]:
+    """Returns up to three divisors of `size` on either side of `count`.
+
+    >>> divisors_near(12, 5)
+    [2, 3, 4, 6, 12]
+    """
+    small = [n for n in range(1, math.isqrt(size) + 1) if size % n == 0]
+    divisors = sorted({*small, *(size // n for n in small)})
+    return [n for n in divisors if n < count][-3:] + [n for n in divisors if n > count][:3]
+
+
+def from_environment(name: str, default: int) -> int:
+    text = os.environ.get(name, "").strip()
+    try:
+        number = int(text or default)
+    except ValueError:
+        raise ArgumentError(f"{name}={text!r} must be a whole number, such as {default}.") from None
+    return integer(name, number, least=1)
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ArgumentError(f"{name} must be a positive number of seconds, not {value!r:.80}.")
+    return min(float(value), 1e9)

@@ -19,3 +19,15 @@ class DataError(Error):
 
 class ExampleError(Error, ValueError):
     """An example could not be decoded, preprocessed or fitted into a batch."""
+
+
+class OutOfRangeError(ArgumentError, IndexError):
+    """A step, index or epoch does not exist."""
+
+
+class FormatError(ArgumentError):
+    """A stored state, index or lock file is malformed, or of a format version that is too new."""
+
+
+class AgreementError(Error):
+    """The hosts of a job have different settings, or one of them did not arrive."""

@@ -1,11 +1,14 @@
 """Seeds, in every form that users hold them."""
 
+import enum
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from dethost import arguments
+from dethost.arrays import Ints, Words
 from dethost.errors import ArgumentError, ArgumentTypeError
+from dethost.planning.permutation import derive
 
 Seed: TypeAlias = Any
 
@@ -39,3 +42,28 @@ def seed_words(name: str, seed: Seed) -> tuple[int, int]:
     if rest and rest != [high, low]:
         return high ^ rest[1], low ^ rest[0]
     return high, low
+
+
+def as_seed(seed: Seed) -> int | None:
+    """Returns the Loader's 64-bit seed. For an integer seed, that is the integer."""
+    if seed is None:
+        return None
+    high, low = seed_words("seed", seed)
+    return high << 32 | low
+
+
+class Purpose(enum.IntEnum):
+    """The independent uses of one seed. The numbers are part of the order's format."""
+
+    ORDER = 0
+    EXAMPLES = 1
+    BLOCKS = 2
+
+
+def epoch_keys(seed: int, purpose: Purpose, epochs: Any) -> Words:
+    return derive(derive(derive(0, seed), purpose), epochs)
+
+
+def example_keys(seed: int, epochs: Ints, indices: Ints) -> Words:
+    """Returns each example's key, which depends on nothing but these three."""
+    return derive(epoch_keys(seed, Purpose.EXAMPLES, epochs), indices)

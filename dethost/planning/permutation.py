@@ -1,0 +1,73 @@
+"""Keyed, invertible permutations that need no table of their size.
+
+These functions define a stored format: a change to any of them changes every seed's order.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dethost.arrays import Ints, Words
+
+_ROUNDS = 8
+# A Feistel network is measurably biased on few items, so those are sorted by a hash instead.
+_LARGEST_SORTED = 256
+
+_ONE, _SHIFT_A, _SHIFT_B, _SHIFT_C = np.array([1, 30, 27, 31], np.uint64)
+_GOLDEN, _MIX_A, _MIX_B = np.array(
+    [0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64
+)
+
+
+def derive(key: Any, number: Any) -> Words:
+    """Returns output `number` of the SplitMix64 generator that starts from `key`.
+
+    >>> hex(derive(0, 0)[0])
+    '0xe220a8397b1dcdaf'
+    """
+    # NumPy warns of overflow on scalars, and wraps silently on arrays.
+    counter = np.array(number, np.uint64, ndmin=1)
+    counter += _ONE
+    counter *= _GOLDEN
+    word: Words = counter + np.asarray(key, np.uint64)
+    word ^= word >> _SHIFT_A
+    word *= _MIX_A
+    word ^= word >> _SHIFT_B
+    word *= _MIX_B
+    word ^= word >> _SHIFT_C
+    return word
+
+
+def permute(values: Ints, size: int, keys: Words, *, inverse: bool = False) -> Ints:
+    """Maps each value through its key's permutation of `range(size)`. One key may serve all.
+
+    >>> order = permute(np.arange(5), 5, derive(0, 7))
+    >>> permute(order, 5, derive(0, 7), inverse=True)
+    array([0, 1, 2, 3, 4])
+    """
+    if size <= _LARGEST_SORTED:
+        distinct, which = np.unique(keys, return_inverse=True)
+        orders = derive(distinct[:, np.newaxis], np.arange(size)).argsort(axis=1)
+        return (orders.argsort(axis=1) if inverse else orders)[which, values].astype(np.int64)
+    result = _feistel(values.astype(np.uint64), size, keys, inverse)
+    # The network permutes a slightly larger range. Walking on from outside returns into this one.
+    while len(outside := np.flatnonzero(result >= np.uint64(size))):
+        own = keys if len(keys) == 1 else keys[outside]
+        result[outside] = _feistel(result[outside], size, own, inverse)
+    return result.astype(np.int64)
+
+
+def _feistel(values: Words, size: int, keys: Words, inverse: bool) -> Words:
+    height = math.isqrt(size - 1) + 1
+    moduli = np.uint64(height), np.uint64(-(-size // height))
+    halves = list(np.divmod(values, moduli[1]))
+    round_keys = derive(keys, np.arange(_ROUNDS)[:, np.newaxis])
+    for number in reversed(range(_ROUNDS)) if inverse else range(_ROUNDS):
+        side = number % 2
+        shift = derive(round_keys[number], halves[1 - side]) >> _ONE
+        if inverse:
+            shift = moduli[side] - shift % moduli[side]
+        halves[side] = (halves[side] + shift) % moduli[side]
+    result: Words = halves[0] * moduli[1] + halves[1]
+    return result

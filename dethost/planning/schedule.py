@@ -1,0 +1,77 @@
+"""The global batch size of every step."""
+
+import bisect
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from dethost import arguments
+from dethost.errors import ArgumentError
+
+
+class Schedule:
+    """Batch sizes by step, and the positions in the stream that follow from them.
+
+    >>> schedule = Schedule({0: 4, 10: 8})
+    >>> schedule.position(12), schedule.place(57)
+    (56, (12, 1))
+    """
+
+    def __init__(self, global_batch_size: Any) -> None:
+        given = (
+            global_batch_size if isinstance(global_batch_size, Mapping) else {0: global_batch_size}
+        )
+        changes = sorted(
+            (
+                arguments.integer("a step of global_batch_size", _number(step)),
+                arguments.integer(
+                    "global_batch_size", size, least=1, most=arguments.MAX_BATCH_SIZE
+                ),
+            )
+            for step, size in given.items()
+        )
+        if not changes or changes[0][0] != 0:
+            raise ArgumentError(
+                f"The schedule global_batch_size={dict(given)} must begin at step 0, as in "
+                "{0: 256, 10_000: 512}."
+            )
+        distinct = [next(run) for _, run in itertools.groupby(changes, lambda change: change[1])]
+        self.steps = [step for step, _ in distinct]
+        self.sizes = [size for _, size in distinct]
+        lengths = (
+            size * (stop - start) for (start, size), (stop, _) in itertools.pairwise(distinct)
+        )
+        self._positions = [0, *itertools.accumulate(lengths)]
+
+    def size(self, step: int) -> int:
+        return self.sizes[bisect.bisect(self.steps, step) - 1]
+
+    def next_change(self, step: int) -> int | None:
+        return next((change for change in self.steps if change > step), None)
+
+    def position(self, step: int) -> int:
+        """Returns the position of the step's first row."""
+        run = bisect.bisect(self.steps, step) - 1
+        return self._positions[run] + (step - self.steps[run]) * self.sizes[run]
+
+    def place(self, position: int) -> tuple[int, int]:
+        """Returns the step and row of a position."""
+        run = bisect.bisect(self._positions, position) - 1
+        steps, row = divmod(position - self._positions[run], self.sizes[run])
+        return self.steps[run] + steps, row
+
+    def changes(self, before: int | None = None) -> dict[int, int]:
+        pairs = zip(self.steps, self.sizes, strict=True)
+        return {step: size for step, size in pairs if before is None or step < before}
+
+    @property
+    def value(self) -> int | dict[int, int]:
+        """The schedule as a user would write it."""
+        return self.sizes[0] if len(self.sizes) == 1 else self.changes()
+
+
+def _number(step: Any) -> Any:
+    """Reads a step from a JSON or TOML file, where keys are strings."""
+    if isinstance(step, str) and step.isdecimal():
+        return int(step)
+    return step

@@ -1,0 +1,119 @@
+"""An iterator's state: a step, and what the order up to it depends on."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from dethost import arguments
+from dethost.errors import ArgumentError, FormatError
+from dethost.planning.blocks import BlockShuffle
+from dethost.planning.plan import Plan
+from dethost.planning.schedule import Schedule
+
+State: TypeAlias = dict[str, Any]
+
+VERSION = 1
+_MUST_EQUAL = ("dataset", "split", "selection", "size", "seed", "shuffle", "last_batch")
+
+
+def settings_of(plan: Plan, identity: Mapping[str, Any]) -> State:
+    """Returns all that the order depends on, as JSON values."""
+    shuffle, sizes = plan.shuffle, plan.schedule.value
+    return {
+        **identity,
+        "size": plan.size,
+        "seed": plan.seed,
+        "shuffle": dataclasses.asdict(shuffle) if isinstance(shuffle, BlockShuffle) else shuffle,
+        "last_batch": plan.last_batch,
+        "global_batch_size": (
+            sizes if isinstance(sizes, int) else {str(step): size for step, size in sizes.items()}
+        ),
+        "num_epochs": plan.num_epochs,
+    }
+
+
+def state_at(step: int, plan: Plan, identity: Mapping[str, Any]) -> State:
+    return {"version": VERSION, "step": step, **settings_of(plan, identity)}
+
+
+def check_version(kind: str, version: Any, known: int) -> None:
+    if type(version) is not int or version != known:
+        raise FormatError(
+            f"The {kind} has the format version {version!r:.40}, and this dethost reads version "
+            f"{known}. If a newer dethost wrote it, upgrade dethost."
+        )
+
+
+def restored_step(state: Any, plan: Plan, identity: Mapping[str, Any]) -> int:
+    """Returns the state's step, if this plan goes on from there with nothing lost or repeated."""
+    current = settings_of(plan, identity)
+    saved = _parse(state, ["step", *current])
+    step = arguments.integer("The state's step", saved["step"])
+    schedule = Schedule(saved["global_batch_size"])
+    if not plan.allows_schedule:
+        # First, since a BlockShuffle's defaults follow from the batch size.
+        _check_schedule(schedule, plan, step)
+    for field in _MUST_EQUAL:
+        if saved[field] != current[field]:
+            raise ArgumentError(
+                f"The state was saved with {field}={saved[field]!r:.200}, but this loader has "
+                f"{field}={current[field]!r}, so its batches are others. Make the loader as it "
+                "was, or begin a new order with iterate(start_step=...)."
+            )
+    _check_schedule(schedule, plan, step)
+    _check_epochs(saved["num_epochs"], plan, step)
+    return plan.checked_step(step, "The state's step", may_be_end=True)
+
+
+def _parse(state: Any, fields: list[str]) -> Mapping[str, Any]:
+    if isinstance(state, str | bytes):
+        try:
+            state = json.loads(state.lstrip("\ufeff") if isinstance(state, str) else state)
+        except (ValueError, RecursionError) as error:
+            raise FormatError(f"The state is not valid JSON: {error}") from error
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise FormatError(f"The state must be what get_state returned, not {state!r:.80}.")
+    plain = {field: _plain(value) for field, value in state.items()}
+    check_version("state", plain["version"], VERSION)
+    if missing := [field for field in fields if field not in plain]:
+        raise FormatError(f"The state lacks {missing}. Pass all that get_state returned.")
+    return plain
+
+
+def _plain(value: Any) -> Any:
+    """Undoes a checkpoint library's conversion of numbers to arrays."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _check_schedule(saved: Schedule, plan: Plan, step: int) -> None:
+    past = saved.changes(before=step)
+    if past == plan.schedule.changes(before=step):
+        return
+    cure = f"Use global_batch_size={saved.value}: under these settings it cannot change."
+    if plan.allows_schedule:
+        future = {at: size for at, size in plan.schedule.changes().items() if at > step}
+        onward = Schedule({**past, step: plan.schedule.size(step), **future})
+        cure = (
+            f"To go on with no example skipped or repeated, use global_batch_size={onward.value}."
+        )
+    raise ArgumentError(
+        f"The state was saved at step {step} with global_batch_size={saved.value}, but this loader "
+        f"has global_batch_size={plan.schedule.value}. {cure}"
+    )
+
+
+def _check_epochs(saved: Any, plan: Plan, step: int) -> None:
+    epochs = arguments.optional_integer("The state's num_epochs", saved, least=1)
+    position = plan.schedule.position(step)
+    # Under "carry", a run's last batch has filler where a longer run has the next epoch.
+    filled = plan.last_batch == "carry" and any(
+        count is not None and count * plan.size < position for count in (epochs, plan.num_epochs)
+    )
+    ended = plan.num_steps is not None and step > plan.num_steps
+    if epochs != plan.num_epochs and (filled or ended):
+        raise ArgumentError(
+            f"The state was saved at step {step} with num_epochs={epochs}, but this loader has "
+            f"num_epochs={plan.num_epochs}, under which the steps before {step} are not the same. "
+            f"Use num_epochs={epochs}, or a state from before the shorter run's last batch."
+        )
