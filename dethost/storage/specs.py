@@ -1,13 +1,16 @@
 """TFDS split specs, resolved to ranges of examples and of shards."""
 
 import os
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+from absl import logging
 
 from dethost import arguments
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.lazy import tfds
-from dethost.planning.shares import Part
+from dethost.planning.shares import Part, describe, overlaps
 
 
 class ShardRange(NamedTuple):
@@ -17,6 +20,20 @@ class ShardRange(NamedTuple):
     length: int
     skip: int
     take: int
+
+
+class AnySplit(dict[str, Any]):
+    """The sizes of a lone split, which goes by whichever name the spec gives it."""
+
+    def __init__(self, size: int) -> None:
+        self._info = types.SimpleNamespace(num_examples=size, shard_lengths=[size])
+        super().__init__(train=self._info)
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+    def __missing__(self, name: str) -> Any:
+        return self._info
 
 
 def parse(spec: Any) -> Any:
@@ -70,3 +87,13 @@ def shard_ranges(parts: Sequence[Part], splits: Any) -> list[ShardRange]:
         if part.size
         for file in splits[instruction_for(part)].file_instructions
     ]
+
+
+def warn_of_overlap(spec: Any, parts: Sequence[Part]) -> None:
+    if repeated := overlaps(parts):
+        logging.warning(
+            "The parts of the split %r overlap in %s, so those examples are read more than "
+            "once. Choose ranges that do not overlap.",
+            spec,
+            describe(repeated),
+        )

@@ -1,0 +1,176 @@
+"""The offset index of a TFRecord shard: its format, and where it is found and kept."""
+
+import os
+import struct
+from collections.abc import Sequence
+
+import google_crc32c
+import numpy as np
+from absl import logging
+
+from dethost.arrays import Ints
+from dethost.errors import DataError
+from dethost.planning.state import check_version
+from dethost.storage import cache, framing
+from dethost.storage.shards import Shard
+from dethost.storage.stores import LocalStore, Ranges, Store, is_url, shown, store_for
+
+VERSION = 1
+FOLDER = "dethost_index"
+ENTRY = np.dtype([("start", "<u8"), ("check", "<u4")])
+
+_MAGIC = b"DETHOSTI"
+# Every version begins alike, so that a newer file can be told from a corrupt one.
+_PREAMBLE = struct.Struct("<8sII")
+_SHARD = struct.Struct("<QQQ")
+_HEADER_SIZE = _PREAMBLE.size + _SHARD.size
+
+
+def bound_checksums(checksums: np.ndarray, records: np.ndarray) -> np.ndarray:
+    """Ties each checksum to its record's number, so that a misplaced entry fits no record.
+
+    Doing it twice undoes it.
+    """
+    bound: np.ndarray = checksums ^ records.astype(np.uint32) * np.uint32(0x9E3779B1)
+    return bound
+
+
+def _preamble(version: int) -> bytes:
+    checksum = google_crc32c.value(_MAGIC + version.to_bytes(4, "little"))
+    return _PREAMBLE.pack(_MAGIC, version, checksum)
+
+
+def _header(shard: Shard) -> bytes:
+    return _preamble(VERSION) + _SHARD.pack(shard.length, shard.stamp.size, shard.stamp.version)
+
+
+def _file_size(shard: Shard) -> int:
+    return _HEADER_SIZE + ENTRY.itemsize * (shard.length + 1)
+
+
+def build(store: Store, shard: Shard) -> bytes:
+    starts, checksums = framing.scan(store, shard)
+    entries = np.zeros(len(starts), ENTRY)
+    entries["start"] = starts
+    entries["check"][:-1] = bound_checksums(checksums, np.arange(len(checksums)))
+    return _header(shard) + entries.tobytes()
+
+
+def _fits(path: str, head: bytes, size: int, shard: Shard, *, is_cached: bool) -> bool:
+    """Whether an index of `size` bytes that begins with `head` may be this shard's.
+
+    Copying data changes its timestamps, so only the cache relies on them. Reading a record
+    checks it against its entry in any case.
+    """
+    if len(head) >= _PREAMBLE.size:
+        version = _PREAMBLE.unpack_from(head)[1]
+        if head.startswith(_preamble(version)):
+            check_version(f"index {shown(path)}", version, VERSION)
+    compared = _HEADER_SIZE if is_cached else _HEADER_SIZE - 8
+    return size == _file_size(shard) and head[:compared] == _header(shard)[:compared]
+
+
+def shared_path(shard_path: str, folder: str | None) -> str:
+    """Returns where a shard's index lies in `folder`, or by default beside the data."""
+    directory, name = os.path.split(shard_path)
+    return os.path.join(folder or os.path.join(directory, FOLDER), f"{name}.index")
+
+
+class Index:
+    """One shard's entries, in a local file or else in memory."""
+
+    def __init__(self, shard: Shard, head: bytes, path: str | None) -> None:
+        """With no `path`, `head` is the whole index."""
+        self._size, self._head, self._path = _file_size(shard), head, path
+
+    def _read(self, starts: Sequence[int], length: int) -> np.ndarray | None:
+        if self._path is None:
+            return np.frombuffer(b"".join(self._head[at : at + length] for at in starts), ENTRY)
+        ranges = Ranges(
+            self._path, self._size, [0, *starts], [_HEADER_SIZE] + [length] * len(starts)
+        )
+        try:
+            content = LocalStore().read([ranges])
+        except DataError:
+            return None
+        if not content.startswith(self._head):  # It was rebuilt for another content of the shard.
+            return None
+        return np.frombuffer(content, ENTRY, offset=_HEADER_SIZE)
+
+    def entries(self) -> np.ndarray | None:
+        """Returns all entries, or None if the file is gone."""
+        return self._read([_HEADER_SIZE], self._size - _HEADER_SIZE)
+
+    def pairs(self, records: Ints) -> np.ndarray | None:
+        """Returns each record's entry followed by the next one, or None if the file is gone."""
+        return self._read((_HEADER_SIZE + ENTRY.itemsize * records).tolist(), 2 * ENTRY.itemsize)
+
+
+class Indexes:
+    """Finds indexes in `index_dir`, beside the data or in the cache, and builds missing ones."""
+
+    def __init__(self, store: Store, index_dir: str | None) -> None:
+        self._store = store
+        self._index_dir = index_dir
+        self._has_warned = False
+
+    def find(self, shards: Sequence[Shard]) -> list[Index | None]:
+        # The cache goes first: it holds the rebuilt index where a shared one proved stale.
+        found = [_open(_cache_path(shard), shard, is_cached=True) for shard in shards]
+        for folder in [self._index_dir, None] if self._index_dir else [None]:
+            missing = [number for number, index in enumerate(found) if index is None]
+            shared = self._shared([shards[number] for number in missing], folder)
+            for number, index in zip(missing, shared, strict=True):
+                found[number] = index
+        return found
+
+    def _shared(self, shards: Sequence[Shard], folder: str | None) -> list[Index | None]:
+        paths = [shared_path(shard.path, folder) for shard in shards]
+        if not paths or not is_url(paths[0]):
+            return [_open(*pair, is_cached=False) for pair in zip(paths, shards, strict=True)]
+        contents = (store_for(folder) if folder else self._store).read_optional(paths)
+        return [
+            self._keep(shard, _header(shard) + content[_HEADER_SIZE:], _cache_path(shard))
+            if content and _fits(path, content, len(content), shard, is_cached=False)
+            else None
+            for path, shard, content in zip(paths, shards, contents, strict=True)
+        ]
+
+    def build(self, shard: Shard) -> Index:
+        content = build(self._store, shard)
+        path = _cache_path(shard)
+        if self._index_dir and not is_url(self._index_dir) and not os.path.exists(path):
+            try:
+                own = shared_path(shard.path, self._index_dir)
+                LocalStore().write(own, [content])
+                return Index(shard, content[:_HEADER_SIZE], own)
+            except DataError as error:
+                logging.info("%s Using the cache folder instead.", error)
+        return self._keep(shard, content, path)
+
+    def _keep(self, shard: Shard, content: bytes, path: str) -> Index:
+        try:
+            LocalStore().write(path, [content])
+        except DataError as error:
+            if not self._has_warned:
+                logging.warning(
+                    "%s. The indexes stay in memory, and the next run builds them again. Set "
+                    "DETHOST_CACHE_DIR to a writable folder, or run `dethost index`.",
+                    error,
+                )
+            self._has_warned = True
+            return Index(shard, content, None)
+        return Index(shard, content[:_HEADER_SIZE], path)
+
+
+def _cache_path(shard: Shard) -> str:
+    return cache.path_for("indexes", shard.path, f".v{VERSION}.index")
+
+
+def _open(path: str, shard: Shard, *, is_cached: bool) -> Index | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            head, size = file.read(_HEADER_SIZE), os.fstat(file.fileno()).st_size
+    except OSError:
+        return None
+    return Index(shard, head, path) if _fits(path, head, size, shard, is_cached=is_cached) else None

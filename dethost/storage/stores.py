@@ -1,0 +1,156 @@
+"""Bytes from files, on this machine or behind a URL."""
+
+import contextlib
+import glob
+import os
+import re
+import uuid
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from typing import NamedTuple, Protocol
+
+from dethost.errors import DataError
+
+PARTIAL = ".partial"
+
+
+class Stamp(NamedTuple):
+    """What tells one content of a file from the next.
+
+    `touched` also changes when `version` was put back, and when only permissions changed.
+    """
+
+    size: int
+    version: int
+    touched: int = 0
+
+
+class Ranges(NamedTuple):
+    """Byte ranges of a file that had `size` bytes when it was first seen."""
+
+    path: str
+    size: int
+    starts: Sequence[int]
+    lengths: Sequence[int]
+
+
+class Store(Protocol):
+    """Every failure is a `DataError` that names the file."""
+
+    is_remote: bool
+
+    def stamps(self, paths: Sequence[str]) -> list[Stamp]: ...
+
+    def read(self, files: Sequence[Ranges]) -> bytes:
+        """Returns all the ranges laid end to end. None is ever short."""
+
+    def read_optional(self, paths: Sequence[str]) -> list[bytes | None]:
+        """Returns whole files, with None for those that are not there."""
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+        """Writes a file so that readers see all of it or none."""
+
+    def find(self, folder: str, name: str) -> list[str]:
+        """Returns the relative paths of files called `name`, one or two folders further down."""
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[A-Za-z][\w+.-]+://", path) is not None
+
+
+def store_for(path: str) -> Store:
+    if not is_url(path):
+        return LocalStore()
+    from dethost.storage.remote import RemoteStore
+
+    return RemoteStore(path)
+
+
+def shown(text: str) -> str:
+    """Removes passwords and signatures from the URLs in a text.
+
+    >>> shown("https://me:secret@host/data?signature=secret")
+    'https://host/data'
+    """
+    text = re.sub(r"(?<=://)[^/\s]*:[^\s]*@|(?<=://)[^/\s]*@", "", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+
+
+def unreadable(path: str, error: BaseException) -> DataError:
+    if isinstance(error, FileNotFoundError):
+        return DataError(f"{shown(path)} is missing. Restore it, or prepare the dataset again.")
+    return DataError(shown(f"{path} cannot be read: {error or type(error).__name__}"))
+
+
+def changed(path: str) -> DataError:
+    return DataError(
+        f"{shown(path)} changed while it was being read. Restore it, or restart the job on the "
+        "new data."
+    )
+
+
+class LocalStore:
+    """Holds no file open between calls, so any number of shards fits any descriptor limit.
+
+    It never maps a file, since reading a mapped file that has shrunk kills the process.
+    """
+
+    is_remote = False
+
+    def stamps(self, paths: Sequence[str]) -> list[Stamp]:
+        stamps = []
+        for path in paths:
+            try:
+                status = os.stat(path)
+            except OSError as error:
+                raise unreadable(path, error) from error
+            stamps.append(Stamp(status.st_size, status.st_mtime_ns % 2**64, status.st_ctime_ns))
+        return stamps
+
+    def read(self, files: Sequence[Ranges]) -> bytes:
+        pieces: list[bytes] = []
+        for path, size, starts, lengths in files:
+            try:
+                descriptor = os.open(path, os.O_RDONLY)
+                try:
+                    own = list(map(os.pread, repeat(descriptor), lengths, starts))
+                    size_now = os.lseek(descriptor, 0, os.SEEK_END)
+                finally:
+                    os.close(descriptor)
+            except OSError as error:
+                raise unreadable(path, error) from error
+            if size_now != size or sum(map(len, own)) != sum(lengths):
+                raise changed(path)
+            pieces += own
+        return b"".join(pieces)
+
+    def read_optional(self, paths: Sequence[str]) -> list[bytes | None]:
+        return list(map(_contents, paths))
+
+    def find(self, folder: str, name: str) -> list[str]:
+        return [
+            path for down in ("*", "*/*") for path in glob.glob(f"{down}/{name}", root_dir=folder)
+        ]
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+        partial = f"{path}.{uuid.uuid4().hex[:12]}{PARTIAL}"
+        try:
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            with open(partial, "wb") as file:
+                file.writelines(chunks)
+            os.replace(partial, path)
+        except OSError as error:
+            raise DataError(f"{path} cannot be written: {error}") from error
+        finally:
+            with contextlib.suppress(OSError):
+                os.remove(partial)
+
+
+def _contents(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise unreadable(path, error) from error

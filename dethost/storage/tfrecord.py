@@ -1,0 +1,170 @@
+"""Random access to TFRecord shards, with every checksum verified."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from absl import logging
+
+from dethost.arrays import Ints, runs
+from dethost.progress import progress
+from dethost.storage import cache, framing
+from dethost.storage.framing import FOOTER, HEADER, OVERHEAD
+from dethost.storage.index import ENTRY, Index, Indexes, bound_checksums
+from dethost.storage.shards import Shard
+from dethost.storage.stores import Ranges, Store, changed, shown
+
+# Past this many records, entries are read from the index files, so memory does not grow.
+_MOST_ENTRIES_IN_MEMORY = 2**21
+_LONGEST_REQUEST = 8 << 20
+_MOST_BYTES_AT_ONCE = 64 << 20
+
+
+class TfRecordReader:
+    def __init__(self, store: Store, shards: Sequence[Shard], index_dir: str | None) -> None:
+        self._store = store
+        self._shards = shards
+        self._finder = Indexes(store, index_dir)
+        self._indexes: dict[int, Index] = {}
+        self._lock = threading.Lock()
+        self._has_announced = False
+        self._sizes = np.array([shard.stamp.size for shard in shards], np.int64)
+        self._bases = np.cumsum([0, *(shard.length + 1 for shard in shards)])
+        small = self._bases[-1] <= _MOST_ENTRIES_IN_MEMORY
+        self._table = np.zeros(self._bases[-1], ENTRY) if small else None
+
+    def kept_open(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def stored_bytes(self, shards: Ints, records: Ints) -> int:
+        _, lengths, _ = self._look_up(shards, records)
+        return int(lengths.sum()) - OVERHEAD * len(records)
+
+    def read(self, shards: Ints, records: Ints) -> list[Any]:
+        data, bad, unexplained = self._attempt(shards, records)
+        if unexplained.any():
+            for shard in np.unique(shards[unexplained]).tolist():
+                self._rebuild(shard)
+            data, bad, _ = self._attempt(shards, records)
+        for row in np.flatnonzero(bad).tolist():
+            data[row] = self._shards[shards[row]].damaged(records[row], "its checksum fails")
+        return data
+
+    def _attempt(self, shards: Ints, records: Ints) -> tuple[list[Any], np.ndarray, np.ndarray]:
+        """Returns the data, which rows are bad, and for which the index may be to blame."""
+        starts, lengths, expected = self._look_up(shards, records)
+        if not (usable := lengths >= OVERHEAD).all():
+            return [b""] * len(records), np.ones_like(usable), ~usable
+        portions = lengths.cumsum() // _MOST_BYTES_AT_ONCE
+        results = [
+            _verify(
+                self._fetch(shards[run], starts[run], lengths[run]), lengths[run], expected[run]
+            )
+            for _, run in runs(portions)
+        ]
+        data, bad, unexplained = zip(*results, strict=True)
+        return list(itertools.chain(*data)), np.concatenate(bad), np.concatenate(unexplained)
+
+    def _look_up(self, shards: Ints, records: Ints) -> tuple[Ints, Ints, np.ndarray]:
+        """Returns the frames' starts, lengths and checksums. A corrupt entry has length 0."""
+        if len(self._indexes) < len(self._shards):
+            self._load(np.unique(shards).tolist())
+        if self._table is not None:
+            places = self._bases[shards] + records
+            first, after = self._table[places], self._table[places + 1]
+        else:
+            pairs = np.concatenate(
+                [self._pairs(shard, records[run]) for shard, run in runs(shards)]
+            )
+            first, after = pairs[::2], pairs[1::2]
+        starts, stops = first["start"].astype(np.int64), after["start"].astype(np.int64)
+        lengths = stops - starts
+        usable = (starts >= 0) & (starts < stops) & (stops <= self._sizes[shards])
+        usable &= lengths <= framing.MAX_RECORD + OVERHEAD
+        return starts, lengths * usable, bound_checksums(first["check"], records)
+
+    def _pairs(self, shard: int, records: Ints) -> np.ndarray:
+        pairs = self._indexes[shard].pairs(records)
+        return np.zeros(2 * len(records), ENTRY) if pairs is None else pairs
+
+    def _fetch(self, shards: Ints, starts: Ints, lengths: Ints) -> bytes:
+        """Reads frames, with neighbours joined into one request."""
+        begins = np.ones(len(starts), bool)
+        begins[1:] = (starts[1:] != starts[:-1] + lengths[:-1]) | (shards[1:] != shards[:-1])
+        begins[1:] |= starts[1:] // _LONGEST_REQUEST != starts[:-1] // _LONGEST_REQUEST
+        firsts = np.flatnonzero(begins)
+        offsets, sizes = starts[firsts].tolist(), np.add.reduceat(lengths, firsts).tolist()
+        files = [(self._shards[shard], run) for shard, run in runs(shards[firsts])]
+        return self._store.read(
+            [Ranges(shard.path, shard.stamp.size, offsets[run], sizes[run]) for shard, run in files]
+        )
+
+    def _load(self, needed: Sequence[int]) -> None:
+        # Local shards are all checked at once, so a cut one fails every host at its first step.
+        wanted = needed if self._store.is_remote else range(len(self._shards))
+        with self._lock:
+            numbers = [number for number in wanted if number not in self._indexes]
+            shards = [self._shards[number] for number in numbers]
+            found = self._finder.find(shards)
+            missing = sum(s.stamp.size for s, index in zip(shards, found, strict=True) if not index)
+            if missing:
+                self._announce()
+            with progress("Indexing", missing, "B") if missing else contextlib.nullcontext() as bar:
+                for number, shard, index in zip(numbers, shards, found, strict=True):
+                    self._adopt(number, index or self._build(shard))
+                    if bar is not None and not index:
+                        bar.update(shard.stamp.size)
+
+    def _announce(self) -> None:
+        if self._has_announced:
+            return
+        self._has_announced = True
+        cache.remove_abandoned("indexes")
+        if self._store.is_remote:
+            folder = shown(self._shards[0].path.rsplit("/", 1)[0])
+            logging.warning(
+                "There are no indexes beside %s. To build them, each host downloads every shard "
+                "that it uses: up to %.1f MB in %d shards. `dethost index %s` does that once, for "
+                "all hosts and runs.",
+                *(folder, self._sizes.sum() / 1e6, len(self._shards), folder),
+            )
+
+    def _build(self, shard: Shard) -> Index:
+        shard.check_unchanged(self._store)
+        return self._finder.build(shard)
+
+    def _rebuild(self, number: int) -> None:
+        shard = self._shards[number]
+        # A new index would vouch for new data, in the middle of a run.
+        if self._store.stamps([shard.path]) != [shard.stamp]:
+            raise changed(shard.path)
+        with self._lock:
+            self._adopt(number, self._finder.build(shard))
+
+    def _adopt(self, number: int, index: Index) -> None:
+        if self._table is not None and (entries := index.entries()) is not None:
+            self._table[self._bases[number] : self._bases[number + 1]] = entries
+        self._indexes[number] = index
+
+
+def _verify(
+    content: bytes, lengths: Ints, expected: np.ndarray
+) -> tuple[list[bytes], np.ndarray, np.ndarray]:
+    stops = lengths.cumsum()
+    starts, sizes = stops - lengths, lengths - OVERHEAD
+    bounds = map(slice, (starts + HEADER).tolist(), (stops - FOOTER).tolist())
+    data = list(map(content.__getitem__, bounds))
+    count = len(data)
+    data_fits = (
+        framing.masked(np.fromiter(map(google_crc32c.value, data), np.uint32, count)) == expected
+    )
+    frame_fits = framing.words_at(content, starts, "<i8") == sizes
+    frame_fits &= framing.words_at(content, stops - FOOTER, "<u4") == expected
+    length_checksums = np.fromiter(map(framing.length_checksum, sizes.tolist()), np.uint32, count)
+    header_fits = framing.words_at(content, starts + 8, "<u4") == length_checksums
+    # If either the data or its frame is what the index says, the other one is what is damaged.
+    return data, ~(data_fits & frame_fits & header_fits), ~(data_fits | frame_fits)
