@@ -1,16 +1,19 @@
 import logging
 import os
+import shutil
 
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import hypothesis
 import numpy as np
 import pytest
-
-from dethost.testing import write_dataset
 from helpers import SMALL
+
+from dethost import cli
+from dethost.testing import write_dataset
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -62,6 +65,46 @@ def write_small(tmp_path_factory):
 @pytest.fixture(scope="session")
 def small(write_small):
     return write_small()
+
+
+@pytest.fixture(scope="session")
+def small_in(small, write_small):
+    """The `small` dataset in each file format."""
+    others = {name: write_small(name) for name in ("array_record", "parquet")}
+    return {"tfrecord": small, **others}
+
+
+@pytest.fixture
+def copy_of(small_in, tmp_path):
+    """Returns a function that makes a copy of `small` to damage."""
+
+    def copy(file_format="tfrecord"):
+        import tensorflow_datasets as tfds
+
+        folder = shutil.copytree(small_in[file_format].data_dir, tmp_path / "small" / "1.0.0")
+        return tfds.builder_from_directory(folder)
+
+    return copy
+
+
+@pytest.fixture
+def cache_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("DETHOST_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the `dethost` command, and returns its status, output and error output."""
+
+    def run(*words):
+        try:
+            status = cli.main(list(map(str, words)))
+        except SystemExit as exit_:
+            status = exit_.code
+        return status, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import itertools
+import pathlib
 import subprocess
 import sys
 import textwrap
@@ -56,6 +58,50 @@ def assert_identical(actual, expected):
                 assert leaf.tolist() == like.tolist(), (number, path)
             else:
                 assert leaf.tobytes() == like.tobytes(), (number, path, leaf, like)
+
+
+def on_hosts(loader, host_count, steps=None, **options):
+    """Returns the global batches that the hosts' batches form, laid end to end."""
+    hosts = [
+        list(itertools.islice(loader.iterate(host_id=h, host_count=host_count, **options), steps))
+        for h in range(host_count)
+    ]
+    return [
+        trees.unflatten(step[0], map(np.concatenate, zip(*map(trees.leaves, step), strict=True)))
+        for step in zip(*hosts, strict=True)
+    ]
+
+
+def alone(loader, **options):
+    return loader.iterate(host_id=0, host_count=1, **options)
+
+
+def in_order(source, batch_size=8, **options):
+    return dethost.Loader(
+        source, global_batch_size=batch_size, shuffle=False, num_epochs=1, **options
+    )
+
+
+def numbers(size):
+    return dethost.ArraySource({"id": np.arange(size)})
+
+
+class Recorded:
+    """A sequence of computed examples that remembers which were asked for."""
+
+    def __init__(self, size):
+        self.size, self.asked = size, []
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.asked.append(index)
+        return {"id": index}
+
+
+def shard_paths(builder, split="train"):
+    return [pathlib.Path(path) for path in builder.info.splits[split].filepaths]
 
 
 def run_python(code, *arguments, check=True, timeout=120, **options):

@@ -6,12 +6,12 @@ import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
 from clu import deterministic_data as clu
+from helpers import as_numpy, assert_identical
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dethost
 from dethost.testing import write_dataset
-from helpers import as_numpy, assert_identical
 
 CLU_POLICIES = list(clu.RemainderOptions)
 

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
+from helpers import SMALL, as_numpy, assert_identical, one_epoch, real, run_python, share
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dethost
 from dethost.factory.keys import Keys
-from helpers import SMALL, as_numpy, assert_identical, one_epoch, real, run_python, share
+from dethost.testing import strategies
 
 
 def hosts(builder, spec, host_count, policy, **options):
@@ -35,10 +36,10 @@ def plan(size, host_id, host_count, policy="pad"):
 
 @settings(max_examples=25)
 @given(
-    size=st.integers(0, 17),
+    size=strategies.split_sizes(around=4, max_size=17),
     host_count=st.integers(1, 5),
     policy=st.sampled_from(["pad", "drop", "balance", "first"]),
-    batch_dims=st.lists(st.integers(1, 3), max_size=3),
+    batch_dims=strategies.batch_dims(max_dim=3),
     epochs=st.integers(1, 2),
 )
 def test_padded_hosts_yield_the_same_smallest_count(
@@ -335,6 +336,16 @@ def test_an_iterator_is_saved_and_restored(small, tmp_path, filter_fn):
     assert_identical(as_numpy(after), rest)
 
 
+@pytest.mark.parametrize("file_format", ["array_record", "parquet"])
+def test_other_formats_give_the_batches_of_tfrecord(small_in, file_format):
+    def read(builder):
+        split = share(builder, "train[5:]+test", 1, 2, "pad")
+        options = {"shuffle": True, "rng": 3, "num_epochs": 2, "shuffle_buffer_size": 50}
+        return as_numpy(one_epoch(builder, split, batch_dims=[2, 16], **options))
+
+    assert_identical(read(small_in[file_format]), read(small_in["tfrecord"]))
+
+
 def test_tfds_mock_data_is_obeyed():
     with tfds.testing.mock_data(num_examples=5):
         builder = tfds.builder("mnist", try_gcs=False)
@@ -347,7 +358,8 @@ def test_replicas_lose_no_example():
     run_python("""
         import dethost, tensorflow as tf
         (cpu,) = tf.config.list_physical_devices("CPU")
-        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        two = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, two)
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         steps = list(dethost.create_distributed_dataset(
             tf.data.Dataset.range(5), split="test", global_batch_size=4, strategy=strategy,

@@ -5,10 +5,10 @@ import collections
 import numpy as np
 import pytest
 import tensorflow as tf
+from helpers import as_numpy, one_epoch, share
 
 import dethost
 from dethost import Padding
-from helpers import as_numpy, one_epoch, share
 
 Point = collections.namedtuple("Point", "x y")
 

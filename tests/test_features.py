@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
+from helpers import as_numpy, assert_identical, one_epoch
 
 from dethost.testing import write_dataset
-from helpers import as_numpy, assert_identical, one_epoch
 
 F = tfds.features
 random = np.random.default_rng(0)

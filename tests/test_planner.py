@@ -4,12 +4,13 @@ import types
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
-from hypothesis import given
+from helpers import run_python, share
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dethost
 from dethost.factory.instruction import Planned
-from helpers import run_python, share
+from dethost.testing import FakeBuilder, strategies
 
 plan = dethost.get_read_instruction_for_host
 
@@ -65,20 +66,25 @@ def test_the_cut(sizes, spec, policy, expected):
         assert hash(actual) == hash(stock)
 
 
-@given(
-    sizes=st.lists(st.integers(0, 70), min_size=1, max_size=3),
-    host_count=st.integers(1, 12),
-    policy=st.sampled_from(["drop", "balance", "first", "pad"]),
-)
-def test_each_policy_keeps_its_laws(sizes, host_count, policy):
-    info = info_of(**{f"s{n}": size for n, size in enumerate(sizes)})
-    instructions = shares("all", info, host_count, policy)
+@settings(max_examples=300)
+@given(data=st.data(), topology=strategies.topologies(), option=strategies.policies())
+def test_each_policy_keeps_its_laws(data, topology, option):
+    host_count, policy = topology.host_count, option.value
+    layouts = {name: data.draw(strategies.shard_layouts()) for name in ("a", "b", "c")}
+    info, spec = FakeBuilder(layouts).info, data.draw(strategies.split_specs(layouts))
+    parts = [
+        examples(part, info)
+        for part in tfds.core.ReadInstruction.from_spec(spec).to_absolute(info.splits)
+    ]
+    sizes = list(map(len, parts))
+    instructions = shares(spec, info, host_count, option)
     read = [examples(instruction, info) for instruction in instructions]
     lengths = [len(own) for own in read]
     seen = [example for own in read for example in own]
     remainder = sum(size % host_count for size in sizes)
 
     assert len(set(seen)) == len(seen)
+    assert set(seen) <= {example for part in parts for example in part}
     assert sum(sizes) - len(seen) == (remainder if policy == "drop" else 0)
     if policy == "first":
         assert lengths[1:] == [lengths[0] - remainder] * (host_count - 1)

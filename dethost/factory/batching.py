@@ -12,7 +12,7 @@ from dethost.factory.keys import Keys
 from dethost.lazy import tf
 from dethost.transform.calling import Function
 from dethost.transform.columns import Column, Uneven
-from dethost.transform.decoders import TreeDecoder, is_fixed
+from dethost.transform.decoders import TreeDecoder, is_fixed, static_shape
 from dethost.transform.graph import ExampleGraph
 from dethost.transform.padding import Padding, add_mask
 from dethost.transform.runtime import as_written
@@ -174,7 +174,7 @@ def _needs_template(spec: Any, padded: Sequence[int | None] | None) -> bool:
 def _shrink(row: Any, spec: Any) -> Any:
     if is_fixed(spec) or not isinstance(spec, tf.TensorSpec):
         return row
-    shape = filling.static_shape(spec) or [None] * row.shape.rank
+    shape = static_shape(spec) or [None] * row.shape.rank
     return row[tuple(slice(dim or 0) for dim in shape)]
 
 

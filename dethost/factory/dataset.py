@@ -14,8 +14,9 @@ from dethost.factory.batching import Batcher, Fill, element_of
 from dethost.factory.keys import Keys
 from dethost.lazy import tf
 from dethost.planning.seeds import Seed
+from dethost.planning.shares import batch_count
 from dethost.transform import inspection
-from dethost.transform.calling import Function, Preprocess, unpacked
+from dethost.transform.calling import Function, Preprocess, is_numpy_fn, unpacked
 from dethost.transform.decoders import RecordDecoder, TreeDecoder
 from dethost.transform.graph import ExampleGraph
 from dethost.transform.padding import Padding, as_padding
@@ -101,6 +102,11 @@ def create_dataset(
         filter_fn=filter_fn, preprocess_fn=preprocess_fn, batch_fn=batch_fn
     ).items():
         arguments.function(name, value)
+        if is_numpy_fn(value):
+            raise ArgumentError(
+                f"{name} is a numpy_fn, which only the Loader takes. In create_dataset, call it "
+                "through tf.numpy_function."
+            )
     if shuffle:
         shuffle_buffer_size = arguments.integer("shuffle_buffer_size", shuffle_buffer_size, least=1)
         if rng is None:
@@ -135,7 +141,7 @@ def create_dataset(
             elements = elements.shuffle(shuffle_buffer_size, seed=keys.buffer_seed)
         elements = elements.repeat(epochs)
 
-        preprocess = preprocess_fn and Preprocess(preprocess_fn, seeded=keys is not None)
+        preprocess = None if preprocess_fn is None else Preprocess(preprocess_fn, seeded=bool(keys))
         graph = ExampleGraph(stream.decoder, preprocess, as_padding(padding))
         if problem := inspection.stateful_random_problem(graph.function, "preprocess_fn"):
             logging.warning("%s", problem)
@@ -154,7 +160,7 @@ def create_dataset(
             if not drop_remainder:
                 counts.check_last_batch(supply, dims)
             if supply.exact is not None:
-                count = counts.batch_count(supply.exact, size, whole_only=drop_remainder)
+                count = batch_count(supply.exact, size, whole_only=drop_remainder)
 
         batcher = Batcher(graph, keys, as_padding(padding) if padded else padding)
         dataset = _with_count(batcher.batches(elements, dims, drop_remainder, fill), count)

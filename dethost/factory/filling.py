@@ -6,12 +6,9 @@ from typing import Any
 from dethost.errors import ArgumentError
 from dethost.lazy import tf
 from dethost.transform.columns import Column, Uneven
+from dethost.transform.decoders import static_shape
 from dethost.transform.graph import fill_value
 from dethost.transform.padding import Rule
-
-
-def static_shape(spec: Any) -> tuple[int | None, ...] | None:
-    return None if spec.shape.rank is None else tuple(spec.shape.as_list())
 
 
 def check(condition: Any, *message: Any) -> Any:

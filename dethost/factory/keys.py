@@ -47,7 +47,7 @@ def is_tensor(rng: Seed) -> bool:
 
 
 def _jax_key(rng: Seed) -> Any:
-    words = np.array(seed_words("rng", rng), np.uint32)
+    words: Any = np.array(seed_words("rng", rng), np.uint32)
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 

@@ -10,7 +10,7 @@ from absl import logging
 from dethost import arguments
 from dethost.devices.topology import resolve_host
 from dethost.errors import ArgumentError, ArgumentTypeError
-from dethost.planning.shares import Cut, RemainderOptions, as_policy, describe, overlaps
+from dethost.planning.shares import Cut, RemainderOptions, as_policy
 from dethost.storage import specs
 
 
@@ -51,13 +51,7 @@ def get_read_instruction_for_host(
     policy = _policy(drop_remainder, remainder_options)
     parts = specs.resolve(split, _splits(split, num_examples, dataset_info))
     host_id, host_count = resolve_host(host_id, host_count)
-    if repeated := overlaps(parts):
-        logging.warning(
-            "The parts of the split %r overlap in %s, so those examples are read more than "
-            "once. Choose ranges that do not overlap.",
-            split,
-            describe(repeated),
-        )
+    specs.warn_of_overlap(split, parts)
     dropped = sum(part.size % host_count for part in parts)
     if policy is RemainderOptions.DROP and dropped:
         logging.info("Dropping %d examples of %r on %d hosts.", dropped, split, host_count)

@@ -8,10 +8,11 @@ from typing import Any
 
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.factory.instruction import Planned, plain_instruction
-from dethost.factory.records import read_records
+from dethost.factory.records import check_shards_exist, read_records
 from dethost.lazy import tf, tfds
 from dethost.planning.shares import Part, describe
 from dethost.storage import specs
+from dethost.storage.catalog import Catalog
 from dethost.transform.decoders import Decoder, RecordDecoder, TreeDecoder
 
 
@@ -45,13 +46,17 @@ class Request:
 def read(builder: Any, request: Request) -> Stream:
     if isinstance(builder, tf.data.Dataset):
         return _read_dataset(builder, request)
+    if isinstance(builder, Catalog):
+        return _read_stock(builder, request)
     if not hasattr(builder, "as_dataset"):
         raise ArgumentTypeError(
             "dataset_builder must be a TFDS builder, an object with `as_dataset`, or a "
             f"tf.data.Dataset, not {builder!r:.80}. For a prepared directory, pass "
             "tfds.builder_from_directory(directory)."
         )
-    return (_read_stock if _is_stock(builder) else _read_custom)(builder, request)
+    if _is_stock(builder):
+        return _read_stock(Catalog(builder), request)
+    return _read_custom(builder, request)
 
 
 def _is_stock(builder: Any) -> bool:
@@ -63,9 +68,9 @@ def _is_stock(builder: Any) -> bool:
     )
 
 
-def _read_stock(builder: Any, request: Request) -> Stream:
-    builder.assert_is_not_blocked()
-    info = builder.info
+def _read_stock(catalog: Catalog, request: Request) -> Stream:
+    catalog.builder.assert_is_not_blocked()
+    info = catalog.info
     parts = specs.resolve(request.split, info.splits)
     all_parts = request.planned.all_parts or parts
     # Fails on every host alike if the plan was made for a larger dataset than this one.
@@ -75,10 +80,12 @@ def _read_stock(builder: Any, request: Request) -> Stream:
             f"{info.name!r} is an ordered dataset, whose files TFDS does not let be shuffled. "
             "Pass shuffle=False, or use the Loader."
         )
+    # Also those of other hosts, so that all of them fail together.
+    check_shards_exist(catalog, all_parts)
     return Stream(
-        read_records(info, parts, all_parts, request.file_seed if request.shuffle else None),
+        read_records(catalog, parts, request.file_seed if request.shuffle else None),
         RecordDecoder(info, request.decoders, request.as_supervised),
-        lambda: read_records(info, all_parts, (), None),
+        lambda: read_records(catalog, all_parts, None),
         follows_plan=True,
     )
 
@@ -124,28 +131,15 @@ def _read_dataset(dataset: Any, request: Request) -> Stream:
     return Stream(share, decoder, lambda: _take(dataset, planned.all_parts), follows_plan=True)
 
 
-class _AnySplit(dict[str, Any]):
-    """Split sizes for a plain dataset, which goes by whichever name the spec gives it."""
-
-    def __init__(self, size: int) -> None:
-        self.num_examples = size
-
-    def __contains__(self, name: object) -> bool:
-        return True
-
-    def __missing__(self, name: str) -> Any:
-        return self
-
-
 def _take_spec(dataset: Any, split: Any) -> Any:
     if split is None or (isinstance(split, str) and "[" not in split and "+" not in split):
         return dataset
     size = int(dataset.cardinality())
     if size >= 0:
-        return _take(dataset, specs.resolve(split, _AnySplit(size)))
+        return _take(dataset, specs.resolve(split, specs.AnySplit(size)))
     # A range that does not depend on the size comes out the same for any two large sizes.
     limit = sys.maxsize // 4
-    one, other = (specs.resolve(split, _AnySplit(size)) for size in (limit, limit // 2))
+    one, other = (specs.resolve(split, specs.AnySplit(size)) for size in (limit, limit // 2))
     if one != other and not all(
         part.start == same.start and part.stop in (same.stop, limit)
         for part, same in zip(one, other, strict=True)

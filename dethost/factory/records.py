@@ -1,44 +1,108 @@
 """A TFDS split as a `tf.data.Dataset` of serialized records, in the order that TFDS reads it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from dethost.errors import DataError
 from dethost.lazy import tf
 from dethost.planning.shares import Part
-from dethost.storage import specs
+from dethost.storage.catalog import Catalog
+from dethost.storage.records import Records
+from dethost.storage.shards import Damaged
+from dethost.storage.specs import ShardRange
+from dethost.storage.stores import is_url, store_for, unreadable
+from dethost.transform import callbacks
+from dethost.transform.calling import Function
 from dethost.transform.runtime import as_written
 
 # TFDS's defaults. They are part of a seed's order.
 _FILES_AT_ONCE = 16
 _RUN_LENGTH = 16
 
+_CHUNK_BYTES = 8 << 20
 
-def read_records(
-    info: Any, parts: Sequence[Part], required: Sequence[Part], file_seed: int | None
-) -> Any:
-    """Returns the records of `parts`, once the shards of `required` are known to exist."""
-    ranges = specs.shard_ranges(parts, info.splits)
+
+def check_shards_exist(catalog: Catalog, parts: Sequence[Part]) -> None:
+    paths = sorted({shard.path for shard in catalog.shard_ranges(parts)})
+    if not paths or catalog.url or not is_url(paths[0]):
+        store_for(catalog.url or "").stamps(paths)
+        return
+    # Through TensorFlow, which is also what reads them, and with one listing for each folder.
+    listing = functools.cache(lambda folder: set(tf.io.gfile.listdir(folder)))
+    for path in paths:
+        folder, name = path.rsplit("/", 1)
+        if name not in listing(folder):
+            raise unreadable(path, FileNotFoundError())
+
+
+def read_records(catalog: Catalog, parts: Sequence[Part], file_seed: int | None) -> Any:
+    ranges = catalog.shard_ranges(parts)
     if not ranges:
         return tf.data.Dataset.from_tensors(b"").take(0)
-    paths = tf.constant([shard.path for shard in ranges])
-    # Reading on to a shard's end finds one that holds more records than it is listed with.
-    bounds = np.array(
-        [(s.skip, s.take, -1 if s.skip + s.take == s.length else s.take) for s in ranges]
-    )
-    files = tf.data.Dataset.from_tensor_slices((paths, bounds.astype(np.int64)))
+    is_native = catalog.file_format == "tfrecord" and catalog.url is None
+    read = _tfrecords(ranges) if is_native else _through_storage(ranges, catalog.file_format)
+    records = interleaved(ranges, read, file_seed, catalog.info.disable_shuffling)
+    return records.apply(tf.data.experimental.assert_cardinality(sum(s.take for s in ranges)))
+
+
+def interleaved(
+    ranges: Sequence[ShardRange], read: Function, file_seed: int | None, is_ordered: bool
+) -> Any:
+    """Mixes the datasets that `read` gives for each place in `ranges`."""
+    files = tf.data.Dataset.range(len(ranges))
     if file_seed is not None:
         files = files.shuffle(len(ranges), seed=file_seed)
-
-    def read(path: Any, bounds: Any) -> Any:
-        records = tf.data.TFRecordDataset(path, buffer_size=8 << 20).skip(bounds[0]).take(bounds[2])
-        return records.apply(tf.data.experimental.assert_cardinality(bounds[1]))
-
-    records = files.interleave(
+    # The order is the same either way. Threads pay only where reading has to wait.
+    threads = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}
+    return files.interleave(
         as_written(read),
-        cycle_length=1 if info.disable_shuffling else _FILES_AT_ONCE,
+        cycle_length=1 if is_ordered else _FILES_AT_ONCE,
         block_length=_RUN_LENGTH,
+        **(threads if is_url(ranges[0].path) else {}),
     )
-    total = sum(shard.take for shard in ranges)
-    return records.apply(tf.data.experimental.assert_cardinality(total))
+
+
+def _tfrecords(ranges: Sequence[ShardRange]) -> Any:
+    paths = tf.constant([shard.path for shard in ranges])
+    # Reading on to a shard's end finds one that holds more records than it is listed with.
+    bounds = [(s.skip, -1 if s.skip + s.take == s.length else s.take, s.take) for s in ranges]
+    table = tf.constant(bounds, tf.int64)
+
+    def read(number: Any) -> Any:
+        # Not `tf.unstack`: tf.data's optimizer crashes on a count that is an op's second output.
+        skip, take, count = (table[number, column] for column in range(3))
+        records = tf.data.TFRecordDataset(paths[number], buffer_size=_CHUNK_BYTES)
+        return records.skip(skip).take(take).apply(tf.data.experimental.assert_cardinality(count))
+
+    return read
+
+
+def _through_storage(ranges: Sequence[ShardRange], file_format: str) -> Any:
+    records = Records(ranges, file_format)
+    each = sum(s.stamp.size for s in records.shards) / sum(s.length for s in records.shards)
+    chunk = max(1, int(_CHUNK_BYTES / max(each, 256)))
+    starts = tf.constant(np.cumsum([0, *(shard.take for shard in ranges)]), tf.int64)
+
+    def fetch(start: int, stop: int) -> np.ndarray:
+        data = records.read(np.arange(start, min(start + chunk, stop)))
+        for record in data:
+            if isinstance(record, Damaged):
+                raise DataError(record.message)
+        return data
+
+    callback = callbacks.guarded(fetch)
+
+    def read(number: Any) -> Any:
+        start, stop = starts[number], starts[number + 1]
+
+        def read_chunk(first: Any) -> Any:
+            data = tf.numpy_function(callback, [first, stop], tf.string, stateful=False)
+            return tf.ensure_shape(data, [None])
+
+        data = tf.data.Dataset.range(start, stop, chunk).map(as_written(read_chunk)).unbatch()
+        return data.apply(tf.data.experimental.assert_cardinality(stop - start))
+
+    return read

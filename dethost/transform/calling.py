@@ -1,13 +1,44 @@
 """How users' functions receive an example and its key."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dethost.errors import ArgumentError
+from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.trees import Tree
 
 Function = Callable[..., Any]
+
+
+class NumpyFunction:
+    def __init__(self, function: Function) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def numpy_fn(function: Function) -> Function:
+    """Marks a Loader's `preprocess_fn` or `batch_fn`, or a predicate, as plain Python.
+
+    It then runs on NumPy values rather than being traced by TensorFlow, and an example's key is
+    a `numpy.random.Generator`. Several threads may call it at once.
+
+    >>> @numpy_fn
+    ... def jitter(example, rng):
+    ...     return {**example, "x": example["x"] + rng.normal()}
+    """
+    if not callable(function):
+        raise ArgumentTypeError(f"numpy_fn needs a function, not {function!r:.80}.")
+    return NumpyFunction(function)
+
+
+def is_numpy_fn(function: Function | None) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return isinstance(function, NumpyFunction)
 
 
 def invoke(function: Function, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,13 @@
-"""One feature of many examples, before it is padded."""
+"""Examples held feature by feature, before they are padded."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dethost import trees
+from dethost.errors import DataError, Error, ExampleError
+from dethost.trees import Tree
 
 
 class Uneven(NamedTuple):
@@ -17,3 +24,53 @@ class Uneven(NamedTuple):
 
 # An `Uneven`, or one array with the examples on its first axis.
 Column: TypeAlias = Any
+
+
+class Stacked(NamedTuple):
+    """Examples as one NumPy column for each leaf of `structure`."""
+
+    structure: Tree
+    columns: list[Column]
+
+    def examples(self) -> list[Tree]:
+        rows = zip(*map(rows_of, self.columns), strict=True)
+        return [trees.unflatten(self.structure, row) for row in rows]
+
+
+class RowError(Exception):
+    """A failure in one row of a batch, which the caller can name by step and index."""
+
+    def __init__(self, row: int, problem: str, *, is_damage: bool = False) -> None:
+        super().__init__(problem)
+        self.row = row
+        self.is_damage = is_damage
+
+    def named(self, example: str) -> Error:
+        error = (DataError if self.is_damage else ExampleError)(f"{example}: {self}")
+        error.__cause__ = self.__cause__
+        return error
+
+
+def rows_of(column: Column) -> list[Any]:
+    if not isinstance(column, Uneven):
+        return list(column)
+    pieces = np.split(column.values, column.shapes.prod(axis=1).cumsum()[:-1])
+    return [piece.reshape(shape)[()] for piece, shape in zip(pieces, column.shapes, strict=True)]
+
+
+def column_of(rows: Sequence[np.ndarray]) -> Column:
+    """Joins arrays of one dtype and rank."""
+    shapes = [row.shape for row in rows]
+    if len(set(shapes)) == 1:
+        return np.stack(rows)
+    return Uneven(np.concatenate(rows, axis=None), np.array(shapes, np.int64))
+
+
+def as_uneven(array: np.ndarray) -> Uneven:
+    return Uneven(array.ravel(), np.tile(np.array(array.shape[1:], np.int64), (len(array), 1)))
+
+
+def as_array(leaf: Any) -> np.ndarray:
+    """Converts a Python value. Strings get the dtype `object`, which keeps them whole."""
+    array = np.asarray(leaf)
+    return np.asarray(leaf, object) if array.dtype.kind in "SUT" else array

@@ -40,6 +40,10 @@ def is_fixed(spec: Any) -> bool:
     return isinstance(spec, tf.TensorSpec) and bool(spec.shape.is_fully_defined())
 
 
+def static_shape(spec: Any) -> tuple[int | None, ...] | None:
+    return None if spec.shape.rank is None else tuple(spec.shape.as_list())
+
+
 class TreeDecoder(Decoder):
     """For elements that are examples already."""
 

@@ -1,0 +1,1 @@
+"""The global stream: the same batches on any number of hosts."""

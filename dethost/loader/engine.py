@@ -1,0 +1,270 @@
+"""A batch as a pure function of step and rows."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from absl import logging
+
+from dethost import trees
+from dethost.arrays import Ints, Words
+from dethost.errors import ArgumentError, DataError, Error, ExampleError
+from dethost.loader.options import LoaderOptions
+from dethost.loader.views import View
+from dethost.planning.plan import FILLER, Cells, Plan
+from dethost.planning.seeds import example_keys
+from dethost.sources.base import Source
+from dethost.transform.calling import Function, is_numpy_fn, unpacked
+from dethost.transform.columns import RowError, as_array
+from dethost.transform.forms import ArraySpec, Raw
+from dethost.transform.layout import Layout, layout_like, layout_of
+from dethost.transform.padding import Padding, add_mask
+from dethost.transform.processors import examples_of, processor_for
+from dethost.trees import Tree
+from dethost.workers import stop_if_cancelled
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """Consecutive steps of one batch size, with what was read for their real rows."""
+
+    step: int
+    width: int
+    cells: Cells
+    raw: Raw
+
+    @property
+    def count(self) -> int:
+        return len(self.cells.indices) // self.width
+
+    def head(self, count: int) -> "Reading":
+        cells = Cells(*(array[: count * self.width] for array in self.cells))
+        real = np.count_nonzero(cells.indices != FILLER)
+        return Reading(self.step, self.width, cells, [array[:real] for array in self.raw])
+
+
+class Made(NamedTuple):
+    """Finished batches, and the error that stopped the step after them.
+
+    Attributes:
+        damage: For a step that has them, the messages about its damaged records.
+    """
+
+    batches: list[Any]
+    error: Exception | None = None
+    damage: dict[int, list[str]] = {}  # noqa: RUF012
+    nbytes: int = 0
+
+
+class Engine:
+    def __init__(
+        self,
+        source: Source,
+        plan: Plan,
+        preprocess_fn: Function | None,
+        batch_fn: Function | None,
+        padding: Padding,
+        options: LoaderOptions,
+    ) -> None:
+        self.source, self.plan, self.padding, self.options = source, plan, padding, options
+        self.has_mask = plan.allows_filler or options.max_bad_records > 0
+        self._needs_keys = plan.seed is not None and preprocess_fn is not None
+        self._processor = processor_for(
+            source.form,
+            preprocess_fn,
+            source.firsts,
+            seeded=plan.seed is not None,
+            padding=padding,
+            allow_stateful=options.allow_stateful,
+        )
+        self._batch_fn = _batch_function(batch_fn, options)
+        self._tolerated: dict[Hashable, set[str]] = {}
+        self._lock = threading.Lock()
+
+    def check_settings(self) -> None:
+        """Raises now whatever would fail every batch. An example's own failure waits its step."""
+        if not len(self.source):
+            return
+        with contextlib.suppress(ExampleError, DataError):
+            blank = self.blank_batch(1)
+            if hasattr(self._batch_fn, "check"):
+                self._batch_fn.check(blank)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        known = self._processor.known
+        if known is not None and (layout := layout_of(*known, self.padding)):
+            return layout
+        if not len(self.source):
+            raise ArgumentError("The source is empty, so the shapes of its examples are unknown.")
+        with self._about_index_zero():
+            return layout_like(self._firsts(), self.padding)
+
+    @contextlib.contextmanager
+    def _about_index_zero(self) -> Iterator[None]:
+        try:
+            yield
+        except RowError as error:
+            where = f"At {self.source.describe(0)}, which gives batches their shapes and filler"
+            raise error.named(where) from error.__cause__
+
+    def _firsts(self) -> Iterator[Tree]:
+        found = False
+        for index, raw in enumerate(self.source.firsts()):
+            # Shapes can be learnt from the next example, if the first one is damaged.
+            if self.options.max_bad_records and self.source.damaged(raw):
+                continue
+            self.source.refuse_damaged(raw)
+            keys = self._keys(np.zeros(1, np.int64), np.array([index]))
+            yield examples_of(self._processor.run(raw, keys))[0]
+            found = True
+        if not found:
+            raise DataError("The first records are all damaged. Restore their files.")
+
+    @functools.cached_property
+    def _filler(self) -> list[np.ndarray]:
+        """One filler row, for each leaf."""
+        if self.padding.filler == "zeros":
+            return [leaf.filled(1) for leaf in self.layout.leaves]
+        with self._about_index_zero():
+            return self.layout.fit([next(self._firsts())])
+
+    def _keys(self, epochs: Ints, indices: Ints) -> Words:
+        if not self._needs_keys:
+            return np.zeros(len(indices), np.uint64)
+        return example_keys(self.plan.seed or 0, epochs, indices)
+
+    def read(
+        self, step: int, count: int, view: View, through: Callable[[Cells], Raw] | None = None
+    ) -> Reading:
+        rows = view.rows(self.plan.schedule.size(step))
+        cells = self.plan.cells(step, count, rows)
+        raw = (
+            through(cells) if through else self.source.read(cells.indices[cells.indices != FILLER])
+        )
+        return Reading(step, len(rows), cells, raw)
+
+    def make(self, reading: Reading, view: View) -> Made:
+        """Finishes as many of the steps as can be, so that an error comes at its own step."""
+        try:
+            leaves, mask, damage = self._rows(reading)
+        except RowError as failure:
+            steps, error = self._placed(failure, reading)
+            before = self.make(reading.head(steps), view) if steps else Made([])
+            return before._replace(error=before.error or error)
+        made = Made([], None, damage, sum(leaf.nbytes for leaf in leaves))
+        batch_size = self.plan.schedule.size(reading.step)
+        for number in range(reading.count):
+            stop_if_cancelled()
+            own = slice(number * reading.width, (number + 1) * reading.width)
+            try:
+                batch = self._assembled([leaf[own] for leaf in leaves], mask[own], view)
+                made.batches.append(
+                    view.delivered(self.finished(batch, reading.step + number), batch_size)
+                )
+            except Exception as error:
+                return made._replace(error=error)
+        return made
+
+    def _placed(self, failure: RowError, reading: Reading) -> tuple[int, Error]:
+        """Returns how many steps precede a failure, and the error that names it."""
+        if failure.row < 0:
+            return 0, failure.named(f"At or soon after step {reading.step}")
+        steps = failure.row // reading.width
+        example = self.source.describe(reading.cells.indices[failure.row])
+        return steps, failure.named(f"At step {reading.step + steps}, {example}")
+
+    def _rows(self, reading: Reading) -> tuple[list[np.ndarray], np.ndarray, dict[int, list[str]]]:
+        indices, epochs, _ = reading.cells
+        mask, raw = indices != FILLER, reading.raw
+        damage: dict[int, list[str]] = {}
+        if damaged := self.source.damaged(raw):
+            places = np.flatnonzero(mask)[list(damaged)]
+            mask[places] = False
+            raw = [np.delete(array, list(damaged)) for array in raw]
+            for place, record in zip(places.tolist(), damaged.values(), strict=True):
+                damage.setdefault(reading.step + place // reading.width, []).append(record.message)
+        real = np.flatnonzero(mask)
+        leaves = None
+        if len(real):
+            try:
+                processed = self._processor.run(raw, self._keys(epochs[real], indices[real]))
+                leaves = self.layout.fit(processed)
+            except RowError as error:
+                error.row = int(real[error.row]) if error.row >= 0 else error.row
+                raise
+        if leaves is not None and len(real) == len(mask):
+            return leaves, mask, damage
+        full = [row.repeat(len(mask), axis=0) for row in self._filler]
+        for target, rows in zip(full, leaves or (), strict=False):
+            target[real] = rows
+        return full, mask, damage
+
+    def _assembled(self, leaves: list[np.ndarray], mask: np.ndarray, view: View | None) -> Tree:
+        if view is not None:
+            leaves, mask = list(map(view.shaped, leaves)), view.shaped(mask)
+        batch = trees.unflatten(self.layout.structure, leaves)
+        return add_mask(batch, mask, self.padding.mask_key) if self.has_mask else batch
+
+    def blank_batch(self, rows: int, view: View | None = None) -> Tree:
+        """Returns a batch as `batch_fn` gets it, without reading one."""
+        leaves = [leaf.filled(rows) for leaf in self.layout.leaves]
+        return self._assembled(leaves, np.ones(rows, bool), view)
+
+    def finished(self, batch: Tree, step: int) -> Tree:
+        if self._batch_fn is None:
+            return batch
+        try:
+            return self._batch_fn(batch)
+        except ArgumentError:
+            raise
+        except Exception as error:
+            raise ExampleError(f"At step {step}: batch_fn raised {error!r}") from error
+
+    def spec(self, view: View) -> Tree:
+        """Returns the shapes and dtypes of a view's batches. None marks an axis that changes."""
+        batches = []
+        for step, size in self.plan.schedule.changes().items():
+            with np.errstate(all="ignore"):
+                batches.append(self.finished(self.blank_batch(len(view.rows(size)), view), step))
+        specs = []
+        for arrays in zip(*map(trees.leaves, batches), strict=True):
+            axes = zip(*(array.shape for array in arrays), strict=True)
+            shape = tuple(dims[0] if len(set(dims)) == 1 else None for dims in axes)
+            specs.append(ArraySpec(shape, arrays[0].dtype))
+        return trees.unflatten(batches[0], specs)
+
+    def tolerate(self, messages: list[str], step: int, view: View) -> None:
+        """Counts a step's damaged records against the host's allowance, each record once."""
+        allowed = self.options.max_bad_records
+        with self._lock:
+            seen = self._tolerated.setdefault(view.host, set())
+            for message in messages:
+                if message not in seen and len(seen) >= allowed:
+                    raise DataError(
+                        f"At step {step}: {message} That is more than max_bad_records={allowed}. "
+                        "Restore the file, or raise LoaderOptions.max_bad_records to mask it."
+                    )
+                seen.add(message)
+                logging.warning("At step %d: %s Its row is filler.", step, message)
+
+
+def _batch_function(function: Function | None, options: LoaderOptions) -> Any:
+    if function is None:
+        return None
+    if not is_numpy_fn(function):
+        from dethost.transform.traced import BatchFunction
+
+        return BatchFunction(function, options.allow_stateful)
+
+    def call(batch: Tree) -> Tree:
+        result = function(*unpacked(batch))
+        if result is None:
+            raise ArgumentError("batch_fn returned None. It must return the batch.")
+        return trees.map_leaves(as_array, tuple(result) if isinstance(result, list) else result)
+
+    return call

@@ -1,0 +1,201 @@
+"""The Loader."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from absl import logging
+
+from dethost import arguments, trees
+from dethost.devices.topology import resolve_host
+from dethost.errors import ArgumentError, ArgumentTypeError
+from dethost.lazy import tf
+from dethost.loader.engine import Engine
+from dethost.loader.iterator import LoaderIterator
+from dethost.loader.options import LoaderOptions
+from dethost.loader.views import HostView, MeshView, View
+from dethost.planning.blocks import BlockShuffle
+from dethost.planning.plan import Plan
+from dethost.planning.seeds import Seed
+from dethost.sources.base import Source
+from dethost.transform import callbacks
+from dethost.transform.calling import Function
+from dethost.transform.padding import Padding, as_padding
+from dethost.transform.runtime import on_cpu
+from dethost.transform.traced import tensor_spec
+from dethost.trees import Tree
+
+
+class Loader:
+    """Global batches that depend on the data, the seed and the settings, and on nothing else.
+
+    On any number of hosts, the hosts' batches laid end to end are the same global batch, and any
+    step can be had at once.
+
+    >>> import dethost, numpy as np
+    >>> loader = Loader(dethost.ArraySource(np.arange(10)), global_batch_size=4, seed=0)
+    >>> whole = loader.batch(10**9, host_id=0, host_count=1)
+    >>> halves = [loader.batch(10**9, host_id=host, host_count=2) for host in (0, 1)]
+    >>> np.array_equal(whole, np.concatenate(halves))
+    True
+
+    Args:
+        source: The examples: a `TfdsSource`, an `ArraySource` or a `SequenceSource`.
+        global_batch_size: The rows of a step over all hosts, or a schedule of them by step.
+        seed: An integer or a JAX key, the same on every host.
+        shuffle: True, False or a `BlockShuffle`.
+        num_epochs: None means without end.
+        last_batch: `"carry"`, `"drop"` or `"pad"`, as for `Plan`.
+        preprocess_fn: Transforms one example, as a TensorFlow function or a `numpy_fn`. With a
+            seed, it gets the example's key as its parameter `rng` if it has one, and otherwise
+            as the feature `"rng"`.
+        batch_fn: Transforms a host's whole batch, mask included.
+        padding: Shapes for variable-length features, and the form of filler and mask.
+        options: Threads, look-ahead and checks.
+
+    Attributes:
+        plan: The `Plan` that says which example stands in each row.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        global_batch_size: int | Mapping[int, int],
+        seed: Seed = None,
+        shuffle: bool | BlockShuffle = True,
+        num_epochs: int | None = None,
+        last_batch: str = "carry",
+        preprocess_fn: Function | None = None,
+        batch_fn: Function | None = None,
+        padding: Padding | None = None,
+        options: LoaderOptions | None = None,
+    ) -> None:
+        if not isinstance(source, Source):
+            raise ArgumentTypeError(
+                "source must be a TfdsSource, an ArraySource or a SequenceSource, not "
+                f"{source!r:.80}."
+            )
+        if not isinstance(options, LoaderOptions | None):
+            raise ArgumentTypeError(f"options must be LoaderOptions or None, not {options!r:.80}.")
+        arguments.function("preprocess_fn", preprocess_fn)
+        arguments.function("batch_fn", batch_fn)
+        self.source = source
+        self.plan = Plan(
+            len(source),
+            global_batch_size=global_batch_size,
+            seed=seed,
+            shuffle=shuffle,
+            num_epochs=num_epochs,
+            last_batch=last_batch,
+        )
+        self._engine = Engine(
+            source,
+            self.plan,
+            preprocess_fn,
+            batch_fn,
+            as_padding(padding),
+            options or LoaderOptions(),
+        )
+        self._engine.check_settings()
+        self._announced: set[str] = set()
+        if source.is_remote and self.plan.shuffle is True:
+            logging.warning(
+                "A full shuffle of remote data takes a request for each record. "
+                "shuffle=BlockShuffle() is the faster choice."
+            )
+
+    def __len__(self) -> int:
+        if self.plan.num_steps is None:
+            raise ArgumentTypeError("An endless Loader has no length. Set num_epochs.")
+        return self.plan.num_steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> LoaderIterator:
+        return self.iterate()
+
+    @property
+    def element_spec(self) -> Tree:
+        """The global batch's structure, with a `.shape` and a `.dtype` for each leaf."""
+        return self._engine.spec(HostView((0, 1)))
+
+    def batch(
+        self, step: int, *, host_id: int | None = None, host_count: int | None = None
+    ) -> Tree:
+        """Returns a host's rows of one step, as NumPy arrays. It never talks to other hosts.
+
+        The host id and count default to JAX's.
+        """
+        view, step = HostView(resolve_host(host_id, host_count)), self.plan.checked_step(step)
+        made = self._engine.make(self._engine.read(step, 1, view), view)
+        if made.error is not None:
+            raise made.error
+        self._engine.tolerate(made.damage.get(step, []), step, view)
+        return made.batches[0]
+
+    def iterate(
+        self,
+        *,
+        start_step: int = 0,
+        host_id: int | None = None,
+        host_count: int | None = None,
+        batch_dims: Sequence[int] | None = None,
+        sharding: Any = None,
+        with_host_data: bool = False,
+    ) -> LoaderIterator:
+        """Returns an iterator over a host's batches.
+
+        If the host comes from JAX and the job has several, they first check that they agree on
+        the data, the seed and the settings, so all of them must call this.
+
+        Args:
+            start_step: The first step.
+            host_id: This host. By default, `jax.process_index()`.
+            host_count: The number of hosts. By default, `jax.process_count()`.
+            batch_dims: Leading axes for the host's rows, such as `[devices, per_device]`.
+            sharding: A `NamedSharding`, or a tree prefix of them. Batches are then global
+                `jax.Array`s without their string leaves, and each host reads only the rows that
+                its devices hold.
+            with_host_data: Yields `(batch, host_data)`. The second is a dict with the string
+                leaves, and with their global row numbers as `"rows"`.
+        """
+        from_jax = host_id is None and host_count is None
+        view: View
+        if sharding is None:
+            host = resolve_host(host_id, host_count)
+            view = HostView(host, arguments.batch_dims(batch_dims), bool(with_host_data))
+        elif from_jax and batch_dims is None:
+            view = mesh = MeshView(sharding, bool(with_host_data), self._announced)
+            from_jax = mesh.spans_all_hosts
+        else:
+            raise ArgumentError(
+                "sharding= already says which rows this host reads and how they are laid out. "
+                "Leave out host_id, host_count and batch_dims."
+            )
+        return LoaderIterator(self._engine, view, start_step, agree=from_jax)
+
+    def as_dataset(
+        self,
+        *,
+        start_step: int = 0,
+        host_id: int | None = None,
+        host_count: int | None = None,
+        batch_dims: Sequence[int] | None = None,
+    ) -> "tf.data.Dataset":
+        """Returns the batches of `iterate` as a `tf.data.Dataset` of known cardinality.
+
+        Each pass over it begins at `start_step` and gives the same batches.
+        """
+        view = HostView(resolve_host(host_id, host_count), arguments.batch_dims(batch_dims))
+        from_jax = host_id is None and host_count is None
+        # tf.data starts passes from its own threads, where the hosts could not meet in order.
+        step = LoaderIterator(self._engine, view, start_step, agree=from_jax).step
+        steps = self.plan.num_steps
+        with on_cpu():
+            dataset = callbacks.from_iterators(
+                lambda: LoaderIterator(self._engine, view, step, agree=False),
+                trees.map_leaves(tensor_spec, self._engine.spec(view)),
+            )
+            count = tf.data.INFINITE_CARDINALITY if steps is None else steps - step
+            return dataset.apply(tf.data.experimental.assert_cardinality(count))

@@ -1,0 +1,101 @@
+"""Making the next batches on threads, while the consumer works on this one."""
+
+import collections
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from dethost.loader.engine import Engine, Made, Reading
+from dethost.loader.views import View
+from dethost.loader.windows import WindowBuffer
+from dethost.planning.blocks import BlockShuffle
+from dethost.workers import Workers, result_of
+
+# A task has a fixed cost, so steps that are quick to make are made together, up to these limits.
+_TASK_ROWS = 4096
+_TASK_BYTES = 4 << 20
+_TASK_SECONDS = 0.1
+
+
+def window_buffer(engine: Engine, view: View) -> WindowBuffer | None:
+    plan, source = engine.plan, engine.source
+    if not isinstance(plan.shuffle, BlockShuffle) or source.example_bytes is None:
+        return None
+    rows = view.rows(plan.schedule.sizes[0])
+    return WindowBuffer(source, plan, rows, engine.options.buffer_bytes)
+
+
+class Lookahead:
+    """The batches from one step on. It must not be used after an error."""
+
+    def __init__(self, engine: Engine, view: View, step: int) -> None:
+        self._engine, self._view, self._next_step = engine, view, step
+        self._windows = window_buffer(engine, view)
+        self._pending: collections.deque[Future[tuple[Made, float]]] = collections.deque()
+        self._steps_per_task = 1
+        prefetch, threads = engine.options.prefetch, engine.options.threads
+        self._depth = threads + 1 if prefetch is None else min(prefetch, threads + 1)
+        # The consumer's own task counts too, since it holds batches not yet handed out.
+        self._most_steps = _TASK_ROWS if prefetch is None else max(1, prefetch // (self._depth + 1))
+        self._makers = self._reader = self._fetcher = None
+        if self._depth:
+            self._makers = Workers(min(threads, self._depth))
+            if self._windows:
+                self._reader, self._fetcher = Workers(1), Workers(1)
+        self._resources = contextlib.ExitStack()
+        self._resources.enter_context(engine.source.kept_open())
+
+    def take(self) -> Made:
+        if self._makers is None:
+            return self._next_task()()[0]
+        self._fill(self._makers)
+        made, seconds = result_of(self._pending.popleft())
+        if made.error is None:
+            self._adapt(made, seconds)
+            self._fill(self._makers)
+        return made
+
+    def _fill(self, makers: Workers) -> None:
+        while len(self._pending) < self._depth and self._next_step != self._engine.plan.num_steps:
+            self._pending.append(makers.submit(self._next_task()))
+
+    def _adapt(self, made: Made, seconds: float) -> None:
+        steps = len(made.batches)
+        rows = steps * len(self._view.rows(self._engine.plan.schedule.size(self._next_step)))
+        room = min(_TASK_ROWS / rows, _TASK_BYTES / max(made.nbytes, 1), _TASK_SECONDS / seconds)
+        # Growing only as batches are consumed keeps a short loop from reading far ahead.
+        self._steps_per_task = max(1, min(int(steps * min(room, 2)), self._most_steps))
+
+    def _next_task(self) -> Callable[[], tuple[Made, float]]:
+        engine, view, step = self._engine, self._view, self._next_step
+        ends = (engine.plan.num_steps, engine.plan.schedule.next_change(step))
+        count = min([self._steps_per_task, *(end - step for end in ends if end is not None)])
+        self._next_step += count
+        windows = self._windows
+        through = functools.partial(windows.read, fetcher=self._fetcher) if windows else None
+        read: Callable[[], Reading] = functools.partial(engine.read, step, count, view, through)
+        if self._reader:
+            read = functools.partial(result_of, self._reader.submit(read))
+
+        def task() -> tuple[Made, float]:
+            started = time.perf_counter()
+            reading = read()
+            if through:  # Waiting for a window says nothing of the time that a step takes.
+                started = time.perf_counter()
+            made = engine.make(reading, view)
+            nbytes = made.nbytes + len(reading.cells.indices) * (engine.source.example_bytes or 0)
+            return made._replace(nbytes=int(nbytes)), max(time.perf_counter() - started, 1e-9)
+
+        return task
+
+    def close(self) -> None:
+        pools = [pool for pool in (self._fetcher, self._reader, self._makers) if pool]
+        for pool in pools:
+            pool.stop()
+        for pool in pools:
+            pool.join()
+        self._pending.clear()
+        self._windows = None
+        self._resources.close()

@@ -1,0 +1,59 @@
+"""Settings that change how batches are made, and never which ones."""
+
+import dataclasses
+import os
+
+from dethost import arguments
+
+_MOST_DEFAULT_THREADS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class LoaderOptions:
+    """How a `Loader` does its work. None of this changes the order.
+
+    Attributes:
+        num_threads: The threads that make batches. By default, one for each core, from 2 to 16.
+        prefetch: The most batches to make ahead. With 0, each is made on demand in the calling
+            thread. By default, one more than there are threads, where batches that are quick to
+            make count as one up to 4 MiB.
+        allow_stateful: Accepts stateful random ops, whose results cannot be repeated.
+        max_bad_records: How many records with a failing checksum each host turns into logged
+            filler rows, before it stops with a `DataError`. Above 0, batches always have a mask.
+        check_agreement: Whether the hosts of a job compare their settings before iterating.
+        agreement_timeout: The seconds to wait for the other hosts at that comparison.
+        max_buffer_bytes: The most that an iterator holds of a `BlockShuffle`'s windows. By
+            default, 2 GiB.
+    """
+
+    num_threads: int | None = None
+    prefetch: int | None = None
+    allow_stateful: bool = False
+    max_bad_records: int = 0
+    check_agreement: bool = True
+    agreement_timeout: float = 300
+    max_buffer_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        checked = {
+            "num_threads": arguments.optional_integer(
+                "num_threads", self.num_threads, least=1, most=1024
+            ),
+            "prefetch": arguments.optional_integer("prefetch", self.prefetch, most=2**16),
+            "max_bad_records": arguments.integer("max_bad_records", self.max_bad_records),
+            "max_buffer_bytes": arguments.optional_integer(
+                "max_buffer_bytes", self.max_buffer_bytes, least=1
+            ),
+            "agreement_timeout": arguments.seconds("agreement_timeout", self.agreement_timeout),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def threads(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return self.num_threads or min(max(cores or 2, 2), _MOST_DEFAULT_THREADS)
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self.max_buffer_bytes or 2 << 30

@@ -1,0 +1,93 @@
+"""Views: which rows of each global batch a host makes, and in what form it hands them out."""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+import numpy as np
+
+from dethost import trees
+from dethost.arrays import Ints
+from dethost.devices.arrays import Placement, split_off_text
+from dethost.errors import ArgumentError
+from dethost.planning.plan import host_rows
+from dethost.trees import Tree
+
+
+class View(Protocol):
+    @property
+    def host(self) -> Hashable:
+        """Tells the hosts apart that one Loader plays."""
+
+    def rows(self, batch_size: int) -> Ints:
+        """Returns the ascending rows to make, or refuses the batch size."""
+
+    def shaped(self, rows: np.ndarray) -> np.ndarray:
+        """Gives one leaf the leading axes that `batch_fn` sees."""
+
+    def delivered(self, batch: Tree, batch_size: int) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class HostView:
+    """A host's run of rows, as NumPy arrays."""
+
+    host: tuple[int, int]
+    batch_dims: tuple[int, ...] = ()
+    with_host_data: bool = False
+
+    def rows(self, batch_size: int) -> Ints:
+        rows = host_rows(batch_size, *self.host)
+        if self.batch_dims and math.prod(self.batch_dims) != len(rows):
+            raise ArgumentError(
+                f"batch_dims={list(self.batch_dims)} holds {math.prod(self.batch_dims)} rows, but "
+                f"each of {self.host[1]} hosts gets {len(rows)} of global_batch_size={batch_size}. "
+                f"Choose batch_dims whose product is {len(rows)}."
+            )
+        return np.arange(rows.start, rows.stop)
+
+    def shaped(self, rows: np.ndarray) -> np.ndarray:
+        return rows.reshape(*self.batch_dims, *rows.shape[1:]) if self.batch_dims else rows
+
+    def delivered(self, batch: Tree, batch_size: int) -> Any:
+        if not self.with_host_data:
+            return batch
+        numbers, text = split_off_text(batch)
+        return numbers, host_data(text, self.shaped(self.rows(batch_size)))
+
+
+class MeshView:
+    """The rows that this host's devices hold, as global `jax.Array`s."""
+
+    host = "mesh"
+
+    def __init__(self, sharding: Any, with_host_data: bool, announced: set[str]) -> None:
+        self._placement = Placement(sharding, announced=None if with_host_data else announced)
+        self.spans_all_hosts = self._placement.spans_all_hosts
+        self._with_host_data = with_host_data
+
+    def rows(self, batch_size: int) -> Ints:
+        return self._placement.rows(batch_size)
+
+    def shaped(self, rows: np.ndarray) -> np.ndarray:
+        return rows
+
+    def delivered(self, batch: Tree, batch_size: int) -> Any:
+        arrays = self._placement.place(batch, batch_size)
+        if not self._with_host_data:
+            return arrays
+        return arrays, host_data(split_off_text(batch)[1], self.rows(batch_size).copy())
+
+
+def host_data(text: Tree, rows: np.ndarray) -> dict[str, Any]:
+    """Returns the string leaves under their names, with the global row numbers as `"rows"`."""
+    if not trees.leaves(text):
+        return {"rows": rows}
+    data = text if isinstance(text, dict) else {"example": text}
+    if "rows" in data:
+        raise ArgumentError(
+            "A string feature is named 'rows', like the row numbers in host_data. Rename it in "
+            "preprocess_fn."
+        )
+    return {**data, "rows": rows}

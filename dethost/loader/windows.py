@@ -1,0 +1,101 @@
+"""Reading a `BlockShuffle`'s windows whole, in long runs, and handing out their rows."""
+
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from dethost.arrays import Ints, runs
+from dethost.errors import ArgumentError
+from dethost.planning.blocks import BlockEpoch, BlockShuffle
+from dethost.planning.plan import FILLER, Cells, Plan
+from dethost.sources.base import Source
+from dethost.transform.forms import Raw
+from dethost.workers import Workers, result_of
+
+# The window in use, and the next one.
+_HELD = 2
+
+
+class _Window(NamedTuple):
+    indices: Ints
+    raw: Raw
+
+
+class WindowBuffer:
+    """Holds the current window of each of a host's lanes. Steps must come in order."""
+
+    def __init__(self, source: Source, plan: Plan, rows: Ints, limit: int) -> None:
+        assert isinstance(plan.shuffle, BlockShuffle)
+        self._source, self._plan, self._shuffle, self._limit = source, plan, plan.shuffle, limit
+        self._width = len(rows)
+        self._lanes = np.unique(rows // (plan.schedule.sizes[0] // (self._shuffle.lanes or 1)))
+        self._held: dict[tuple[int, int], Future[_Window]] = {}
+        span = (self._shuffle.block_size or 1) * (self._shuffle.window or 1)
+        longest_lane = -(-plan.size // (self._shuffle.lanes or 1))
+        self._check(len(self._lanes) * min(span, longest_lane), source.example_bytes or 0)
+
+    def _check(self, examples: int, each: float) -> None:
+        needed = int(_HELD * examples * each)
+        if needed <= self._limit:
+            return
+        block, lanes = self._shuffle.block_size or 1, self._shuffle.lanes
+        # With room to spare, since some windows hold larger records than the average.
+        span = int(0.8 * self._limit / (_HELD * len(self._lanes) * each))
+        fitting = BlockShuffle(min(block, span), max(1, span // block), lanes) if span else None
+        raise ArgumentError(
+            f"Two windows of {self._shuffle} take {needed} bytes on this host, more than "
+            f"max_buffer_bytes={self._limit}. Raise that in LoaderOptions"
+            + (f", or use {fitting}, which is another order." if fitting else ".")
+        )
+
+    def read(self, cells: Cells, fetcher: Workers | None) -> Raw:
+        """Returns the real rows of `cells`. A `fetcher` reads the next window meanwhile."""
+        real = np.flatnonzero(cells.indices != FILLER)
+        if not len(real):
+            return self._source.read(real)
+        indices, offsets = cells.indices[real], cells.offsets[real]
+        in_last_step = real // self._width == real[-1] // self._width
+        was_held = set(self._held)
+        places, pieces, kept = [], [], []
+        for epoch, run in runs(cells.epochs[real]):
+            order = self._plan.block_epoch(epoch)
+            windows = order.windows(offsets[run])
+            for number in np.unique(windows).tolist():
+                key, rows = (epoch, number), run.start + np.flatnonzero(windows == number)
+                # Earlier windows are over, unless the last step still draws from them.
+                self._held = {k: held for k, held in self._held.items() if k >= key or k in kept}
+                window = result_of(self._window(key, order, None))
+                found = np.searchsorted(window.indices, indices[rows])
+                places.append(rows)
+                pieces.append([array[found] for array in window.raw])
+                kept += [key] * bool(in_last_step[rows].any())
+                del window
+        # Not on a resume's first read, whose window may be the only one ever needed.
+        if fetcher and was_held and len(self._held) < _HELD:
+            self._fetch_after(key, order, fetcher)
+        back = np.concatenate(places).argsort()
+        return [np.concatenate(arrays)[back] for arrays in zip(*pieces, strict=True)]
+
+    def _fetch_after(self, key: tuple[int, int], order: BlockEpoch, fetcher: Workers) -> None:
+        epoch, number = key
+        if number + 1 < order.window_count:
+            self._window((epoch, number + 1), order, fetcher)
+        elif epoch + 1 != self._plan.num_epochs:
+            self._window((epoch + 1, 0), self._plan.block_epoch(epoch + 1), fetcher)
+
+    def _window(
+        self, key: tuple[int, int], order: BlockEpoch, fetcher: Workers | None
+    ) -> Future[_Window]:
+        def load() -> _Window:
+            indices = order.window_indices(self._lanes, key[1])
+            self._check(len(indices), self._source.stored_bytes(indices) / max(len(indices), 1))
+            return _Window(indices, self._source.read(indices))
+
+        if key not in self._held and fetcher:
+            self._held[key] = fetcher.submit(load)
+        elif key not in self._held:
+            loaded: Future[_Window] = Future()
+            loaded.set_result(load())
+            self._held[key] = loaded
+        return self._held[key]

@@ -1,0 +1,178 @@
+"""The one shape that every example takes in a batch, and how examples are fitted into it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dethost import trees
+from dethost.errors import ArgumentError
+from dethost.transform.columns import (
+    Column,
+    RowError,
+    Stacked,
+    Uneven,
+    as_array,
+    as_uneven,
+    column_of,
+    rows_of,
+)
+from dethost.transform.forms import ArraySpec
+from dethost.transform.padding import Padding, Rule, rules_for
+from dethost.trees import Path, Tree
+
+
+class Leaf(NamedTuple):
+    path: Path
+    rule: Rule
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fill: np.ndarray
+
+    def filled(self, rows: int) -> np.ndarray:
+        return np.full((rows, *self.shape), self.fill, self.dtype)
+
+    def converted(self, value: Any) -> np.ndarray:
+        """Returns the value in this leaf's dtype, and raises a ValueError if that changes it."""
+        array = as_array(value)
+        if array.dtype != self.dtype:
+            with np.errstate(all="ignore"):
+                same_kind = (array.dtype == object) == (self.dtype == object)
+                exact = array.astype(self.dtype) if same_kind or not array.size else None
+            if exact is None or (array.size and not np.array_equal(exact, array, equal_nan=True)):
+                raise ValueError(
+                    f"it has the dtype {array.dtype}, and that of index 0 {self.dtype}"
+                )
+            array = exact
+        if array.ndim != len(self.shape):
+            raise ValueError(f"it has the shape {array.shape}, where {self.shape} is expected")
+        return array
+
+    def padded(self, column: Column) -> np.ndarray:
+        if not isinstance(column, Uneven):
+            if column.shape[1:] == self.shape:
+                return np.asarray(column)
+            column = as_uneven(column)
+        self._check(column.shapes)
+        count = len(column.shapes)
+        if column.values.size == count * np.prod(self.shape):
+            return np.reshape(column.values, (count, *self.shape))
+        batch = self.filled(count)
+        if len(self.shape) == 1:
+            batch[np.arange(self.shape[0]) < column.shapes] = column.values
+        else:
+            for target, row in zip(batch, rows_of(column), strict=True):
+                target[tuple(map(slice, row.shape))] = row
+        return batch
+
+    def _check(self, shapes: np.ndarray) -> None:
+        name, is_padded = self.rule.name, self.rule.shape is not None
+        unfit: Any = np.ones(len(shapes), bool)
+        if shapes.shape[1] == len(self.shape):
+            unfit = (shapes > self.shape if is_padded else shapes != self.shape).any(axis=1)
+        if not unfit.any():
+            return
+        row = int(unfit.argmax())
+        problem = f"the feature {name!r} has the shape {shapes[row].tolist()}"
+        if is_padded:
+            raise RowError(
+                row,
+                f"{problem}, which does not fit Padding.shapes={list(self.shape)}. Raise that, or "
+                "cut or filter long examples.",
+            )
+        raise RowError(row, f"{problem}, and that of index 0 {list(self.shape)}. {_cure(name)}")
+
+
+def _cure(name: str) -> str:
+    return (
+        "All hosts need one shape, so give it a fixed one, as in "
+        f"padding=Padding(shapes={{{name!r}: [128]}})."
+    )
+
+
+class Layout(NamedTuple):
+    structure: Tree
+    leaves: list[Leaf]
+
+    def arrays(self, examples: Iterable[Tree]) -> list[list[np.ndarray]]:
+        """Returns the leaves of each Python example, in this layout's order and dtypes."""
+        return [self._arrays(row, example) for row, example in enumerate(examples)]
+
+    def _arrays(self, row: int, example: Tree) -> list[np.ndarray]:
+        values = dict(trees.flatten(example))
+        if len(values) != len(self.leaves) or not all(leaf.path in values for leaf in self.leaves):
+            own, first = list(map(trees.name_of, values)), [leaf.rule.name for leaf in self.leaves]
+            raise RowError(row, f"it has the features {own}, but index 0 has {first}.")
+        arrays = []
+        for leaf in self.leaves:
+            try:
+                arrays.append(leaf.converted(values[leaf.path]))
+            except (ValueError, TypeError) as error:
+                problem = f"the feature {leaf.rule.name!r} does not fit a batch: {error}"
+                raise RowError(row, problem) from error
+        return arrays
+
+    def fit(self, processed: Stacked | list[Tree]) -> list[np.ndarray]:
+        """Returns one padded array for each leaf."""
+        if isinstance(processed, Stacked):
+            columns = processed.columns
+        else:
+            columns = list(map(column_of, zip(*self.arrays(processed), strict=True)))
+        return [leaf.padded(column) for leaf, column in zip(self.leaves, columns, strict=True)]
+
+
+def layout_of(structure: Tree, specs: Sequence[ArraySpec], padding: Padding) -> Layout | None:
+    """Returns the layout for these leaves, or None if only an example can tell a shape."""
+    leaves = []
+    paths = (path for path, _ in trees.flatten(structure))
+    for path, rule, spec in zip(paths, rules_for(padding, structure), specs, strict=True):
+        shape = rule.target(spec.shape)
+        if shape is not None and None in shape:
+            raise ArgumentError(
+                f"The feature {rule.name!r} has the variable shape {list(shape)}. "
+                f"{_cure(rule.name)}"
+            )
+        if shape is not None:
+            fixed = tuple(dim or 0 for dim in shape)
+            leaves.append(Leaf(path, rule, fixed, spec.dtype, rule.fill(spec.dtype)))
+    return Layout(structure, leaves) if len(leaves) == len(specs) else None
+
+
+def layout_like(examples: Iterable[Tree], padding: Padding) -> Layout:
+    """Returns the layout of the first example. The others are read only to learn a dtype."""
+    remaining = iter(examples)
+    first = next(remaining)
+    values = dict(trees.flatten(first))
+    if not values:
+        raise RowError(0, f"it is {first!r}. Does preprocess_fn return the example?")
+    specs = {path: _spec_of(path, value) for path, value in values.items()}
+    # An empty list has no dtype, and NumPy's guess of float64 would spread to every batch.
+    untyped = {path for path, value in values.items() if isinstance(value, list) and not value}
+    while untyped and (example := next(remaining, None)) is not None:
+        for path, value in trees.flatten(example):
+            if path in untyped and np.size(value):
+                specs[path] = ArraySpec((0, *np.shape(value)[1:]), _spec_of(path, value).dtype)
+                untyped.remove(path)
+    for rule in rules_for(padding, first):
+        if None in (rule.shape or ()):
+            raise ArgumentError(f"Padding.shapes leaves {rule.name!r} open. {_cure(rule.name)}")
+    layout = layout_of(trees.structure_of(first), list(specs.values()), padding)
+    assert layout is not None
+    leaves = [_with_text_fill(leaf, values[leaf.path]) for leaf in layout.leaves]
+    return Layout(layout.structure, leaves)
+
+
+def _spec_of(path: Path, value: Any) -> ArraySpec:
+    try:
+        array = as_array(value)
+    except ValueError as error:
+        problem = f"the feature {trees.name_of(path)!r} is no rectangular array: {error}"
+        raise RowError(0, problem) from error
+    return ArraySpec(array.shape, array.dtype)
+
+
+def _with_text_fill(leaf: Leaf, value: Any) -> Leaf:
+    """Fills a feature of `str` with `str` rather than `bytes`."""
+    if leaf.dtype == object and leaf.fill == b"" and isinstance(next(as_array(value).flat, 0), str):
+        return leaf._replace(fill=np.array("", object))
+    return leaf

@@ -1,0 +1,112 @@
+"""Processors: from what a source read to preprocessed examples, in NumPy."""
+
+import copy
+import functools
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from dethost import trees
+from dethost.arrays import Words
+from dethost.errors import ArgumentError
+from dethost.transform.calling import Function, Preprocess, is_numpy_fn
+from dethost.transform.columns import RowError, Stacked
+from dethost.transform.forms import ArrayForm, ArraySpec, Failure, Firsts, Form, ObjectForm, Raw
+from dethost.transform.padding import Padding
+from dethost.trees import Tree
+from dethost.workers import stop_if_cancelled
+
+Processed: TypeAlias = Stacked | list[Tree]
+
+
+class Processor(Protocol):
+    @property
+    def known(self) -> tuple[Tree, list[ArraySpec]] | None:
+        """The structure and leaves of a result, if they are known without running."""
+
+    def run(self, raw: Raw, keys: Words) -> Processed:
+        """Processes at least one example. A failure in one of them is a `RowError`."""
+
+
+def examples_of(processed: Processed) -> list[Tree]:
+    return processed.examples() if isinstance(processed, Stacked) else processed
+
+
+def processor_for(
+    form: Form,
+    function: Function | None,
+    firsts: Firsts,
+    *,
+    role: str = "preprocess_fn",
+    seeded: bool = False,
+    padding: Padding | None = None,
+    allow_stateful: bool = False,
+) -> Processor:
+    """Chooses how to run `function`. TensorFlow is imported only where it is needed."""
+    preprocess = None if function is None else Preprocess(function, seeded=seeded)
+    plain: Processor | None = _Objects() if isinstance(form, ObjectForm) else None
+    if isinstance(form, ArrayForm):
+        plain = _Arrays(form)
+    if plain and preprocess is None:
+        return plain
+    if plain and preprocess and is_numpy_fn(function):
+        return _Python(plain, preprocess, role)
+
+    from dethost.transform import traced
+
+    if preprocess and is_numpy_fn(function):
+        return _Python(traced.GraphProcessor(form, traced.Settings(role)), preprocess, role)
+    settings = traced.Settings(role, preprocess, padding or Padding(), allow_stateful)
+    if isinstance(form, ObjectForm):
+        return traced.ObjectProcessor(_Objects().run, firsts, settings)
+    return traced.GraphProcessor(form, settings)
+
+
+class _Arrays:
+    def __init__(self, form: ArrayForm) -> None:
+        self._form = form
+        self.known = form.structure, form.specs
+
+    def run(self, raw: Raw, keys: Words) -> Processed:
+        return self._form.stacked(raw)
+
+
+class _Objects:
+    known = None
+
+    def run(self, raw: Raw, keys: Words | None = None) -> list[Tree]:
+        for row, example in enumerate(raw[0]):
+            if isinstance(example, Failure):
+                raise RowError(row, f"the sequence raised {example.error!r}") from example.error
+        return list(raw[0])
+
+
+class _Python:
+    known = None
+
+    def __init__(self, decode: Processor, preprocess: Preprocess, role: str) -> None:
+        self._decode, self._preprocess, self._role = decode, preprocess, role
+
+    def run(self, raw: Raw, keys: Words) -> Processed:
+        results = []
+        examples = examples_of(self._decode.run(raw, keys))
+        for row, (example, key) in enumerate(zip(examples, keys.tolist(), strict=True)):
+            stop_if_cancelled()
+            try:
+                # A function that changes its argument must not change the next epoch's.
+                own = trees.map_leaves(_copied, example)
+                results.append(self._preprocess(own, functools.partial(_generator, key)))
+            except Exception as error:
+                if isinstance(error, ArgumentError):
+                    raise
+                raise RowError(row, f"{self._role} raised {error!r}") from error
+        return results
+
+
+def _copied(leaf: object) -> object:
+    return copy.copy(leaf) if isinstance(leaf, np.ndarray | list) else leaf
+
+
+def _generator(key: int) -> np.random.Generator:
+    # Not `default_rng`, whose bit generator NumPy is free to change.
+    return np.random.Generator(np.random.PCG64(key))
