@@ -3,6 +3,7 @@
 import itertools
 import os
 import pathlib
+import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from dethost import arguments
 from dethost.errors import ArgumentError
-from dethost.lazy import tfds
+from dethost.lazy import tf, tfds
+from dethost.storage import specs
 
 
 def write_dataset(
@@ -79,7 +81,8 @@ def _write_split(
         shards = [len(records[shard::count]) for shard in range(count)]
     if sum(shards) != len(records):
         raise ArgumentError(
-            f"The shard lengths {list(shards)} of {split!r} must sum to its {len(records)} examples."
+            f"The shard lengths {list(shards)} of {split!r} must sum to its {len(records)} "
+            "examples."
         )
     template = tfds.core.ShardedFileTemplate(
         data_dir=info.data_dir,
@@ -93,3 +96,36 @@ def _write_split(
         # A list, since TFDS loses records when it writes Parquet from a generator.
         adapter.write_examples(os.fspath(path), list(itertools.islice(numbered, length)))
     return tfds.core.SplitInfo(split, list(shards), sum(map(len, records)), template)
+
+
+class FakeBuilder:
+    """A builder without files, whose examples are `{"id": index, "split": name}`.
+
+    >>> builder = FakeBuilder({"train": 10, "test": 3})
+    >>> [int(example["id"]) for example in builder.as_dataset("train[7:]")]
+    [7, 8, 9]
+
+    Args:
+        splits: Each split's size, or its shard lengths.
+
+    Attributes:
+        info: Has the `.splits` that the planner needs, and takes no TensorFlow.
+    """
+
+    def __init__(self, splits: Mapping[str, int | Sequence[int]]) -> None:
+        lengths = {name: [n] if np.ndim(n) == 0 else n for name, n in splits.items()}
+        self.info = types.SimpleNamespace(
+            splits={name: tfds.core.SplitInfo(name, own, 0) for name, own in lengths.items()}
+        )
+
+    def as_dataset(
+        self, split: Any, shuffle_files: bool = False, read_config: Any = None, decoders: Any = None
+    ) -> Any:
+        """Returns the split's examples in stored order."""
+        parts = specs.resolve(split, self.info.splits)
+        return tf.data.Dataset.from_tensor_slices(
+            {
+                "id": np.concatenate([np.arange(part.start, part.stop) for part in parts]),
+                "split": tf.constant([p.split for p in parts for _ in range(p.size)], tf.string),
+            }
+        )

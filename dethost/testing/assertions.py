@@ -1,0 +1,83 @@
+"""Assertions about any input pipeline."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from dethost import arguments
+from dethost.verify import sharding, streams
+from dethost.verify.batches import MakeBatches
+from dethost.verify.findings import Finding
+
+
+def fail_on(findings: Sequence[Finding]) -> None:
+    if findings:
+        raise AssertionError("\n".join(map(str, findings)))
+
+
+def assert_sharded(
+    make_batches: MakeBatches,
+    *,
+    host_count: int,
+    key: sharding.Key,
+    expected: Iterable[Any] | None = None,
+    mask_key: str | None = "mask",
+) -> None:
+    """Plays every host twice, and fails if the examples are not divided soundly.
+
+    It finds unequal batch counts, shapes or dtypes that differ between hosts, an example seen
+    twice or never, and a second run that differs from the first.
+
+    >>> def make_batches(host_id, host_count):
+    ...     return [{"id": [n]} for n in range(host_id, 3, host_count)]
+    >>> assert_sharded(make_batches, host_count=2, key="id", expected=range(3))
+    Traceback (most recent call last):
+    AssertionError: unequal batch counts: ... (2 on host 0, 1 on host 1), so a job would hang. ...
+
+    Args:
+        make_batches: A function of `(host_id, host_count)` that returns a finite iterable of
+            batches, from dethost or any other code.
+        host_count: The number of hosts to play.
+        key: The name of the feature that identifies examples, or a function from a batch to its
+            ids.
+        expected: The ids that must appear. For several epochs, list each as many times.
+        mask_key: The feature that is False in filler rows, if the batches have it. In a plain
+            triple, a boolean third element is the mask.
+    """
+    fail_on(sharding.check_sharded(make_batches, host_count, key, expected, mask_key))
+
+
+def assert_topology_independent(
+    make_batches: MakeBatches, *, host_counts: Iterable[int] = (1, 2, 4), steps: int | None = None
+) -> None:
+    """Fails unless the hosts' batches, laid end to end, are bit-identical for each host count.
+
+    Args:
+        make_batches: A function of `(host_id, host_count)` that returns batches with their rows
+            on axis 0.
+        host_counts: The host counts to compare.
+        steps: How many steps to compare. An endless pipeline needs it.
+    """
+    limit = arguments.optional_integer("steps", steps, least=1)
+    fail_on(streams.check_topology_independent(make_batches, host_counts, limit))
+
+
+def assert_resumable(
+    make_batches: MakeBatches,
+    *,
+    host_count: int = 1,
+    resume_host_count: int | None = None,
+    steps: int | None = None,
+) -> None:
+    """Resumes after every step, and fails unless the rest is that of the uninterrupted run.
+
+    Args:
+        make_batches: A function of `(host_id, host_count)` that returns an iterable, whose
+            iterator has `get_state` and `set_state`.
+        host_count: The number of hosts before the interruption.
+        resume_host_count: The number after it. If it is another, all get host 0's state.
+        steps: How many steps the run has. An endless pipeline needs it.
+    """
+    before = arguments.integer("host_count", host_count, least=1)
+    after = arguments.optional_integer("resume_host_count", resume_host_count, least=1) or before
+    limit = arguments.optional_integer("steps", steps, least=1)
+    fail_on(streams.check_resumable(make_batches, before, after, limit))

@@ -1,0 +1,1 @@
+"""Checks over plans and pipelines. They return findings, and raise only on bad input."""
