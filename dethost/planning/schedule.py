@@ -72,6 +72,6 @@ class Schedule:
 
 def _number(step: Any) -> Any:
     """Reads a step from a JSON or TOML file, where keys are strings."""
-    if isinstance(step, str) and step.isdecimal():
+    if isinstance(step, str) and step.isdecimal() and len(step) < 40:
         return int(step)
     return step

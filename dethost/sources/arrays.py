@@ -1,5 +1,6 @@
 """Arrays in memory, memory maps and HDF5 datasets."""
 
+import dataclasses
 import math
 import mmap
 from typing import Any
@@ -83,11 +84,10 @@ def _spec_of(array: Any) -> ArraySpec:
     if array.dtype == object and array.ndim == 1:
         rows = (as_array(array[index]) for index in range(len(array)))
         first = next((row for row in rows if row.size), np.array(None))
-        return ArraySpec((None,) * first.ndim, first.dtype)
-    is_text = array.dtype.kind in "OSUT"
-    return ArraySpec(
-        array.shape[1:], np.dtype(object) if is_text else array.dtype.newbyteorder("=")
-    )
+        return dataclasses.replace(ArraySpec.of(first), shape=(None,) * first.ndim)
+    if array.dtype.kind in "OSUT":
+        return dataclasses.replace(ArraySpec.of(as_array(array[:1])), shape=array.shape[1:])
+    return ArraySpec(array.shape[1:], array.dtype.newbyteorder("="))
 
 
 def _take(array: Any, indices: Ints) -> np.ndarray:

@@ -22,6 +22,11 @@ class ArraySpec:
 
     shape: Shape | None
     dtype: np.dtype[Any]
+    holds_str: bool = dataclasses.field(default=False, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "ArraySpec":
+        return cls(array.shape, array.dtype, isinstance(next(array.flat, None), str))
 
 
 class Failure(NamedTuple):

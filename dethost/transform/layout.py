@@ -1,5 +1,6 @@
 """The one shape that every example takes in a batch, and how examples are fitted into it."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -134,7 +135,10 @@ def layout_of(structure: Tree, specs: Sequence[ArraySpec], padding: Padding) -> 
             )
         if shape is not None:
             fixed = tuple(dim or 0 for dim in shape)
-            leaves.append(Leaf(path, rule, fixed, spec.dtype, rule.fill(spec.dtype)))
+            fill = rule.fill(spec.dtype)
+            if spec.holds_str and fill == b"":
+                fill = np.array("", object)
+            leaves.append(Leaf(path, rule, fixed, spec.dtype, fill))
     return Layout(structure, leaves) if len(leaves) == len(specs) else None
 
 
@@ -151,15 +155,15 @@ def layout_like(examples: Iterable[Tree], padding: Padding) -> Layout:
     while untyped and (example := next(remaining, None)) is not None:
         for path, value in trees.flatten(example):
             if path in untyped and np.size(value):
-                specs[path] = ArraySpec((0, *np.shape(value)[1:]), _spec_of(path, value).dtype)
+                shape = (0, *np.shape(value)[1:])
+                specs[path] = dataclasses.replace(_spec_of(path, value), shape=shape)
                 untyped.remove(path)
     for rule in rules_for(padding, first):
         if None in (rule.shape or ()):
             raise ArgumentError(f"Padding.shapes leaves {rule.name!r} open. {_cure(rule.name)}")
     layout = layout_of(trees.structure_of(first), list(specs.values()), padding)
     assert layout is not None
-    leaves = [_with_text_fill(leaf, values[leaf.path]) for leaf in layout.leaves]
-    return Layout(layout.structure, leaves)
+    return layout
 
 
 def _spec_of(path: Path, value: Any) -> ArraySpec:
@@ -168,11 +172,4 @@ def _spec_of(path: Path, value: Any) -> ArraySpec:
     except ValueError as error:
         problem = f"the feature {trees.name_of(path)!r} is no rectangular array: {error}"
         raise RowError(0, problem) from error
-    return ArraySpec(array.shape, array.dtype)
-
-
-def _with_text_fill(leaf: Leaf, value: Any) -> Leaf:
-    """Fills a feature of `str` with `str` rather than `bytes`."""
-    if leaf.dtype == object and leaf.fill == b"" and isinstance(next(as_array(value).flat, 0), str):
-        return leaf._replace(fill=np.array("", object))
-    return leaf
+    return ArraySpec.of(array)

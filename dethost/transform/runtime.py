@@ -1,15 +1,39 @@
 """Running and tracing TensorFlow code."""
 
+import contextlib
 import functools
+import sys
 from typing import Any
+
+from absl import logging
 
 from dethost.lazy import tf
 from dethost.transform.calling import Function, invoke
 
 
 def on_cpu() -> Any:
-    """Returns a context in which TensorFlow works on the CPU."""
+    """Returns a context in which TensorFlow works on the CPU. All use of it begins here."""
+    _keep_off_gpus()
     return tf.device("/device:CPU:0")
+
+
+@functools.cache
+def _keep_off_gpus() -> None:
+    """Hides the GPUs from TensorFlow, unless the program may want to compute with it there."""
+    # JAX imports its plugins when it starts its backends. Asking it would start them.
+    jax_has_gpus = any(name.startswith("jax_plugins.xla_") for name in list(sys.modules))
+    if "tensorflow" in sys.modules and not jax_has_gpus:
+        return
+    config = tf.config
+    gpus = config.list_physical_devices("GPU")
+    is_configured = config.get_visible_devices("GPU") != gpus or any(
+        config.experimental.get_memory_growth(gpu) or config.get_logical_device_configuration(gpu)
+        for gpu in gpus
+    )
+    if gpus and not is_configured:
+        with contextlib.suppress(RuntimeError):  # TensorFlow is in use already.
+            config.set_visible_devices([], "GPU")
+            logging.info("Hid the GPUs from TensorFlow, which dethost uses only to load data.")
 
 
 def as_written(function: Function) -> Function:

@@ -1,0 +1,144 @@
+"""An S3 server on loopback, behind a proxy that counts requests and injects delay and faults."""
+
+import contextlib
+import http.client
+import http.server
+import logging
+import os
+import pathlib
+import socket
+import struct
+import threading
+import time
+from unittest import mock
+
+SECRET = "not-a-real-secret"
+CODES = {
+    403: "AccessDenied",
+    404: "NoSuchKey",
+    429: "TooManyRequests",
+    500: "InternalError",
+    502: "BadGateway",
+    503: "SlowDown",
+}
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *arguments):
+        pass
+
+    def relay(self):
+        proxy = self.server
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with proxy.lock:
+            entry = {"method": self.command, "path": self.path, "bytes": 0}
+            proxy.log.append(entry)
+            is_data = self.command == "GET" and "Range" in self.headers
+            fault = next(proxy.faults, None) if is_data else None
+        time.sleep(proxy.delay)
+        if fault in CODES:
+            body = f"<Error><Code>{CODES[fault]}</Code><Message>injected</Message></Error>".encode()
+            self.answer(fault, [("Content-Length", len(body))], body)
+        elif fault in ("reset", "stall"):
+            if fault == "stall":
+                self.rfile.read(1)  # Until the client gives up.
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection = True
+        else:
+            self.forward(sent, entry, fault)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def forward(self, sent, entry, fault):
+        headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+        with contextlib.closing(
+            http.client.HTTPConnection("127.0.0.1", self.server.upstream)
+        ) as upstream:
+            upstream.request(self.command, self.path, sent, headers)
+            response = upstream.getresponse()
+            body = response.read()
+        headers = {
+            name.title(): value for name, value in response.getheaders() if name != "Connection"
+        }
+        if fault in ("cut", "short"):
+            body, self.close_connection = body[: len(body) // 2], True
+        if fault == "short":
+            headers["Content-Length"] = len(body)
+        entry["bytes"] = len(body)
+        self.answer(response.status, headers.items(), body)
+
+    def answer(self, status, headers, body):
+        self.send_response_only(status)
+        for name, value in headers:
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+
+class Proxy(http.server.ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.upstream, self.lock = upstream, threading.Lock()
+        self.reset()
+
+    def reset(self):
+        self.log, self.faults, self.delay = [], iter(()), 0
+
+    def handle_error(self, request, client_address):
+        pass  # Clients hang up on faults.
+
+    def put(self, path, content):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.upstream)) as upstream:
+            upstream.request(
+                "PUT",
+                path,
+                content,
+                {"Content-Type": "application/octet-stream", "x-amz-acl": "public-read-write"},
+            )
+            assert upstream.getresponse().status == 200
+
+    def upload(self, directory, bucket):
+        """Copies a prepared dataset into a new bucket, and returns its URL."""
+        self.put(f"/{bucket}", b"")
+        for path in pathlib.Path(directory).iterdir():
+            if path.is_file():
+                self.put(f"/{bucket}/data/1.0.0/{path.name}", path.read_bytes())
+        return f"s3://{bucket}/data/1.0.0"
+
+
+@contextlib.contextmanager
+def serve():
+    """Yields the proxy, with the environment set so that S3 clients reach nothing else."""
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    with Proxy(server.get_host_and_port()[1]) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        environment = {
+            **{
+                name: value
+                for name, value in os.environ.items()
+                if not name.startswith(("AWS_", "FSSPEC_"))
+            },
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_port}",
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "no_proxy": "127.0.0.1",
+        }
+        try:
+            with mock.patch.dict(os.environ, environment, clear=True):
+                yield proxy
+        finally:
+            proxy.shutdown()
+            server.stop()

@@ -1,0 +1,287 @@
+"""Real `jax.distributed` clusters on loopback."""
+
+import functools
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import dethost
+from dethost.testing import run_on_cluster
+
+# The order of the four devices in a 2 x 2 mesh, and the batch's spec.
+SHARDINGS = {
+    "rows by host": ([0, 1, 2, 3], P("data")),
+    "model axis across hosts": ([0, 2, 1, 3], P("data")),
+    "tuple axes": ([0, 1, 2, 3], P(("model", "data"))),
+    "permuted": ([3, 0, 1, 2], P(("data", "model"))),
+    "sequence axis": ([0, 1, 2, 3], P("data", "model")),
+    "sequence axis across hosts": ([0, 1, 2, 3], P("model", "data")),
+    "replicated": ([0, 1, 2, 3], P()),
+}
+ROWS_OF_HOST_0 = {
+    "rows by host": [0, 1, 2, 3],
+    "tuple axes": [0, 1, 4, 5],
+    "permuted": [2, 3, 4, 5],
+    "sequence axis": [0, 1, 2, 3],
+}
+
+
+def sharding_named(name):
+    order, spec = SHARDINGS[name]
+    return NamedSharding(
+        Mesh(np.array(jax.devices())[order].reshape(2, 2), ["data", "model"]), spec
+    )
+
+
+class Tokens:
+    def __init__(self):
+        self.asked = []
+
+    def __len__(self):
+        return 13
+
+    def __getitem__(self, index):
+        self.asked.append(index)
+        return {"tokens": np.arange(4) + 10 * index, "name": str(index)}
+
+
+def feed_every_sharding():
+    found = {}
+    for name in SHARDINGS:
+        tokens = Tokens()
+        loader = dethost.Loader(
+            dethost.SequenceSource(tokens), global_batch_size=8, seed=0, num_epochs=1
+        )
+        tokens.asked.clear()
+        steps = list(loader.iterate(sharding=sharding_named(name), with_host_data=True))
+        asked = sorted(tokens.asked)
+        for step, (batch, _) in enumerate(steps):
+            whole = loader.batch(step, host_id=0, host_count=1)
+            for feature, array in batch.items():
+                assert array.shape == whole[feature].shape
+                for shard in array.addressable_shards:
+                    assert np.array_equal(shard.data, whole[feature][shard.index]), (name, feature)
+        found[name] = asked, [data for _, data in steps]
+    return found
+
+
+def feed_host_shares():
+    own = {"id": np.arange(4) + 4 * jax.process_index()}
+    found = {}
+    for name in SHARDINGS:
+        try:
+            array = dethost.to_global(own, sharding_named(name))["id"]
+            everywhere = NamedSharding(array.sharding.mesh, P())
+            found[name] = sorted(jax.jit(lambda x: x, out_shardings=everywhere)(array).tolist())
+        except dethost.Error as error:
+            found[name] = str(error)
+    return found
+
+
+def disagree():
+    host = jax.process_index()
+
+    def loader(size=20, **options):
+        return dethost.Loader(
+            dethost.ArraySource(np.arange(size)), **{"global_batch_size": 4, "seed": 0, **options}
+        )
+
+    def restore(state):
+        loader().iterate().set_state(state)
+
+    def state(step, **options):
+        return loader(**options).iterate(start_step=step, host_id=0, host_count=1).get_state()
+
+    attempts = {
+        "seed": lambda: loader(seed=jax.random.fold_in(jax.random.key(0), host)).iterate(),
+        "size": lambda: iter(loader(20 + host)),
+        "batch": lambda: loader(global_batch_size=4 + host).iterate(),
+        "step": lambda: loader().iterate(start_step=host, sharding=sharding_named("replicated")),
+        "state": lambda: restore(state(host)),
+        "bad state": lambda: restore(state(3, seed=host)),
+        "alone": lambda: host or (loader().batch(0), loader().iterate(host_id=0, host_count=2)),
+        "unchecked": lambda: loader(
+            seed=host, options=dethost.LoaderOptions(check_agreement=False)
+        ).iterate(),
+    }
+    found = {}
+    for name, attempt in attempts.items():
+        try:
+            attempt()
+        except dethost.Error as error:
+            found[name] = str(error)
+    return found, [dethost.shared_seed() for _ in range(2)]
+
+
+@pytest.fixture(scope="module")
+def two_hosts():
+    def work():
+        return {f.__name__: f() for f in (feed_every_sharding, feed_host_shares, disagree)}
+
+    results = run_on_cluster(work, host_count=2, devices_per_host=2)
+    return {name: [result[name] for result in results] for name in results[0]}
+
+
+@pytest.mark.parametrize("name", SHARDINGS)
+def test_each_host_reads_just_the_rows_that_its_devices_hold(two_hosts, name):
+    plan = dethost.Plan(13, global_batch_size=8, seed=0, num_epochs=1)
+    first = ROWS_OF_HOST_0.get(name, list(range(8)))
+    second = [row for row in range(8) if row not in first] or first
+    for found, rows in zip(two_hosts["feed_every_sharding"], (first, second), strict=True):
+        asked, steps = found[name]
+        indices = [plan.indices(step)[rows].tolist() for step in range(2)]
+        assert asked == sorted(index for own in indices for index in own if index >= 0)
+        for data, own in zip(steps, indices, strict=True):
+            assert data["rows"].tolist() == rows
+            assert data["name"].tolist() == [str(index) * (index >= 0) for index in own]
+
+
+@pytest.mark.parametrize("name", SHARDINGS)
+def test_host_shares_feed_only_meshes_that_give_each_host_its_own_rows(two_hosts, name):
+    for found in two_hosts["feed_host_shares"]:
+        if name in ROWS_OF_HOST_0:
+            assert found[name] == list(range(8))
+        else:
+            assert "Host shares cannot feed" in found[name]
+
+
+def test_hosts_that_disagree_all_say_on_what(two_hosts):
+    (first, seeds), (second, other_seeds) = two_hosts["disagree"]
+    assert first == second
+    assert set(first) == {"seed", "size", "batch", "step", "state", "bad state"}
+    assert "seed is " in first["seed"] and "size is" not in first["seed"]
+    assert "size is 20 on process 0, 21 on process 1" in first["size"]
+    assert "global_batch_size is 4 on process 0, 5 on process 1" in first["batch"]
+    for name in ("step", "state"):
+        assert "start_step is 0 on process 0, 1 on process 1" in first[name]
+    assert "saved with seed=1" in first["bad state"]
+    assert seeds == other_seeds and seeds[0] != seeds[1]
+
+
+def test_a_host_that_never_arrives_gives_a_timeout_and_a_prompt_exit():
+    code = """if True:
+        import sys, time, jax, dethost
+        address, host = sys.argv[1], int(sys.argv[2])
+        jax.distributed.initialize(
+            address, 2, host, coordinator_bind_address=address,
+            cluster_detection_method="deactivate")
+        jax.devices()
+        time.sleep(3600 * host)
+        options = dethost.LoaderOptions(agreement_timeout=1)
+        source = dethost.SequenceSource(range(9))
+        dethost.Loader(source, global_batch_size=2, seed=0, options=options).iterate()
+    """
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+    command = [sys.executable, "-P", "-c", code, address]
+    environment = {**os.environ, "no_proxy": "127.0.0.1"}
+    with subprocess.Popen([*command, "1"], env=environment, stderr=subprocess.DEVNULL) as late:
+        try:
+            # JAX's own shutdown would wait for 300 s.
+            result = subprocess.run(
+                [*command, "0"], env=environment, capture_output=True, timeout=100
+            )
+        finally:
+            late.kill()
+    assert result.returncode == 1
+    assert b"timed out after 1 s: at least one never arrived" in result.stderr
+
+
+def train(folder, data_dir, die_at=None):
+    """Trains to step 12 from the latest checkpoint, and evaluates."""
+    import jax.numpy as jnp
+    import orbax.checkpoint as ocp
+
+    from dethost.checkpoint import IteratorRestore, IteratorSave
+
+    mesh = Mesh(jax.devices(), ["data"])
+    rows, everywhere = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
+    noisy = dethost.numpy_fn(
+        lambda e, rng: {"x": e["x"] / 1000 + rng.normal(0, 0.1, 3), "y": e["label"]}
+    )
+    source = dethost.TfdsSource(data_dir, "train[:100]")
+    loader = dethost.Loader(source, global_batch_size=16, seed=0, preprocess_fn=noisy)
+
+    @functools.partial(jax.jit, out_shardings=everywhere)
+    def step(state, batch):
+        def loss_of(w):
+            return jnp.mean((jnp.tanh(batch["x"] @ w).sum(1) - batch["y"]) ** 2)
+
+        loss, gradient = jax.value_and_grad(loss_of)(state["w"])
+        return {"w": state["w"] - 0.05 * gradient}, loss
+
+    state = jax.jit(
+        lambda: {"w": jax.random.normal(jax.random.key(0), (3, 8))}, out_shardings=everywhere
+    )()
+    losses = {}
+    with ocp.CheckpointManager(folder) as manager, loader.iterate(sharding=rows) as batches:
+        if manager.latest_step() is not None:
+            wanted = {"state": ocp.args.StandardRestore(state), "data": IteratorRestore(batches)}
+            state = manager.restore(manager.latest_step(), args=ocp.args.Composite(**wanted))[
+                "state"
+            ]
+        for batch in itertools.islice(batches, 12 - batches.step):
+            state, loss = step(state, batch)
+            losses[batches.step] = np.asarray(loss).tobytes()
+            if die_at and batches.step == 5:
+                items = {"state": ocp.args.StandardSave(state), "data": IteratorSave(batches)}
+                manager.save(5, args=ocp.args.Composite(**items))
+            if batches.step == die_at:
+                manager.wait_until_finished()
+                os.kill(os.getpid(), signal.SIGKILL)
+    test = dethost.Loader(
+        dethost.TfdsSource(data_dir, "test"), global_batch_size=8, shuffle=False, num_epochs=1
+    )
+    count = jax.jit(
+        lambda b: jnp.zeros(17, int).at[b["id"]].add(b["mask"]), out_shardings=everywhere
+    )
+    seen = sum(np.asarray(count(batch)) for batch in test.iterate(sharding=rows))
+    return losses, np.asarray(state["w"]).tobytes(), seen.tolist()
+
+
+@pytest.mark.timeout(900)
+def test_a_killed_job_resumes_bit_for_bit_on_other_topologies(small, tmp_path):
+    def run(name, hosts, **options):
+        job = functools.partial(train, tmp_path / name, small.data_dir, **options)
+        return run_on_cluster(job, host_count=hosts, devices_per_host=4 // hosts, timeout=400)
+
+    (losses, weights, seen), _ = run("whole", 2)
+    assert (len(set(losses.values())), seen) == (12, [1] * 17)
+    with pytest.raises(AssertionError, match="killed by SIGKILL"):
+        run("killed", 2, die_at=8)
+    rest = {step: loss for step, loss in losses.items() if step > 5}
+    for hosts in (1, 4):
+        assert run("killed", hosts) == [(rest, weights, seen)] * hosts
+
+
+def is_running(pid):
+    return os.path.exists(f"/proc/{pid}")
+
+
+def test_a_failure_is_reported_with_its_traceback_and_nothing_is_left(tmp_path):
+    def fail_on_one():
+        (tmp_path / str(os.getpid())).touch()
+        if jax.process_index() == 1:
+            raise KeyError("only here")
+        time.sleep(3600)
+
+    with pytest.raises(AssertionError, match=r"(?s)Process 1 failed.*in fail_on_one.*only here"):
+        run_on_cluster(fail_on_one, host_count=2)
+    assert {is_running(path.name) for path in tmp_path.iterdir()} == {False}
+
+
+def test_a_timeout_shows_where_each_process_was():
+    with pytest.raises(
+        TimeoutError, match=r"(?s)Processes \[0\] timed out.*most recent call first"
+    ):
+        run_on_cluster(lambda: time.sleep(3600), host_count=1, timeout=8)

@@ -1,0 +1,73 @@
+"""The examples in docstrings, the README and the docs, and what the docs must keep up with."""
+
+import configparser
+import doctest
+import importlib
+import pathlib
+import pkgutil
+import re
+
+import pytest
+
+import dethost
+
+ROOT = pathlib.Path(__file__).parents[1]
+FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+PUBLIC = ["dethost", "dethost.checkpoint", "dethost.testing", "dethost.testing.strategies"]
+
+
+def failures(tests):
+    runner, report = doctest.DocTestRunner(optionflags=FLAGS), []
+    for test in tests:
+        runner.run(test, out=report.append)
+    assert runner.tries
+    return "".join(report)
+
+
+def test_docstrings(small, tmp_path):
+    names = [module.name for module in pkgutil.walk_packages(dethost.__path__, "dethost.")]
+    given = {"small_builder": small, "tmp_path": tmp_path}
+    find = doctest.DocTestFinder().find
+    tests = [t for name in names for t in find(importlib.import_module(name), extraglobs=given)]
+    assert failures(tests) == ""
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if ">>>" in page.read_text()], ids=lambda page: page.name
+)
+def test_pages(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = re.sub(r"(?m)^```.*$", "", page.read_text())
+    test = doctest.DocTestParser().get_doctest(text, {"__name__": "page"}, page.name, page, 0)
+    assert failures([test]) == ""
+
+
+def test_the_reference_has_every_public_name():
+    public = {f"{m}.{name}" for m in PUBLIC for name in importlib.import_module(m).__all__}
+    assert set(re.findall(r"(?m)^::: (\S+)", (ROOT / "docs/reference.md").read_text())) == public
+
+
+def test_the_command_reference_has_every_option(command):
+    page = (ROOT / "docs/commands.md").read_text()
+    for name in ("demo", "plan", "verify", "locate", "index"):
+        options = set(re.findall(r"--[a-z-]*[a-z]", command(name, "--help")[1]))
+        assert options <= set(re.findall(r"--[a-z-]+", page))
+
+
+def test_ci_runs_the_command_of_the_readme():
+    assert (ROOT / ".ci/run").read_text().splitlines()[-1] in (ROOT / "README.md").read_text()
+
+
+def test_the_oldest_environment_pins_every_floor():
+    tox = configparser.ConfigParser()
+    tox.read(ROOT / "tox.ini")
+
+    def versions(text, sign):
+        found = re.findall(rf"(?m)^\s*([\w-]+){sign}([\d.]+)", text)
+        return {name: re.sub(r"(\.0)+$", "", version) for name, version in found}
+
+    floors = versions((ROOT / "setup.cfg").read_text(), ">=")
+    assert versions(tox["testenv:oldest"]["deps"], "==") == floors
