@@ -50,6 +50,6 @@ def run(runs: int) -> None:
         fresh(partial(_epoch, url, dict(os.environ), dethost.BlockShuffle()))
         fetched = sum(request["bytes"] for request in proxy.log)
     print(
-        f"\nAn epoch under `BlockShuffle()` fetched {fetched / stored:.3f} times the split's bytes, "
-        f"in one request for each {figure(200_000 / len(proxy.log))} records."
+        f"\nAn epoch under `BlockShuffle()` fetched {fetched / stored:.3f} times the split's "
+        f"bytes, in one request for each {figure(200_000 / len(proxy.log))} records."
     )

@@ -6,7 +6,9 @@ import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
+from dethost import gil
 from dethost.loader.engine import Engine, Made, Reading
 from dethost.loader.views import View
 from dethost.loader.windows import WindowBuffer
@@ -17,6 +19,15 @@ from dethost.workers import Workers, result_of
 _TASK_ROWS = 4096
 _TASK_BYTES = 4 << 20
 _TASK_SECONDS = 0.1
+# Beside a busy Python thread, that cost is a wait for the GIL after each NumPy call.
+_CONTENDED_SIZE = 8
+_CONTENDED_SECONDS = 4
+
+
+class _Cost(NamedTuple):
+    seconds: float
+    thread_seconds: float
+    is_contended: bool
 
 
 def window_buffer(engine: Engine, view: View) -> WindowBuffer | None:
@@ -33,7 +44,7 @@ class Lookahead:
     def __init__(self, engine: Engine, view: View, step: int) -> None:
         self._engine, self._view, self._next_step = engine, view, step
         self._windows = window_buffer(engine, view)
-        self._pending: collections.deque[Future[tuple[Made, float]]] = collections.deque()
+        self._pending: collections.deque[Future[tuple[Made, _Cost]]] = collections.deque()
         self._steps_per_task = 1
         prefetch, threads = engine.options.prefetch, engine.options.threads
         self._depth = threads + 1 if prefetch is None else min(prefetch, threads + 1)
@@ -51,9 +62,9 @@ class Lookahead:
         if self._makers is None:
             return self._next_task()()[0]
         self._fill(self._makers)
-        made, seconds = result_of(self._pending.popleft())
+        made, cost = result_of(self._pending.popleft())
         if made.error is None:
-            self._adapt(made, seconds)
+            self._adapt(made, cost)
             self._fill(self._makers)
         return made
 
@@ -61,14 +72,18 @@ class Lookahead:
         while len(self._pending) < self._depth and self._next_step != self._engine.plan.num_steps:
             self._pending.append(makers.submit(self._next_task()))
 
-    def _adapt(self, made: Made, seconds: float) -> None:
+    def _adapt(self, made: Made, cost: _Cost) -> None:
         steps = len(made.batches)
         rows = steps * len(self._view.rows(self._engine.plan.schedule.size(self._next_step)))
-        room = min(_TASK_ROWS / rows, _TASK_BYTES / max(made.nbytes, 1), _TASK_SECONDS / seconds)
+        room = min(_TASK_ROWS / rows, _TASK_BYTES / max(made.nbytes, 1))
+        growth = min(room, _TASK_SECONDS / cost.seconds, 2)
+        if cost.is_contended:
+            time_left = min(_CONTENDED_SECONDS / cost.seconds, _TASK_SECONDS / cost.thread_seconds)
+            growth = min(room * _CONTENDED_SIZE, time_left, _CONTENDED_SIZE)
         # Growing only as batches are consumed keeps a short loop from reading far ahead.
-        self._steps_per_task = max(1, min(int(steps * min(room, 2)), self._most_steps))
+        self._steps_per_task = max(1, min(int(steps * growth), self._most_steps))
 
-    def _next_task(self) -> Callable[[], tuple[Made, float]]:
+    def _next_task(self) -> Callable[[], tuple[Made, _Cost]]:
         engine, view, step = self._engine, self._view, self._next_step
         ends = (engine.plan.num_steps, engine.plan.schedule.next_change(step))
         count = min([self._steps_per_task, *(end - step for end in ends if end is not None)])
@@ -79,14 +94,16 @@ class Lookahead:
         if self._reader:
             read = functools.partial(result_of, self._reader.submit(read))
 
-        def task() -> tuple[Made, float]:
-            started = time.perf_counter()
+        def task() -> tuple[Made, _Cost]:
+            started, thread_started = time.perf_counter(), time.thread_time()
             reading = read()
             if through:  # Waiting for a window says nothing of the time that a step takes.
                 started = time.perf_counter()
             made = engine.make(reading, view)
             nbytes = made.nbytes + len(reading.cells.indices) * (engine.source.example_bytes or 0)
-            return made._replace(nbytes=int(nbytes)), max(time.perf_counter() - started, 1e-9)
+            spans = time.perf_counter() - started, time.thread_time() - thread_started
+            cost = _Cost(max(spans[0], 1e-9), max(spans[1], 1e-9), gil.contention.is_high())
+            return made._replace(nbytes=int(nbytes)), cost
 
         return task
 

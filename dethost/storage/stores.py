@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import NamedTuple, Protocol
 
+from dethost import gil
 from dethost.errors import DataError
 
 PARTIAL = ".partial"
@@ -110,13 +111,14 @@ class LocalStore:
     def read(self, files: Sequence[Ranges]) -> bytes:
         pieces: list[bytes] = []
         for path, size, starts, lengths in files:
+            calls = gil.file_calls()
             try:
-                descriptor = os.open(path, os.O_RDONLY)
+                descriptor = calls.open(path, os.O_RDONLY)
                 try:
-                    own = list(map(os.pread, repeat(descriptor), lengths, starts))
-                    size_now = os.lseek(descriptor, 0, os.SEEK_END)
+                    own = list(map(calls.pread, repeat(descriptor), lengths, starts))
+                    size_now = calls.lseek(descriptor, 0, os.SEEK_END)
                 finally:
-                    os.close(descriptor)
+                    calls.close(descriptor)
             except OSError as error:
                 raise unreadable(path, error) from error
             if size_now != size or sum(map(len, own)) != sum(lengths):
