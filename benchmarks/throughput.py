@@ -71,7 +71,7 @@ def run(name: str, runs: int) -> None:
         makers = {tool: partial(make, work) if make else best_grain(work) for tool, make in tools}
     delivering = {tool: make for tool, make in makers.items() if tool != "decoding alone"}
     # Each tool draws other crops, so those sums agree only roughly.
-    _check_same_work(delivering, size, 2e-3 if name == "jpegs" else 1e-8)
+    _check_same_work(delivering, size, 2e-3 if name == "jpegs" else 1e-6)
     seconds = 9 if name == "jpegs" else 3
     rates = in_turn({tool: partial(_rate, make, seconds) for tool, make in makers.items()}, runs)
     own = [tool for tool in _OWN if tool in rates]

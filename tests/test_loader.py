@@ -94,6 +94,23 @@ def test_vectorized_functions_give_the_bits_of_each_example_alone(sources):
     assert batch["head"].tolist() == np.float32([[n, n / 3] for n in range(9)]).tolist()
 
 
+def test_large_results_made_in_pieces_are_those_of_each_example_alone(small):
+    def enlarge(example, rng):
+        return {"id": example["id"], "x": tf.exp(tf.random.stateless_normal([70_001], rng))}
+
+    own = Loader(TfdsSource(small, "train"), global_batch_size=39, seed=0, preprocess_fn=enlarge)
+    assert_identical(on_hosts(own, 1, steps=1), on_hosts(own, 39, steps=1))
+
+
+def test_a_stateful_op_with_a_seed_draws_anew_for_each_row():
+    own = in_order(
+        numbers(8),
+        preprocess_fn=lambda example: {"x": tf.random.uniform([], seed=1)},
+        options=LoaderOptions(allow_stateful=True),
+    )
+    assert len(set(real(alone(own), "x"))) == 8
+
+
 def test_hosts_take_equal_steps_and_see_every_label():
     assert len(on_hosts(Loader(numbers(7), global_batch_size=4, seed=0, num_epochs=1), 2)) == 2
     loader = Loader(ArraySource(np.arange(1000) // 250), global_batch_size=64, seed=0)

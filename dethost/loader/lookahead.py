@@ -16,11 +16,11 @@ from dethost.planning.blocks import BlockShuffle
 from dethost.workers import Workers, result_of
 
 # A task has a fixed cost, so steps that are quick to make are made together, up to these limits.
-_TASK_ROWS = 4096
-_TASK_BYTES = 4 << 20
+_TASK_ROWS = 16_384
+_TASK_BYTES = 8 << 20
 _TASK_SECONDS = 0.1
 # Beside a busy Python thread, that cost is a wait for the GIL after each NumPy call.
-_CONTENDED_SIZE = 8
+_CONTENDED_SIZE = 4
 _CONTENDED_SECONDS = 4
 
 
@@ -79,7 +79,7 @@ class Lookahead:
         growth = min(room, _TASK_SECONDS / cost.seconds, 2)
         if cost.is_contended:
             time_left = min(_CONTENDED_SECONDS / cost.seconds, _TASK_SECONDS / cost.thread_seconds)
-            growth = min(room * _CONTENDED_SIZE, time_left, _CONTENDED_SIZE)
+            growth = min(room * _CONTENDED_SIZE, time_left, 8)
         # Growing only as batches are consumed keeps a short loop from reading far ahead.
         self._steps_per_task = max(1, min(int(steps * growth), self._most_steps))
 

@@ -13,10 +13,11 @@ class LoaderOptions:
     """How a `Loader` does its work. None of this changes the order.
 
     Attributes:
-        num_threads: The threads that make batches. By default, one for each core, from 2 to 16.
+        num_threads: The threads that make batches. By default, one more than there are cores,
+            up to 16.
         prefetch: The most batches to make ahead. With 0, each is made on demand in the calling
             thread. By default, one more than there are threads, where batches that are quick to
-            make count as one up to 4 MiB.
+            make count as one up to 8 MiB, or 32 MiB beside a busy Python thread.
         allow_stateful: Accepts stateful random ops, whose results cannot be repeated.
         max_bad_records: How many records with a failing checksum each host turns into logged
             filler rows, before it stops with a `DataError`. Above 0, batches always have a mask.
@@ -52,7 +53,7 @@ class LoaderOptions:
     @property
     def threads(self) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return self.num_threads or min(max(cores or 2, 2), _MOST_DEFAULT_THREADS)
+        return self.num_threads or min((cores or 1) + 1, _MOST_DEFAULT_THREADS)
 
     @property
     def buffer_bytes(self) -> int:

@@ -164,7 +164,8 @@ def _verify(
     )
     frame_fits = framing.words_at(content, starts, "<i8") == sizes
     frame_fits &= framing.words_at(content, stops - FOOTER, "<u4") == expected
-    length_checksums = np.fromiter(map(framing.length_checksum, sizes.tolist()), np.uint32, count)
-    header_fits = framing.words_at(content, starts + 8, "<u4") == length_checksums
+    distinct, which = np.unique(sizes, return_inverse=True)
+    length_checksums = np.array(list(map(framing.length_checksum, distinct.tolist())), np.uint32)
+    header_fits = framing.words_at(content, starts + 8, "<u4") == length_checksums[which]
     # If either the data or its frame is what the index says, the other one is what is damaged.
     return data, ~(data_fits & frame_fits & header_fits), ~(data_fits | frame_fits)

@@ -1,6 +1,7 @@
 """The function from stored elements to preprocessed columns, as one TensorFlow graph."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from dethost.transform.decoders import Decoder, is_fixed
 from dethost.transform.padding import Padding, Rule, rules_for
 from dethost.transform.runtime import with_autograph
 from dethost.trees import Tree
+
+_ROWS_A_TURN = 4
 
 
 def as_tensors(result: Any) -> Tree:
@@ -115,16 +118,26 @@ class ExampleGraph:
         readers = list(map(_row_reader, columns, self.decoder.specs))
         specs = [self.specs[number] for number in wanted]
 
-        def body(row: Any, arrays: list[Any]) -> tuple[Any, list[Any]]:
-            leaves = self.function([read(row) for read in readers], tf.gather(keys, row))
-            return row + 1, [
-                _write(array, row, leaves[number])
-                for array, number in zip(arrays, wanted, strict=True)
-            ]
+        def loop(first: Any, arrays: list[Any], width: int) -> Any:
+            def turn(start: Any, arrays: list[Any]) -> tuple[Any, list[Any]]:
+                for row in [start, *(start + n for n in range(1, width))]:
+                    leaves = self.function([read(row) for read in readers], tf.gather(keys, row))
+                    arrays = list(map(_write, arrays, repeat(row), (leaves[n] for n in wanted)))
+                return start + width, arrays
 
-        empty = [_new_array(spec, count) for spec in specs]
-        _, arrays = tf.while_loop(lambda row, _: row < count, body, (0, empty))
-        return list(map(_stack, arrays, specs))
+            last = count - width
+            return tf.while_loop(
+                lambda start, _: start <= last,
+                turn,
+                (first, arrays),
+                parallel_iterations=16 // width,
+            )
+
+        done = 0, [_new_array(spec, count) for spec in specs]
+        # A turn costs as much as a small image does, so it takes several rows where it can.
+        if inspection.is_small_and_stateless(self.function):
+            done = loop(*done, _ROWS_A_TURN)
+        return list(map(_stack, loop(*done, 1)[1], specs))
 
 
 def _densify(leaf: Any, rule: Rule) -> Any:

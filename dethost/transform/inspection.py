@@ -22,6 +22,7 @@ _COMPARISONS = frozenset(
 )
 # Exact on integers. On floats, TensorFlow's optimizer may regroup them.
 _ARITHMETIC = frozenset("AddV2 Sub Mul Neg Minimum Maximum".split())
+_FEW_OPS = 150
 
 
 def op_types(function: Any) -> set[str]:
@@ -50,6 +51,14 @@ def stateful_random_problem(function: Any, role: str) -> str | None:
 def state_is_only_assertions(function: Any) -> bool:
     ops = op_types(function)
     return "Assert" in ops and not any(_RANDOM.fullmatch(op) or _STATE.match(op) for op in ops)
+
+
+def is_small_and_stateless(function: Any) -> bool:
+    """Whether copies of the function are cheap, and act as one. A seeded op's would draw alike."""
+    ops = function.graph.get_operations()
+    return len(ops) <= _FEW_OPS and not any(
+        op.op_def.is_stateful and op.type != "Assert" for op in ops
+    )
 
 
 def passed_through(function: Any, count: int) -> list[int | None]:

@@ -15,13 +15,17 @@ from dethost.lazy import tf
 from dethost.transform import inspection
 from dethost.transform.calling import Function, Preprocess, unpacked
 from dethost.transform.columns import Column, RowError, Stacked, Uneven, as_uneven
-from dethost.transform.decoders import RecordDecoder, TreeDecoder, static_shape
+from dethost.transform.decoders import RecordDecoder, TreeDecoder, is_fixed, static_shape
 from dethost.transform.forms import ArrayForm, ArraySpec, Firsts, Form, Raw, RecordForm
 from dethost.transform.graph import ExampleGraph, as_tensors
 from dethost.transform.layout import Layout, layout_like
 from dethost.transform.padding import Padding
 from dethost.transform.runtime import on_cpu, with_autograph
 from dethost.trees import Tree
+from dethost.workers import stop_if_cancelled
+
+_PIECE_BYTES = 4 << 20
+_FEWEST_PIECE_ROWS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,11 +139,36 @@ class GraphProcessor:
 
     def run(self, raw: Raw, keys: Words) -> Stacked | list[Tree]:
         try:
-            return self._call(raw, keys)
+            return self._call_in_pieces(raw, keys)
         except _failures() as error:
             for row in range(len(keys)):
                 self._blame(row, [array[row : row + 1] for array in raw], keys[row : row + 1])
             raise RowError(-1, f"{self._settings.role} failed: {_gist(error)}") from error
+
+    @functools.cached_property
+    def _piece_rows(self) -> int | None:
+        specs = self._graph.specs
+        if not all(map(is_fixed, specs)):
+            return None
+        row_bytes = sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
+        return max(_FEWEST_PIECE_ROWS, _PIECE_BYTES // max(int(row_bytes), 1))
+
+    def _call_in_pieces(self, raw: Raw, keys: Words) -> Stacked | list[Tree]:
+        """Spares TensorFlow a large result, whose memory would be mapped and faulted in anew."""
+        rows = self._piece_rows
+        if rows is None or len(keys) <= 2 * rows:
+            return self._call(raw, keys)
+        columns = [
+            np.empty((len(keys), *s.shape), s.dtype.as_numpy_dtype) for s in self._graph.specs
+        ]
+        for start in range(0, len(keys), rows):
+            stop_if_cancelled()
+            own = slice(start, start + rows)
+            piece = self._call([array[own] for array in raw], keys[own])
+            assert isinstance(piece, Stacked)
+            for column, values in zip(columns, piece.columns, strict=True):
+                column[own] = values
+        return Stacked(self._graph.structure, columns)
 
     def _call(self, raw: Raw, keys: Words) -> Stacked | list[Tree]:
         graph = self._graph

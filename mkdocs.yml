@@ -1,0 +1,40 @@
+site_name: dethost
+site_description: Deterministic multi-host data loading for JAX
+theme: readthedocs
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - Tutorial: index.md
+  - How to:
+      - jax.md
+      - recipes.md
+      - shuffles.md
+      - remainders.md
+      - from-clu.md
+      - verify-in-ci.md
+      - property-testing.md
+      - troubleshooting.md
+  - Look up:
+      - guarantees.md
+      - commands.md
+      - reference.md
+      - formats.md
+      - performance.md
+      - comparison.md
+      - architecture.md
+markdown_extensions:
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            merge_init_into_class: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false

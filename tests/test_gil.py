@@ -1,0 +1,74 @@
+"""Reading beside a busy Python thread."""
+
+import itertools
+import os
+import threading
+import types
+from unittest import mock
+
+import pytest
+from helpers import alone, assert_identical, shard_paths
+
+import dethost
+from dethost import gil
+from dethost.storage.stores import LocalStore, Ranges
+
+
+@pytest.fixture
+def contended(monkeypatch):
+    monkeypatch.setattr(gil, "contention", types.SimpleNamespace(is_high=lambda: True))
+    monkeypatch.setattr(gil, "_holding", gil.HoldingCalls())
+
+
+def loader(builder):
+    return dethost.Loader(
+        dethost.TfdsSource(builder, "train"), global_batch_size=16, seed=0, num_epochs=2
+    )
+
+
+def test_beside_a_busy_thread_no_record_hands_over_the_gil(small, monkeypatch):
+    expected, done = list(alone(loader(small))), threading.Event()
+    monkeypatch.setattr(gil, "contention", gil.Contention())
+    monkeypatch.setattr(gil, "_SECONDS_REMEMBERED", 300)
+
+    def spin():
+        while not done.is_set():
+            pass
+
+    thread = threading.Thread(target=spin)
+    thread.start()
+    try:
+        while not gil.contention.is_high():
+            pass
+        with mock.patch("os.pread", wraps=os.pread) as releasing:
+            batches = list(alone(loader(small)))
+    finally:
+        done.set()
+        thread.join()
+    assert_identical(batches, expected)
+    assert releasing.call_count == 0
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [(os.remove, "is missing"), (lambda path: os.truncate(path, 100), "changed while")],
+)
+def test_faults_are_the_same_errors(contended, copy_of, harm, message):
+    builder = copy_of()
+    own = loader(builder)
+    own.batch(0, host_id=0, host_count=1)
+    files = len(os.listdir("/dev/fd"))
+    harm(shard_paths(builder)[1])
+    with pytest.raises(dethost.DataError, match=f"00001-of-00003 {message}"):
+        list(alone(own))
+    assert len(os.listdir("/dev/fd")) <= files
+
+
+def test_slow_storage_is_read_with_the_gil_released(contended, tmp_path, monkeypatch):
+    (tmp_path / "file").write_bytes(bytes(range(100)))
+    clock = itertools.count(step=0.03)
+    monkeypatch.setattr(gil, "time", types.SimpleNamespace(perf_counter=clock.__next__))
+    with mock.patch("os.pread", wraps=os.pread) as releasing:
+        content = LocalStore().read([Ranges(str(tmp_path / "file"), 100, range(100), [1] * 100)])
+    assert content == bytes(range(100))
+    assert 90 < releasing.call_count < 100
