@@ -126,7 +126,7 @@ def test_what_is_dropped_by_design_is_reported_and_no_failure(as_json):
     notes = as_json("verify", "--size", 23, "--hosts", 2, "--batch-size", 8, "--remainder", "drop")[
         "notes"
     ]
-    assert "6 examples in all" in notes[0] and "train[22:23]" in notes[1]
+    assert "6 of the examples in all" in notes[0] and "train[22:23]" in notes[1]
 
 
 @pytest.mark.parametrize("way", [[], ["--remainder", "drop"], ["--remainder", "pad"]])

@@ -29,7 +29,7 @@ def test_docstrings(small, tmp_path):
     given = {"small_builder": small, "tmp_path": tmp_path}
     find = doctest.DocTestFinder().find
     tests = [t for name in names for t in find(importlib.import_module(name), extraglobs=given)]
-    assert failures(tests) == ""
+    assert not (report := failures(tests)), report
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,8 +41,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_pages(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = re.sub(r"(?m)^```.*$", "", page.read_text())
-    test = doctest.DocTestParser().get_doctest(text, {"__name__": "page"}, page.name, page, 0)
-    assert failures([test]) == ""
+    test = doctest.DocTestParser().get_doctest(text, {"__name__": "__main__"}, page.name, page, 0)
+    assert not (report := failures([test])), report
 
 
 def test_the_reference_has_every_public_name():

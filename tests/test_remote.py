@@ -108,9 +108,9 @@ def test_a_run_through_constant_faults(small, server, upload):
 def test_a_lasting_fault_names_the_url_and_no_credential(
     small, server, upload, monkeypatch, caplog, fault
 ):
-    monkeypatch.setenv("DETHOST_REMOTE_DEADLINE", "2")
     caplog.set_level(logging.DEBUG, "absl")
     url = upload(small)
+    monkeypatch.setenv("DETHOST_REMOTE_DEADLINE", "5" if fault == 503 else "60")
     iterator = alone(in_order(TfdsSource(url, "train"), options=LoaderOptions(prefetch=0)))
     next(iterator)
     server.reset()

@@ -39,7 +39,7 @@ class RemoteStore:
     def __init__(self, url: str) -> None:
         self._protocol = url.split(":")[0]
         self._deadline = arguments.from_environment("DETHOST_REMOTE_DEADLINE", 60)
-        self._stall = self._deadline / 6
+        self._stall = max(self._deadline / 6, 2)
         # gcsfs retries on its own and cannot be told not to, so its errors are final.
         self._client_retries = _EXTRAS.get(self._protocol) == "gcs"
         if self._client_retries:

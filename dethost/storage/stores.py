@@ -80,7 +80,7 @@ def shown(text: str) -> str:
 def unreadable(path: str, error: BaseException) -> DataError:
     if isinstance(error, FileNotFoundError):
         return DataError(f"{shown(path)} is missing. Restore it, or prepare the dataset again.")
-    return DataError(shown(f"{path} cannot be read: {error or type(error).__name__}"))
+    return DataError(shown(f"{path} cannot be read: {str(error) or type(error).__name__}"))
 
 
 def changed(path: str) -> DataError:

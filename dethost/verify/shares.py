@@ -49,7 +49,8 @@ def check_coverage(
     unread = [part for part, named, hosts in pieces if named and not hosts]
     if (count := sum(part.size for part in unread)) > may_drop:
         message = (
-            f"No host reads {count} examples, and {may_drop} may be dropped: {listed(unread)}."
+            f"No host reads {listed(unread)}: {count} of the examples, where {may_drop} may be "
+            "dropped."
         )
         findings.append(Finding("missing", message, cure))
     return findings, unread
@@ -72,7 +73,7 @@ def check_shares(job: Job, loads: Sequence[HostLoad]) -> Report:
     elif left_out:
         report.notes.append(
             f"A partial last batch is left out on {named_hosts(left_out)}: "
-            f"{sum(left_out.values())} examples in all."
+            f"{sum(left_out.values())} of the examples in all."
         )
     if unread and may_drop:
         dropped = sum(part.size for part in unread)
