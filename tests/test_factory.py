@@ -346,11 +346,10 @@ def test_other_formats_give_the_batches_of_tfrecord(small_in, file_format):
     assert_identical(read(small_in[file_format]), read(small_in["tfrecord"]))
 
 
-def test_tfds_mock_data_is_obeyed():
+def test_tfds_mock_data_is_obeyed(small):
     with tfds.testing.mock_data(num_examples=5):
-        builder = tfds.builder("mnist", try_gcs=False)
-        (batch,) = as_numpy(one_epoch(builder, "train", batch_dims=[5]))
-    assert batch["image"].shape == (5, 28, 28, 1)
+        (batch,) = as_numpy(one_epoch(small, "train", batch_dims=[5]))
+    assert batch["x"].shape == (5, 3)
 
 
 def test_replicas_lose_no_example():
