@@ -59,8 +59,8 @@ class RemoteStore:
                 **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
                 "retries": {"total_max_attempts": 1},
             }
-            # An instance of our own: the next lines must not change the user's.
-            options["skip_instance_cache"] = True
+            # fsspec keeps one instance for each set of options, so this is not the user's.
+            options["use_listings_cache"] = False
         try:
             files, _ = fsspec.core.url_to_fs(url, **options)
         except (ImportError, ValueError) as error:

@@ -64,7 +64,7 @@ class TreeDecoder(Decoder):
 
 
 def _none_if_absent(spec: Any) -> Any:
-    return None if isinstance(spec, tf.NoneTensorSpec) else spec
+    return None if spec == tf.type_spec_from_value(None) else spec
 
 
 class RecordDecoder(Decoder):
