@@ -60,7 +60,7 @@ def _one_host(work: p.Workload, batch_size: int, hosts: int) -> p.Batches:
     return work.loader(global_batch_size=batch_size).iterate(host_id=0, host_count=hosts)
 
 
-def _cost_of_an_epoch(hosts: int) -> tuple[float, float]:
+def _cost_of_a_run(hosts: int) -> tuple[float, float]:
     def bytes_read() -> int:
         return int(pathlib.Path("/proc/self/io").read_text().split()[1])
 
@@ -76,7 +76,7 @@ def _rate_of_one_host(work: p.Workload, hosts: int) -> float:
 
 
 def hosts(runs: int) -> None:
-    one, many = in_turn({n: partial(_cost_of_an_epoch, n) for n in (1, 64)}, runs).values()
+    one, many = in_turn({n: partial(_cost_of_a_run, n) for n in (1, 64)}, runs).values()
     rows = [
         [name, spread(alone), spread(among), ratios(alone, among)]
         for name, alone, among in zip(
@@ -161,7 +161,8 @@ def _spin() -> None:
 
 
 def _rate_when(condition: str, tool: str, work: p.Workload) -> float:
-    """Times the first examples, since later ones would find the files cached."""
+    """Times at most the first epoch, since later ones would find the files cached."""
+    size = work.builder().info.splits["train"].num_examples
     next(_TOOLS[tool](work))
     batches = _TOOLS[tool](work)
     if condition == "cold":
@@ -169,7 +170,7 @@ def _rate_when(condition: str, tool: str, work: p.Workload) -> float:
     if condition == "busy":
         threading.Thread(target=_spin, daemon=True).start()
     examples, started = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - started) < 8 and examples < 200_000:
+    while (elapsed := time.perf_counter() - started) < 8 and examples < size:
         examples += p.BATCH * bool(next(batches))
     return examples / elapsed
 

@@ -98,15 +98,7 @@ def create_dataset(
     prefetch = arguments.optional_integer("prefetch_size", prefetch_size, least=-1)
     target = counts.as_batch_target(pad_up_to_batches)
     bound = counts.as_cardinality(cardinality)
-    for name, value in dict(
-        filter_fn=filter_fn, preprocess_fn=preprocess_fn, batch_fn=batch_fn
-    ).items():
-        arguments.function(name, value)
-        if is_numpy_fn(value):
-            raise ArgumentError(
-                f"{name} is a numpy_fn, which only the Loader takes. In create_dataset, call it "
-                "through tf.numpy_function."
-            )
+    _check_functions(filter_fn=filter_fn, preprocess_fn=preprocess_fn, batch_fn=batch_fn)
     if shuffle:
         shuffle_buffer_size = arguments.integer("shuffle_buffer_size", shuffle_buffer_size, least=1)
         if rng is None:
@@ -146,21 +138,15 @@ def create_dataset(
         if problem := inspection.stateful_random_problem(graph.function, "preprocess_fn"):
             logging.warning("%s", problem)
 
-        size = math.prod(dims)
         fill = None
-        count: int | None = None
         if unfiltered == tf.data.INFINITE_CARDINALITY:
-            count = unfiltered
+            count: int | None = unfiltered
             fill = Fill(None, False, stream.whole) if padded else None
         elif padded:
-            count = counts.padded_count(supply, size, target)
+            count = counts.padded_count(supply, math.prod(dims), target)
             fill = Fill(count, supply.exact is None, stream.whole)
         else:
-            counts.warn_of_unequal_counts(supply, size, drop_remainder)
-            if not drop_remainder:
-                counts.check_last_batch(supply, dims)
-            if supply.exact is not None:
-                count = batch_count(supply.exact, size, whole_only=drop_remainder)
+            count = _unpadded_count(supply, dims, drop_remainder)
 
         batcher = Batcher(graph, keys, as_padding(padding) if padded else padding)
         dataset = _with_count(batcher.batches(elements, dims, drop_remainder, fill), count)
@@ -204,6 +190,26 @@ def pad_dataset(
         graph = ExampleGraph(TreeDecoder(dataset.element_spec), None, as_padding(padding))
         batcher = Batcher(graph, None, as_padding(padding))
         return _with_count(batcher.batches(dataset, (), True, fill), count)
+
+
+def _check_functions(**functions: Function | None) -> None:
+    for name, function in functions.items():
+        arguments.function(name, function)
+        if is_numpy_fn(function):
+            raise ArgumentError(
+                f"{name} is a numpy_fn, which only the Loader takes. In create_dataset, call it "
+                "through tf.numpy_function."
+            )
+
+
+def _unpadded_count(supply: counts.Supply, dims: Sequence[int], drop_remainder: bool) -> int | None:
+    size = math.prod(dims)
+    counts.warn_of_unequal_counts(supply, size, drop_remainder)
+    if not drop_remainder:
+        counts.check_last_batch(supply, dims)
+    if supply.exact is None:
+        return None
+    return batch_count(supply.exact, size, whole_only=drop_remainder)
 
 
 def _select(stream: "Stream", filter_fn: Function | None, cache: bool) -> "Stream":
