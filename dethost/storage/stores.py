@@ -7,10 +7,11 @@ import re
 import uuid
 from collections.abc import Iterable, Sequence
 from itertools import repeat
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from dethost import gil
 from dethost.errors import DataError
+from dethost.storage import batched
 
 PARTIAL = ".partial"
 
@@ -109,13 +110,13 @@ class LocalStore:
         return stamps
 
     def read(self, files: Sequence[Ranges]) -> bytes:
-        pieces: list[bytes] = []
+        pieces: list[bytes | memoryview] = []
         for path, size, starts, lengths in files:
             calls = gil.file_calls()
             try:
                 descriptor = calls.open(path, os.O_RDONLY)
                 try:
-                    own = list(map(calls.pread, repeat(descriptor), lengths, starts))
+                    own = _ranges(calls, descriptor, starts, lengths)
                     size_now = calls.lseek(descriptor, 0, os.SEEK_END)
                 finally:
                     calls.close(descriptor)
@@ -146,6 +147,14 @@ class LocalStore:
         finally:
             with contextlib.suppress(OSError):
                 os.remove(partial)
+
+
+def _ranges(
+    calls: Any, descriptor: int, starts: Sequence[int], lengths: Sequence[int]
+) -> list[bytes | memoryview]:
+    if calls is os and (whole := batched.read(descriptor, starts, lengths)) is not None:
+        return [whole]
+    return list(map(calls.pread, repeat(descriptor), lengths, starts))
 
 
 def _contents(path: str) -> bytes | None:
