@@ -1,7 +1,6 @@
 """What matters beside the top speed: resuming, small batches, memory, waiting and contention."""
 
 import os
-import pathlib
 import threading
 import time
 from functools import partial
@@ -61,14 +60,13 @@ def _one_host(work: p.Workload, batch_size: int, hosts: int) -> p.Batches:
 
 
 def _cost_of_a_run(hosts: int) -> tuple[float, float]:
-    def bytes_read() -> int:
-        return int(pathlib.Path("/proc/self/io").read_text().split()[1])
-
     loader = p.FASHION.loader(global_batch_size=512, num_epochs=8)
     loader.batch(0, host_id=0, host_count=hosts)
-    read, cpu = bytes_read(), time.process_time()
+    read, counts = loader.source.read, []
+    loader.source.read = lambda indices: counts.append(len(indices)) or read(indices)
+    started = time.process_time()
     consume(loader.iterate(host_id=0, host_count=hosts), len(loader))
-    return (bytes_read() - read) / 1e6, time.process_time() - cpu
+    return sum(counts), time.process_time() - started
 
 
 def _rate_of_one_host(work: p.Workload, hosts: int) -> float:
@@ -80,7 +78,7 @@ def hosts(runs: int) -> None:
     rows = [
         [name, spread(alone), spread(among), ratios(alone, among)]
         for name, alone, among in zip(
-            ["MB read", "CPU seconds"], zip(*one, strict=True), zip(*many, strict=True), strict=True
+            ["Records", "CPU seconds"], zip(*one, strict=True), zip(*many, strict=True), strict=True
         )
     ]
     table("8 epochs of Fashion-MNIST", ["", "The only host", "One of 64", "Ratio"], rows)

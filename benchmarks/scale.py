@@ -143,7 +143,7 @@ def _holdings() -> list[str]:
 def _long_run() -> list[list[str]]:
     rows, loader = [], p.TOKENS.loader(global_batch_size=32)
     with loader.iterate(host_id=0, host_count=1) as batches:
-        for step in (10_000, 50_000, 100_000):
+        for step in (10_000, 100_000, 300_000):
             consume(batches, step - batches.step)
             rows.append([f"{step:,} steps", *_holdings()])
     for made in range(1, 1001):
