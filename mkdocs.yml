@@ -1,6 +1,7 @@
 site_name: dethost
 site_description: Deterministic multi-host data loading for JAX
 theme: readthedocs
+exclude_docs: "*.py"
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -32,6 +33,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/fence_doctests.py]
             heading_level: 3
             merge_init_into_class: true
             show_bases: false
