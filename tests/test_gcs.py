@@ -23,7 +23,9 @@ def ids(place):
 with create_server("127.0.0.1", int(port), in_memory=True, default_bucket="bucket"):
     files = fsspec.filesystem("gs")
     for path in pathlib.Path(directory).iterdir():
-        files.pipe_file(f"{url}/{path.name}", path.read_bytes())
+        # Not pipe_file: the emulator drops a final carriage return from that kind of upload.
+        with files.open(f"{url}/{path.name}", "wb") as file:
+            file.write(path.read_bytes())
     assert dethost.cli.main(["index", url]) == 0
     np.testing.assert_array_equal(ids("gs://bucket/small"), ids(directory))
     files.rm_file(f"{url}/small-train.tfrecord-00001-of-00003")
