@@ -1,6 +1,7 @@
 """The Loader's batches."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -96,10 +97,30 @@ def test_vectorized_functions_give_the_bits_of_each_example_alone(sources):
 
 def test_large_results_made_in_pieces_are_those_of_each_example_alone(small):
     def enlarge(example, rng):
-        return {"id": example["id"], "x": tf.exp(tf.random.stateless_normal([70_001], rng))}
+        x = tf.exp(tf.random.stateless_normal([70_001], rng))
+        return {"id": example["id"], "x": x, "uneven": x[: example["id"] % 5]}
 
-    own = Loader(TfdsSource(small, "train"), global_batch_size=39, seed=0, preprocess_fn=enlarge)
+    own = Loader(
+        TfdsSource(small, "train"),
+        global_batch_size=39,
+        seed=0,
+        preprocess_fn=enlarge,
+        padding=Padding(shapes={"uneven": [4]}),
+    )
     assert_identical(on_hosts(own, 1, steps=1), on_hosts(own, 39, steps=1))
+
+
+def test_long_records_reach_tensorflow_a_few_at_a_time(tmp_path):
+    texts = [b"%030000d" % n for n in range(100)]
+    examples = [{"id": n, "text": text} for n, text in enumerate(texts)]
+    builder = write_dataset(
+        tmp_path, {"train": examples}, features={"id": np.int64, "text": np.str_}
+    )
+    own = in_order(TfdsSource(builder, "train"), 100)
+    with mock.patch("tensorflow.constant", wraps=tf.constant) as converted:
+        batch = own.batch(0)
+    assert (batch["id"].tolist(), batch["text"].tolist()) == (list(range(100)), texts)
+    assert 1 < max(len(call.args[0]) for call in converted.call_args_list) < 50
 
 
 def test_a_stateful_op_with_a_seed_draws_anew_for_each_row():

@@ -17,10 +17,10 @@ from dethost.workers import Workers, result_of
 
 # A task has a fixed cost, so steps that are quick to make are made together, up to these limits.
 _TASK_ROWS = 16_384
-_TASK_BYTES = 8 << 20
+_TASK_BYTES = 4 << 20  # With more, what the allocator keeps of each task's buffers creeps up.
 _TASK_SECONDS = 0.1
 # Beside a busy Python thread, that cost is a wait for the GIL after each NumPy call.
-_CONTENDED_SIZE = 4
+_CONTENDED_SIZE = 8
 _CONTENDED_SECONDS = 4
 
 

@@ -12,7 +12,7 @@ from dethost import trees
 from dethost.arrays import Words, objects
 from dethost.errors import ArgumentError, Error
 from dethost.lazy import tf
-from dethost.transform import inspection
+from dethost.transform import inspection, pieces
 from dethost.transform.calling import Function, Preprocess, unpacked
 from dethost.transform.columns import Column, RowError, Stacked, Uneven, as_uneven
 from dethost.transform.decoders import RecordDecoder, TreeDecoder, is_fixed, static_shape
@@ -22,10 +22,6 @@ from dethost.transform.layout import Layout, layout_like
 from dethost.transform.padding import Padding
 from dethost.transform.runtime import on_cpu, with_autograph
 from dethost.trees import Tree
-from dethost.workers import stop_if_cancelled
-
-_PIECE_BYTES = 4 << 20
-_FEWEST_PIECE_ROWS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,46 +135,39 @@ class GraphProcessor:
 
     def run(self, raw: Raw, keys: Words) -> Stacked | list[Tree]:
         try:
-            return self._call_in_pieces(raw, keys)
+            return self._call(raw, keys)
         except _failures() as error:
             for row in range(len(keys)):
                 self._blame(row, [array[row : row + 1] for array in raw], keys[row : row + 1])
             raise RowError(-1, f"{self._settings.role} failed: {_gist(error)}") from error
 
-    @functools.cached_property
-    def _piece_rows(self) -> int | None:
-        specs = self._graph.specs
-        if not all(map(is_fixed, specs)):
-            return None
-        row_bytes = sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
-        return max(_FEWEST_PIECE_ROWS, _PIECE_BYTES // max(int(row_bytes), 1))
+    def _call(self, raw: Raw, keys: Words) -> Stacked | list[Tree]:
+        words = _key_words(keys)
+        if not self._graph.is_dense:
+            with on_cpu():
+                return [self._one(*pair) for pair in zip(raw[0], words, strict=True)]
 
-    def _call_in_pieces(self, raw: Raw, keys: Words) -> Stacked | list[Tree]:
-        """Spares TensorFlow a large result, whose memory would be mapped and faulted in anew."""
-        rows = self._piece_rows
-        if rows is None or len(keys) <= 2 * rows:
-            return self._call(raw, keys)
-        columns = [
-            np.empty((len(keys), *s.shape), s.dtype.as_numpy_dtype) for s in self._graph.specs
-        ]
-        for start in range(0, len(keys), rows):
-            stop_if_cancelled()
-            own = slice(start, start + rows)
-            piece = self._call([array[own] for array in raw], keys[own])
-            assert isinstance(piece, Stacked)
-            for column, values in zip(columns, piece.columns, strict=True):
-                column[own] = values
+        def process(rows: slice) -> list[Column]:
+            return self._many([array[rows] for array in raw], words[rows])
+
+        stored = pieces.parsed_bytes(raw[0]) if isinstance(self._form, RecordForm) else 0
+        columns = pieces.in_pieces(process, len(keys), max(stored, self._fixed_bytes))
         return Stacked(self._graph.structure, columns)
 
-    def _call(self, raw: Raw, keys: Words) -> Stacked | list[Tree]:
-        graph = self._graph
+    @functools.cached_property
+    def _fixed_bytes(self) -> int:
+        """The bytes of a row going in or coming out, as far as its shapes are fixed."""
+        return max(
+            sum(spec.shape.num_elements() * spec.dtype.size for spec in filter(is_fixed, specs))
+            for specs in (self._graph.decoder.specs, self._graph.specs)
+        )
+
+    def _many(self, raw: Raw, words: np.ndarray) -> list[Column]:
+        inputs = raw if isinstance(self._form, RecordForm) else self._array_inputs(raw)
+        dtypes = (spec.dtype for spec in self._batch.structured_input_signature[0])
         with on_cpu():
-            if not graph.is_dense:
-                return [self._one(*pair) for pair in zip(raw[0], _key_words(keys), strict=True)]
-            inputs = raw if isinstance(self._form, RecordForm) else self._array_inputs(raw)
-            dtypes = (spec.dtype for spec in self._batch.structured_input_signature[0])
-            columns = self._batch(*map(tf.constant, [*inputs, _key_words(keys)], dtypes))
-        return Stacked(graph.structure, list(map(_to_numpy, columns)))
+            columns = self._batch(*map(tf.constant, [*inputs, words], dtypes))
+        return list(map(_to_numpy, columns))
 
     def _array_inputs(self, raw: Raw) -> list[np.ndarray]:
         assert isinstance(self._form, ArrayForm)
