@@ -11,13 +11,14 @@ from helpers import alone, assert_identical, shard_paths
 
 import dethost
 from dethost import gil
+from dethost.storage import calls
 from dethost.storage.stores import LocalStore, Ranges
 
 
 @pytest.fixture
 def contended(monkeypatch):
     monkeypatch.setattr(gil, "contention", types.SimpleNamespace(is_high=lambda: True))
-    monkeypatch.setattr(gil, "_holding", gil.HoldingCalls())
+    monkeypatch.setattr(calls, "_holding", calls.HoldingCalls())
 
 
 def loader(builder):
@@ -67,7 +68,7 @@ def test_faults_are_the_same_errors(contended, copy_of, harm, message):
 def test_slow_storage_is_read_with_the_gil_released(contended, tmp_path, monkeypatch):
     (tmp_path / "file").write_bytes(bytes(range(100)))
     clock = itertools.count(step=0.03)
-    monkeypatch.setattr(gil, "time", types.SimpleNamespace(perf_counter=clock.__next__))
+    monkeypatch.setattr(calls, "time", types.SimpleNamespace(perf_counter=clock.__next__))
     with mock.patch("os.pread", wraps=os.pread) as releasing:
         content = LocalStore().read([Ranges(str(tmp_path / "file"), 100, range(100), [1] * 100)])
     assert content == bytes(range(100))

@@ -42,7 +42,7 @@ class LoaderIterator:
             plan.schedule.size(at) for at in (checked, *plan.schedule.steps) if at >= checked
         }:
             self._view.rows(size)
-        window_buffer(self._engine, self._view)
+        window_buffer(self._engine, self._view)  # Refuses windows that are too large.
         return checked
 
     def _agreed(self, find_step: Any) -> int:

@@ -25,6 +25,7 @@ _CONTENDED_SECONDS = 4
 
 
 class _Cost(NamedTuple):
+    nbytes: float
     seconds: float
     thread_seconds: float
     is_contended: bool
@@ -60,7 +61,7 @@ class Lookahead:
 
     def take(self) -> Made:
         if self._makers is None:
-            return self._next_task()()[0]
+            return self._engine.make(self._next_read()(), self._view)
         self._fill(self._makers)
         made, cost = result_of(self._pending.popleft())
         if made.error is None:
@@ -70,12 +71,12 @@ class Lookahead:
 
     def _fill(self, makers: Workers) -> None:
         while len(self._pending) < self._depth and self._next_step != self._engine.plan.num_steps:
-            self._pending.append(makers.submit(self._next_task()))
+            self._pending.append(makers.submit(functools.partial(self._task, self._next_read())))
 
     def _adapt(self, made: Made, cost: _Cost) -> None:
         steps = len(made.batches)
         rows = steps * len(self._view.rows(self._engine.plan.schedule.size(self._next_step)))
-        room = min(_TASK_ROWS / rows, _TASK_BYTES / max(made.nbytes, 1))
+        room = min(_TASK_ROWS / rows, _TASK_BYTES / max(cost.nbytes, 1))
         growth = min(room, _TASK_SECONDS / cost.seconds, 2)
         if cost.is_contended:
             time_left = min(_CONTENDED_SECONDS / cost.seconds, _TASK_SECONDS / cost.thread_seconds)
@@ -83,29 +84,29 @@ class Lookahead:
         # Growing only as batches are consumed keeps a short loop from reading far ahead.
         self._steps_per_task = max(1, min(int(steps * growth), self._most_steps))
 
-    def _next_task(self) -> Callable[[], tuple[Made, _Cost]]:
+    def _next_read(self) -> Callable[[], Reading]:
         engine, view, step = self._engine, self._view, self._next_step
         ends = (engine.plan.num_steps, engine.plan.schedule.next_change(step))
         count = min([self._steps_per_task, *(end - step for end in ends if end is not None)])
         self._next_step += count
         windows = self._windows
         through = functools.partial(windows.read, fetcher=self._fetcher) if windows else None
-        read: Callable[[], Reading] = functools.partial(engine.read, step, count, view, through)
-        if self._reader:
-            read = functools.partial(result_of, self._reader.submit(read))
+        read = functools.partial(engine.read, step, count, view, through)
+        return functools.partial(result_of, self._reader.submit(read)) if self._reader else read
 
-        def task() -> tuple[Made, _Cost]:
-            started, thread_started = time.perf_counter(), time.thread_time()
-            reading = read()
-            if through:  # Waiting for a window says nothing of the time that a step takes.
-                started = time.perf_counter()
-            made = engine.make(reading, view)
-            nbytes = made.nbytes + len(reading.cells.indices) * (engine.source.example_bytes or 0)
-            spans = time.perf_counter() - started, time.thread_time() - thread_started
-            cost = _Cost(max(spans[0], 1e-9), max(spans[1], 1e-9), gil.contention.is_high())
-            return made._replace(nbytes=int(nbytes)), cost
-
-        return task
+    def _task(self, read: Callable[[], Reading]) -> tuple[Made, _Cost]:
+        started, thread_started = time.perf_counter(), time.thread_time()
+        reading = read()
+        if self._reader:  # Waiting for a window says nothing of the time that a step takes.
+            started = time.perf_counter()
+        made = self._engine.make(reading, self._view)
+        stored = len(reading.cells.indices) * (self._engine.source.example_bytes or 0)
+        return made, _Cost(
+            nbytes=made.nbytes + stored,
+            seconds=max(time.perf_counter() - started, 1e-9),
+            thread_seconds=max(time.thread_time() - thread_started, 1e-9),
+            is_contended=gil.contention.is_high(),  # Here, since it may wait for the GIL.
+        )
 
     def close(self) -> None:
         pools = [pool for pool in (self._fetcher, self._reader, self._makers) if pool]

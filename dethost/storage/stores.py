@@ -6,12 +6,10 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Sequence
-from itertools import repeat
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from dethost import gil
 from dethost.errors import DataError
-from dethost.storage import batched
+from dethost.storage.calls import file_calls
 
 PARTIAL = ".partial"
 
@@ -112,12 +110,12 @@ class LocalStore:
     def read(self, files: Sequence[Ranges]) -> bytes:
         pieces: list[bytes | memoryview] = []
         for path, size, starts, lengths in files:
-            calls = gil.file_calls()
+            calls = file_calls()
             try:
-                descriptor = calls.open(path, os.O_RDONLY)
+                descriptor = calls.open(path)
                 try:
-                    own = _ranges(calls, descriptor, starts, lengths)
-                    size_now = calls.lseek(descriptor, 0, os.SEEK_END)
+                    own = calls.read(descriptor, starts, lengths)
+                    size_now = calls.size(descriptor)
                 finally:
                     calls.close(descriptor)
             except OSError as error:
@@ -147,14 +145,6 @@ class LocalStore:
         finally:
             with contextlib.suppress(OSError):
                 os.remove(partial)
-
-
-def _ranges(
-    calls: Any, descriptor: int, starts: Sequence[int], lengths: Sequence[int]
-) -> list[bytes | memoryview]:
-    if calls is os and (whole := batched.read(descriptor, starts, lengths)) is not None:
-        return [whole]
-    return list(map(calls.pread, repeat(descriptor), lengths, starts))
 
 
 def _contents(path: str) -> bytes | None:
