@@ -23,6 +23,8 @@ _FILES_AT_ONCE = 16
 _RUN_LENGTH = 16
 
 _CHUNK_BYTES = 8 << 20
+# Each of the interleaved files holds a chunk, and only a request makes a large one worth it.
+_LOCAL_CHUNK_BYTES = 1 << 20
 
 
 def check_shards_exist(catalog: Catalog, parts: Sequence[Part]) -> None:
@@ -83,7 +85,8 @@ def _tfrecords(ranges: Sequence[ShardRange]) -> Any:
 def _through_storage(ranges: Sequence[ShardRange], file_format: str) -> Any:
     records = Records(ranges, file_format)
     each = sum(s.stamp.size for s in records.shards) / sum(s.length for s in records.shards)
-    chunk = max(1, int(_CHUNK_BYTES / max(each, 256)))
+    chunk_bytes = _CHUNK_BYTES if records.is_remote else _LOCAL_CHUNK_BYTES
+    chunk = max(1, int(chunk_bytes / max(each, 256)))
     starts = tf.constant(np.cumsum([0, *(shard.take for shard in ranges)]), tf.int64)
 
     def fetch(start: int, stop: int) -> np.ndarray:
