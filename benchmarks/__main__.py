@@ -8,12 +8,13 @@ import platform
 import re
 from functools import partial
 
-from benchmarks import behaviour, data, mixing, remote, scale, throughput
+from benchmarks import behaviour, data, endurance, mixing, remote, scale, throughput
 
 SECTIONS = {
     **{name: partial(throughput.run, name) for name in throughput.WORKLOADS},
     **behaviour.SECTIONS,
     **scale.SECTIONS,
+    "endurance": endurance.run,
     "remote": remote.run,
     "mixing": mixing.run,
 }

@@ -1,4 +1,4 @@
-"""Many shards, many records, many hosts and many steps."""
+"""Many shards, many records and many hosts."""
 
 import json
 import os
@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from functools import partial
 
@@ -17,7 +16,6 @@ from benchmarks import pipelines as p
 from benchmarks.data import ROOT
 from benchmarks.harness import (
     consume,
-    figure,
     fresh,
     in_turn,
     megabytes,
@@ -135,26 +133,4 @@ def planning(runs: int) -> None:
     table("Planning", ["", "Milliseconds"], zip(names, map(spread, times), strict=True))
 
 
-def _holdings() -> list[str]:
-    files = len(os.listdir("/proc/self/fd"))
-    return [figure(megabytes("RssAnon")), str(threading.active_count()), str(files)]
-
-
-def _long_run() -> list[list[str]]:
-    rows, loader = [], p.TOKENS.loader(global_batch_size=32)
-    with loader.iterate(host_id=0, host_count=1) as batches:
-        for step in (10_000, 100_000, 300_000):
-            consume(batches, step - batches.step)
-            rows.append([f"{step:,} steps", *_holdings()])
-    for made in range(1, 1001):
-        consume(loader.iterate(start_step=made, host_id=0, host_count=1), 3)
-        if made in (100, 1000):
-            rows.append([f"{made:,} iterators made and dropped", *_holdings()])
-    return rows
-
-
-def endurance(runs: int) -> None:
-    table("One long process", ["After", "MB", "Python threads", "Open files"], fresh(_long_run))
-
-
-SECTIONS = {section.__name__: section for section in (shards, records, planning, endurance)}
+SECTIONS = {section.__name__: section for section in (shards, records, planning)}

@@ -9,13 +9,15 @@ import signal
 import subprocess
 import sys
 import threading
+import types
+from unittest import mock
 
 import numpy as np
 import pytest
 from helpers import Recorded, alone, assert_identical, in_order, numbers, on_hosts, real, run_python
 
 import dethost
-from dethost import BlockShuffle, Loader, LoaderOptions, SequenceSource, TfdsSource, numpy_fn
+from dethost import BlockShuffle, Loader, LoaderOptions, SequenceSource, TfdsSource, gil, numpy_fn
 from dethost.testing import assert_resumable
 
 noisy = numpy_fn(lambda example, rng: {**example, "noise": rng.random()})
@@ -147,6 +149,18 @@ def test_the_look_ahead_is_bounded(prefetch):
     own = in_order(SequenceSource(sequence), 2, options=LoaderOptions(prefetch=prefetch))
     for step, _ in zip(range(1, 200), alone(own), strict=False):
         assert max(sequence.asked) < 2 * (step + prefetch)
+
+
+def test_quick_steps_are_made_together_up_to_4_mib(monkeypatch):
+    monkeypatch.setattr(gil, "contention", types.SimpleNamespace(is_high=lambda: False))
+    source = dethost.ArraySource(np.zeros((8, 1 << 14), np.uint8))
+    with (
+        mock.patch.object(source, "read", wraps=source.read) as read,
+        alone(loader(source, global_batch_size=4)) as iterator,
+    ):
+        for _ in range(3000):
+            next(iterator)
+    assert 4 < max(len(call.args[0]) for call in read.call_args_list) <= (4 << 20) >> 14
 
 
 def resources():

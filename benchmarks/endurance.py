@@ -1,0 +1,93 @@
+"""What a process holds early and late in a long run."""
+
+import os
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import dethost
+from benchmarks import pipelines as p
+from benchmarks.data import prepared
+from benchmarks.harness import consume, fresh, megabytes, ratios, spread, table
+
+_BATCH = 32
+_SAMPLES = 25
+
+# Goes on by so many steps or iterators.
+Advance = Callable[[int], None]
+
+
+class _Holdings(NamedTuple):
+    megabytes: float
+    threads: int
+    files: int
+
+
+def _steps(work: p.Workload, **options: Any) -> Advance:
+    loader = work.loader(global_batch_size=_BATCH, **options)
+    return partial(consume, loader.iterate(host_id=0, host_count=1))
+
+
+def _host_share_steps() -> Advance:
+    dataset = dethost.create_dataset(p.TOKENS.builder(), split="train", batch_dims=[_BATCH], rng=0)
+    return partial(consume, dataset.as_numpy_iterator())
+
+
+def _iterators() -> Advance:
+    loader = p.TOKENS.loader(global_batch_size=_BATCH)
+
+    def advance(count: int) -> None:
+        for _ in range(count):
+            consume(loader.iterate(host_id=0, host_count=1), 3)
+
+    return advance
+
+
+_CASES: list[tuple[str, Callable[[], Advance], int, int]] = [
+    ("Steps of tokens", partial(_steps, p.TOKENS), 10_000, 100_000),
+    ("The same, for longer", partial(_steps, p.TOKENS), 100_000, 500_000),
+    (
+        "Under `BlockShuffle()`",
+        partial(_steps, p.TOKENS, shuffle=dethost.BlockShuffle()),
+        10_000,
+        100_000,
+    ),
+    ("Through `create_dataset`", _host_share_steps, 10_000, 100_000),
+    ("Steps of text", partial(_steps, p.TEXT), 10_000, 100_000),
+    ("Steps of Fashion-MNIST", partial(_steps, p.FASHION), 10_000, 100_000),
+    ("Iterators made and dropped", _iterators, 100, 1000),
+]
+
+
+def _holdings() -> _Holdings:
+    counts = (len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd"))
+    return _Holdings(megabytes("RssAnon"), *counts)
+
+
+def _medians_at(start: Callable[[], Advance], early: int, late: int) -> list[_Holdings]:
+    """Samples the stretch before each mark, since one moment may fall anywhere within a task."""
+    advance, stride, medians = start(), early // (2 * _SAMPLES), []
+    for length in (early, late - early):
+        advance(length - _SAMPLES * stride)
+        samples = []
+        for _ in range(_SAMPLES):
+            advance(stride)
+            samples.append(_holdings())
+        medians.append(_Holdings(*map(statistics.median_low, zip(*samples, strict=True))))
+    return medians
+
+
+def run(runs: int) -> None:
+    for work in (p.TOKENS, p.TEXT, p.FASHION):
+        fresh(partial(prepared, work.dataset))
+    rows = []
+    for name, start, *marks in _CASES:
+        results = [fresh(partial(_medians_at, start, *marks)) for _ in range(runs)]
+        before, after = ([each.megabytes for each in at] for at in zip(*results, strict=True))
+        threads = max(late.threads - early.threads for early, late in results)
+        files = max(late.files - early.files for early, late in results)
+        span = f"{marks[0]:,} to {marks[1]:,}"
+        rows.append([name, span, spread(before), ratios(after, before), threads, files])
+    header = ["", "From, to", "MB at first", "Later / first", "More threads", "More files"]
+    table("Long runs", header, rows)
