@@ -160,7 +160,8 @@ def test_quick_steps_are_made_together_up_to_4_mib(monkeypatch):
     ):
         for _ in range(3000):
             next(iterator)
-    assert 4 < max(len(call.args[0]) for call in read.call_args_list) <= (4 << 20) >> 14
+    rows = max(len(call.args[0]) for call in read.call_args_list)
+    assert 4 < rows <= (4 << 20) // (2 << 14)  # A row counts as it is read, and as it is made.
 
 
 def resources():
