@@ -14,6 +14,8 @@ from dethost.errors import ArgumentError, ArgumentTypeError
 MAX_SIZE = 2**62
 MAX_BATCH_SIZE = 2**24
 MAX_HOSTS = 2**24
+MAX_PADDED_SIZE = 2**30
+MAX_BUFFER_SIZE = 2**30
 
 
 def integer(name: str, value: Any, *, least: int = 0, most: int | None = None) -> int:

@@ -195,6 +195,12 @@ def test_odd_arguments_work(small, options):
         ({"batch_dims": [2, 0]}, r"batch_dims\[1\]=0"),
         ({"batch_dims": [2.0]}, "must be an integer"),
         ({"num_epochs": True}, "must be an integer"),
+        ({"num_epochs": 2**62}, "num_epochs=None"),
+        ({"num_epochs": 2**70, "pad_up_to_batches": "auto"}, "num_epochs=None"),
+        ({"pad_up_to_batches": 2**70}, "Lower pad_up_to_batches"),
+        ({"pad_up_to_batches": "auto", "cardinality": 2**70}, "or cardinality"),
+        ({"shuffle": True, "rng": 0, "shuffle_buffer_size": 2**40}, "at most 1073741824"),
+        ({"prefetch_size": 2**70}, "at most"),
         ({"pad_up_to_batches": "all"}, "'auto'"),
         ({"rng": np.zeros((3, 2), np.uint32)}, "one key"),
         ({"rng": 2**32}, "at most"),
@@ -207,6 +213,19 @@ def test_odd_arguments_work(small, options):
 def test_bad_arguments_are_refused(small, options, message):
     with pytest.raises(dethost.Error, match=message):
         one_epoch(small, "test", **options)
+
+
+@pytest.mark.parametrize("num_epochs", [None, 20])
+@pytest.mark.parametrize("cache", [False, True])
+def test_a_buffer_far_larger_than_the_data_is_not_allocated(small, monkeypatch, num_epochs, cache):
+    def two_passes(size):
+        options = {"shuffle": True, "rng": 0, "num_epochs": num_epochs, "cache": cache}
+        dataset = one_epoch(small, "test", batch_dims=[4], shuffle_buffer_size=size, **options)
+        return [real(as_numpy(dataset.take(85))) for _ in range(2 if num_epochs else 1)]
+
+    actual = two_passes(2**30)  # 24 GiB of slots.
+    monkeypatch.setattr("dethost.factory.dataset._usable_slots", lambda size, _: size)
+    assert actual == two_passes(10_000)
 
 
 def test_a_padded_share_plus_anything_else_is_refused(small):

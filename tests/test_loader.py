@@ -371,6 +371,8 @@ def test_examples_that_differ_in_kind_are_refused(examples, message):
         ({"preprocess_fn": "flip"}, "must be a function"),
         ({"preprocess_fn": lambda e: int(e["id"].numpy())}, "numpy_fn"),
         ({"padding": Padding({"typo": [3]})}, "has the features"),
+        ({"source": ArraySource(np.ones((3, 2))), "padding": Padding([2.0])}, "must be an integer"),
+        ({"source": ArraySource(np.ones((3, 2))), "padding": Padding([2**40])}, "at most"),
         ({"source": ArraySource({"mask": np.ones(3)})}, "mask_key"),
         (
             {"source": ArraySource({"rng": np.ones(3)}), "preprocess_fn": numpy_fn(dict)},

@@ -64,6 +64,11 @@ def padded_count(supply: Supply, batch_size: int, target: int | str | None) -> i
     """Returns the batch count to fill up to, which is the same on every host."""
     bound = _upper_bound(supply)
     count = target if isinstance(target, int) else batch_count(bound, batch_size)
+    if count * batch_size > arguments.MAX_SIZE:
+        raise ArgumentError(
+            f"Padding to {count} batches of {batch_size} gives more than 2**62 examples. Lower "
+            "pad_up_to_batches or cardinality."
+        )
     examples = max(supply.certain, default=0)
     if supply.exact is None and not supply.has_peers:
         examples = supply.cardinality or 0
@@ -127,6 +132,15 @@ def warn_of_unequal_counts(supply: Supply, batch_size: int, drop_remainder: bool
         problem,
         _CURE,
     )
+
+
+def check_countable(sizes: Sequence[tuple[range, int]], epochs: int) -> None:
+    """tf.data's count of examples would wrap around, and could end a dataset at once."""
+    if epochs * max(1, *(size for _, size in sizes)) > arguments.MAX_SIZE:
+        raise ArgumentError(
+            f"num_epochs={epochs} gives more than 2**62 examples, which cannot be counted. To "
+            "repeat without end, pass num_epochs=None."
+        )
 
 
 def check_endless(sizes: Sequence[tuple[range, int]]) -> None:

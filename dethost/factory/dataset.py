@@ -95,12 +95,16 @@ def create_dataset(
     dims = arguments.batch_dims(batch_dims)
     epochs = arguments.optional_integer("num_epochs", num_epochs, least=-1)
     epochs = None if epochs == -1 else epochs
-    prefetch = arguments.optional_integer("prefetch_size", prefetch_size, least=-1)
+    prefetch = arguments.optional_integer(
+        "prefetch_size", prefetch_size, least=-1, most=arguments.MAX_SIZE
+    )
     target = counts.as_batch_target(pad_up_to_batches)
     bound = counts.as_cardinality(cardinality)
     _check_functions(filter_fn=filter_fn, preprocess_fn=preprocess_fn, batch_fn=batch_fn)
     if shuffle:
-        shuffle_buffer_size = arguments.integer("shuffle_buffer_size", shuffle_buffer_size, least=1)
+        shuffle_buffer_size = arguments.integer(
+            "shuffle_buffer_size", shuffle_buffer_size, least=1, most=arguments.MAX_BUFFER_SIZE
+        )
         if rng is None:
             raise ArgumentError("Shuffling needs a seed. Pass rng=, or shuffle=False.")
     planned = Planned.of(split)
@@ -116,8 +120,12 @@ def create_dataset(
         file_seed = keys.file_seed if keys else None
         request = reading.Request(split, planned, decoders, as_supervised, bool(shuffle), file_seed)
         stream = reading.read(dataset_builder, request)
-        if epochs is None and stream.follows_plan:
-            counts.check_endless(planned.sizes or [(range(1), int(stream.dataset.cardinality()))])
+        per_epoch = int(stream.dataset.cardinality())
+        sizes = planned.sizes or [(range(1), per_epoch)]
+        if epochs is not None:
+            counts.check_countable(sizes, epochs)
+        elif stream.follows_plan:
+            counts.check_endless(sizes)
         unfiltered = int(stream.dataset.repeat(epochs).cardinality())
         supply = counts.Supply(
             own=unfiltered if unfiltered >= 0 else None,
@@ -130,7 +138,8 @@ def create_dataset(
         stream = _select(stream, filter_fn, cache)
         elements = stream.dataset
         if shuffle and keys and epochs != 0:  # tf.data cannot fuse a shuffle with `repeat(0)`.
-            elements = elements.shuffle(shuffle_buffer_size, seed=keys.buffer_seed)
+            slots = _usable_slots(shuffle_buffer_size, per_epoch)
+            elements = elements.shuffle(slots, seed=keys.buffer_seed)
         elements = elements.repeat(epochs)
 
         preprocess = None if preprocess_fn is None else Preprocess(preprocess_fn, seeded=bool(keys))
@@ -200,6 +209,11 @@ def _check_functions(**functions: Function | None) -> None:
                 f"{name} is a numpy_fn, which only the Loader takes. In create_dataset, call it "
                 "through tf.numpy_function."
             )
+
+
+def _usable_slots(buffer_size: int, per_epoch: int) -> int:
+    """tf.data allocates every slot at once, but never holds more than 3 epochs and 1 element."""
+    return min(buffer_size, 4 * per_epoch) if per_epoch > 0 else buffer_size
 
 
 def _unpadded_count(supply: counts.Supply, dims: Sequence[int], drop_remainder: bool) -> int | None:

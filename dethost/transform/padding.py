@@ -1,6 +1,7 @@
 """The rules of padding: target shapes, fill values and the place of the mask."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -127,10 +128,13 @@ def _as_shape(name: str, given: Any) -> Shape | None:
     if given is None:
         return None
     dims = given.as_list() if hasattr(given, "as_list") else given
-    return tuple(
+    shape = tuple(
         None if dim is None or dim == -1 else arguments.integer(f"Padding.shapes of {name!r}", dim)
         for dim in (dims if np.ndim(dims) else [dims])
     )
+    size = math.prod(filter(None, shape))
+    arguments.integer(f"The padded size of {name!r}", size, most=arguments.MAX_PADDED_SIZE)
+    return shape
 
 
 def add_mask(batch: Tree, mask: Any, mask_key: str | None) -> Tree:
