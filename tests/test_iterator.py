@@ -151,7 +151,7 @@ def test_the_look_ahead_is_bounded(prefetch):
         assert max(sequence.asked) < 2 * (step + prefetch)
 
 
-def test_quick_steps_are_made_together_up_to_4_mib(monkeypatch):
+def test_quick_steps_are_made_together_up_to_8_mib(monkeypatch):
     monkeypatch.setattr(gil, "contention", types.SimpleNamespace(is_high=lambda: False))
     source = dethost.ArraySource(np.zeros((8, 1 << 14), np.uint8))
     with (
@@ -161,7 +161,7 @@ def test_quick_steps_are_made_together_up_to_4_mib(monkeypatch):
         for _ in range(3000):
             next(iterator)
     rows = max(len(call.args[0]) for call in read.call_args_list)
-    assert 4 < rows <= (4 << 20) // (2 << 14)  # A row counts as it is read, and as it is made.
+    assert 4 < rows <= (8 << 20) // (2 << 14)  # A row counts as it is read, and as it is made.
 
 
 def resources():

@@ -97,7 +97,7 @@ def test_vectorized_functions_give_the_bits_of_each_example_alone(sources):
 
 def test_large_results_made_in_pieces_are_those_of_each_example_alone(small):
     def enlarge(example, rng):
-        x = tf.exp(tf.random.stateless_normal([70_001], rng))
+        x = tf.exp(tf.random.stateless_normal([140_001], rng))
         return {"id": example["id"], "x": x, "uneven": x[: example["id"] % 5]}
 
     own = Loader(
@@ -111,7 +111,7 @@ def test_large_results_made_in_pieces_are_those_of_each_example_alone(small):
 
 
 def test_long_records_reach_tensorflow_a_few_at_a_time(tmp_path):
-    texts = [b"%030000d" % n for n in range(100)]
+    texts = [b"%060000d" % n for n in range(100)]
     examples = [{"id": n, "text": text} for n, text in enumerate(texts)]
     builder = write_dataset(
         tmp_path, {"train": examples}, features={"id": np.int64, "text": np.str_}

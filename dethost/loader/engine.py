@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from absl import logging
 
-from dethost import trees
+from dethost import heap, trees
 from dethost.arrays import Ints, Words
 from dethost.errors import ArgumentError, DataError, Error, ExampleError
 from dethost.loader.options import LoaderOptions
@@ -52,6 +52,7 @@ class Made(NamedTuple):
 
     Attributes:
         damage: For a step that has them, the messages about its damaged records.
+        nbytes: About how much was read and made for them.
     """
 
     batches: list[Any]
@@ -156,7 +157,9 @@ class Engine:
             steps, error = self._placed(failure, reading)
             before = self.make(reading.head(steps), view) if steps else Made([])
             return before._replace(error=before.error or error)
-        made = Made([], None, damage, sum(leaf.nbytes for leaf in leaves))
+        stored = len(reading.cells.indices) * (self.source.example_bytes or 0)
+        made = Made([], None, damage, int(stored) + sum(leaf.nbytes for leaf in leaves))
+        heap.trimmer.count(made.nbytes)
         batch_size = self.plan.schedule.size(reading.step)
         for number in range(reading.count):
             stop_if_cancelled()

@@ -17,15 +17,14 @@ from dethost.workers import Workers, result_of
 
 # A task has a fixed cost, so steps that are quick to make are made together, up to these limits.
 _TASK_ROWS = 16_384
-_TASK_BYTES = 4 << 20  # With more, what the allocator keeps of each task's buffers creeps up.
+_TASK_BYTES = 8 << 20
 _TASK_SECONDS = 0.1
 # Beside a busy Python thread, that cost is a wait for the GIL after each NumPy call.
-_CONTENDED_SIZE = 8
+_CONTENDED_SIZE = 4
 _CONTENDED_SECONDS = 4
 
 
 class _Cost(NamedTuple):
-    nbytes: float
     seconds: float
     thread_seconds: float
     is_contended: bool
@@ -76,7 +75,7 @@ class Lookahead:
     def _adapt(self, made: Made, cost: _Cost) -> None:
         steps = len(made.batches)
         rows = steps * len(self._view.rows(self._engine.plan.schedule.size(self._next_step)))
-        room = min(_TASK_ROWS / rows, _TASK_BYTES / max(cost.nbytes, 1))
+        room = min(_TASK_ROWS / rows, _TASK_BYTES / max(made.nbytes, 1))
         growth = min(room, _TASK_SECONDS / cost.seconds, 2)
         if cost.is_contended:
             time_left = min(_CONTENDED_SECONDS / cost.seconds, _TASK_SECONDS / cost.thread_seconds)
@@ -100,9 +99,7 @@ class Lookahead:
         if self._reader:  # Waiting for a window says nothing of the time that a step takes.
             started = time.perf_counter()
         made = self._engine.make(reading, self._view)
-        stored = len(reading.cells.indices) * (self._engine.source.example_bytes or 0)
         return made, _Cost(
-            nbytes=made.nbytes + stored,
             seconds=max(time.perf_counter() - started, 1e-9),
             thread_seconds=max(time.thread_time() - thread_started, 1e-9),
             is_contended=gil.contention.is_high(),  # Here, since it may wait for the GIL.

@@ -17,7 +17,7 @@ class LoaderOptions:
             up to 16.
         prefetch: The most batches to make ahead. With 0, each is made on demand in the calling
             thread. By default, one more than there are threads, where batches that are quick to
-            make count as one up to 4 MiB, or 32 MiB beside a busy Python thread.
+            make count as one up to 8 MiB, or 32 MiB beside a busy Python thread.
         allow_stateful: Accepts stateful random ops, whose results cannot be repeated.
         max_bad_records: How many records with a failing checksum each host turns into logged
             filler rows, before it stops with a `DataError`. Above 0, batches always have a mask.

@@ -1,7 +1,7 @@
 """Processing many rows a few at a time, so that TensorFlow holds only small tensors.
 
-glibc is slow to reuse the large aligned blocks that TensorFlow frees, so with those a process
-grows for hundreds of thousands of steps. The largest are also mapped and faulted in anew each time.
+glibc is slow to reuse the large aligned blocks that TensorFlow frees, and the largest are mapped
+and faulted in anew each time.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import numpy as np
 from dethost.transform.columns import Column, Uneven
 from dethost.workers import stop_if_cancelled
 
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 8 << 20
 _FEWEST_ROWS = 16
 # Parsing makes 8 bytes of each integer, where a record stores a token in about 2.
 _PARSED_GROWTH = 4
