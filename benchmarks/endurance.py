@@ -29,6 +29,10 @@ def _steps(work: p.Workload, **options: Any) -> Advance:
     return partial(consume, loader.iterate(host_id=0, host_count=1))
 
 
+def _block_steps() -> Advance:
+    return _steps(p.TOKENS, shuffle=dethost.BlockShuffle())
+
+
 def _host_share_steps() -> Advance:
     dataset = dethost.create_dataset(p.TOKENS.builder(), split="train", batch_dims=[_BATCH], rng=0)
     return partial(consume, dataset.as_numpy_iterator())
@@ -47,12 +51,8 @@ def _iterators() -> Advance:
 _CASES: list[tuple[str, Callable[[], Advance], int, int]] = [
     ("Steps of tokens", partial(_steps, p.TOKENS), 10_000, 100_000),
     ("The same, for longer", partial(_steps, p.TOKENS), 100_000, 500_000),
-    (
-        "Under `BlockShuffle()`",
-        partial(_steps, p.TOKENS, shuffle=dethost.BlockShuffle()),
-        10_000,
-        100_000,
-    ),
+    ("Under `BlockShuffle()`", _block_steps, 10_000, 100_000),
+    ("The same, for longer", _block_steps, 100_000, 500_000),
     ("Through `create_dataset`", _host_share_steps, 10_000, 100_000),
     ("Steps of text", partial(_steps, p.TEXT), 10_000, 100_000),
     ("Steps of Fashion-MNIST", partial(_steps, p.FASHION), 10_000, 100_000),

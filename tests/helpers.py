@@ -3,6 +3,7 @@ import pathlib
 import subprocess
 import sys
 import textwrap
+import types
 
 import numpy as np
 
@@ -102,6 +103,11 @@ class Recorded:
 
 def shard_paths(builder, split="train"):
     return [pathlib.Path(path) for path in builder.info.splits[split].filepaths]
+
+
+def contention(*, high, lasting):
+    """Stands in for `gil.contention`."""
+    return types.SimpleNamespace(is_high=lambda: high, is_lasting=lambda: lasting)
 
 
 def run_python(code, *arguments, check=True, timeout=120, **options):

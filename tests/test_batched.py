@@ -2,11 +2,11 @@
 
 import os
 import platform
-import types
 from unittest import mock
 
 import numpy as np
 import pytest
+from helpers import contention
 
 import dethost
 from dethost import gil
@@ -19,7 +19,7 @@ CONTENT = np.random.default_rng(0).bytes(10_000)
 @pytest.fixture
 def scattered(tmp_path, monkeypatch):
     """Returns ranges of a file, and what they hold."""
-    monkeypatch.setattr(gil, "contention", types.SimpleNamespace(is_high=lambda: False))
+    monkeypatch.setattr(gil, "contention", contention(high=False, lasting=False))
     (tmp_path / "file").write_bytes(CONTENT)
 
     def make(count):

@@ -7,7 +7,7 @@ import types
 from unittest import mock
 
 import pytest
-from helpers import alone, assert_identical, shard_paths
+from helpers import alone, assert_identical, contention, shard_paths
 
 import dethost
 from dethost import gil
@@ -17,7 +17,7 @@ from dethost.storage.stores import LocalStore, Ranges
 
 @pytest.fixture
 def contended(monkeypatch):
-    monkeypatch.setattr(gil, "contention", types.SimpleNamespace(is_high=lambda: True))
+    monkeypatch.setattr(gil, "contention", contention(high=True, lasting=True))
     monkeypatch.setattr(calls, "_holding", calls.HoldingCalls())
 
 
@@ -25,6 +25,15 @@ def loader(builder):
     return dethost.Loader(
         dethost.TfdsSource(builder, "train"), global_batch_size=16, seed=0, num_epochs=2
     )
+
+
+def test_only_a_streak_of_probes_makes_contention_lasting(monkeypatch):
+    own, seen = gil.Contention(), []
+    for now, mark in zip([0, 1, 2, 3, 4, 5, 6, 7, 20], "-xx-xxx--", strict=True):
+        monkeypatch.setattr(gil, "time", mock.Mock(**{"perf_counter.return_value": now}))
+        monkeypatch.setattr(gil, "_waits_for_gil", mock.Mock(return_value=mark == "x"))
+        seen.append("lasting" if own.is_high() and own.is_lasting() else own.is_high())
+    assert seen == [False, *[True] * 5, "lasting", "lasting", False]
 
 
 def test_beside_a_busy_thread_no_record_hands_over_the_gil(small, monkeypatch):

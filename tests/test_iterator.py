@@ -9,12 +9,21 @@ import signal
 import subprocess
 import sys
 import threading
-import types
 from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import Recorded, alone, assert_identical, in_order, numbers, on_hosts, real, run_python
+from helpers import (
+    Recorded,
+    alone,
+    assert_identical,
+    contention,
+    in_order,
+    numbers,
+    on_hosts,
+    real,
+    run_python,
+)
 
 import dethost
 from dethost import BlockShuffle, Loader, LoaderOptions, SequenceSource, TfdsSource, gil, numpy_fn
@@ -151,8 +160,12 @@ def test_the_look_ahead_is_bounded(prefetch):
         assert max(sequence.asked) < 2 * (step + prefetch)
 
 
-def test_quick_steps_are_made_together_up_to_8_mib(monkeypatch):
-    monkeypatch.setattr(gil, "contention", types.SimpleNamespace(is_high=lambda: False))
+@pytest.mark.parametrize(
+    ("high", "lasting", "mib"), [(False, False, 8), (True, False, 8), (True, True, 32)]
+)
+def test_quick_steps_are_made_together_up_to_a_size(monkeypatch, high, lasting, mib):
+    monkeypatch.setattr(gil, "contention", contention(high=high, lasting=lasting))
+    monkeypatch.setattr("dethost.loader.lookahead._TASK_SECONDS", 300)
     source = dethost.ArraySource(np.zeros((8, 1 << 14), np.uint8))
     with (
         mock.patch.object(source, "read", wraps=source.read) as read,
@@ -161,7 +174,7 @@ def test_quick_steps_are_made_together_up_to_8_mib(monkeypatch):
         for _ in range(3000):
             next(iterator)
     rows = max(len(call.args[0]) for call in read.call_args_list)
-    assert 4 < rows <= (8 << 20) // (2 << 14)  # A row counts as it is read, and as it is made.
+    assert rows == (mib << 20) // (2 << 14)  # A row counts as it is read, and as it is made.
 
 
 def resources():

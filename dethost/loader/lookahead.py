@@ -79,7 +79,9 @@ class Lookahead:
         growth = min(room, _TASK_SECONDS / cost.seconds, 2)
         if cost.is_contended:
             time_left = min(_CONTENDED_SECONDS / cost.seconds, _TASK_SECONDS / cost.thread_seconds)
-            growth = min(room * _CONTENDED_SIZE, time_left, 8)
+            if gil.contention.is_lasting():  # Not sooner, as the heaps never quite shrink again.
+                room *= _CONTENDED_SIZE
+            growth = min(room, time_left, 8)
         # Growing only as batches are consumed keeps a short loop from reading far ahead.
         self._steps_per_task = max(1, min(int(steps * growth), self._most_steps))
 
