@@ -1,4 +1,5 @@
 import itertools
+import os
 import pathlib
 import subprocess
 import sys
@@ -116,3 +117,8 @@ def run_python(code, *arguments, check=True, timeout=120, **options):
     result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert not check or result.returncode == 0, result.stderr[-3000:]
     return result
+
+
+def examples(count):
+    """The cases of a generated test. DETHOST_TEST_SCALE=50 runs 50 times as many."""
+    return count * int(os.environ.get("DETHOST_TEST_SCALE", "1"))
