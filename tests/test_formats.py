@@ -71,6 +71,19 @@ def test_a_state_of_version_1_opens():
         iterator.set_state({**iterator.get_state(), "version": 2})
 
 
+def test_an_orbax_checkpoint_of_version_1_opens(tmp_path):
+    import orbax.checkpoint as ocp
+
+    from dethost.checkpoint import IteratorRestore
+
+    iterator = alone(numbers_loader())
+    with ocp.CheckpointManager(shutil.copytree(FORMATS / "orbax-1", tmp_path / "run")) as manager:
+        # With no arguments, Orbax finds the handler by the name in the checkpoint.
+        assert manager.restore(100)["data"] == json.loads((FORMATS / "state-1.json").read_text())
+        manager.restore(100, args=ocp.args.Composite(data=IteratorRestore(iterator)))
+    assert (iterator.step, next(iterator)[:4].tolist()) == (100, [112, 616, 295, 24])
+
+
 def test_an_index_of_version_1_opens(tmp_path, cache_dir, monkeypatch):
     monkeypatch.delattr(framing, "scan")
     folder = shutil.copytree(FORMATS / "index-1", tmp_path / "data")
