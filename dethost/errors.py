@@ -29,5 +29,16 @@ class FormatError(ArgumentError):
     """A stored state, index or lock file is malformed, or of a format version that is too new."""
 
 
+class ForkError(ArgumentError):
+    """Something that cannot survive a fork is used after one."""
+
+    @classmethod
+    def of(cls, what: str) -> "ForkError":
+        return cls(
+            f"{what} before this process was forked, and would hang here. Start processes with "
+            "multiprocessing.get_context('spawn'), and make the loader inside them."
+        )
+
+
 class AgreementError(Error):
     """The hosts of a job have different settings, or one of them did not arrive."""

@@ -16,14 +16,15 @@ _current = threading.local()
 
 def stop_if_cancelled() -> None:
     """Ends a long task early, if it runs on a worker that was told to stop."""
-    stopping = getattr(_current, "stopping", None)
-    if stopping is not None and stopping.is_set():
-        raise CancelledError
+    for event in getattr(_current, "stopping", ()):
+        if event.is_set():
+            raise CancelledError
 
 
 @contextlib.contextmanager
 def cancelled_by(stopping: threading.Event) -> Iterator[None]:
-    before, _current.stopping = getattr(_current, "stopping", None), stopping
+    before = getattr(_current, "stopping", ())
+    _current.stopping = (*before, stopping)
     try:
         yield
     finally:
@@ -65,7 +66,7 @@ class Workers:
         return future
 
     def _work(self) -> None:
-        _current.stopping = self._stopping
+        _current.stopping = (self._stopping,)
         while (item := self._tasks.get()) is not None:
             self._run(*item)
             del item  # An idle thread must not keep a batch alive.

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import logging.handlers
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -123,10 +125,59 @@ def disagree():
     return found, [dethost.shared_seed() for _ in range(2)]
 
 
+def differ_in_shape():
+    host, rows = jax.process_index(), sharding_named("rows by host")
+    logged = logging.handlers.BufferingHandler(100)
+    logged.setLevel(logging.WARNING)
+    logging.getLogger("absl").addHandler(logged)
+
+    def play(lengths, batch_fn, width=8):
+        tokens = np.int32(np.arange(width) < np.array(lengths)[:, None])
+        loader = dethost.Loader(
+            dethost.ArraySource(tokens),
+            global_batch_size=4,
+            shuffle=False,
+            num_epochs=1,
+            last_batch="drop",
+            batch_fn=batch_fn and dethost.numpy_fn(batch_fn),
+        )
+        return [batch.shape for batch in loader.iterate(sharding=rows)]
+
+    def trim(tokens):
+        return tokens[:, : tokens.sum(1).max()]
+
+    def rarely(tokens):
+        return tokens[:, :4] if 3 in tokens.sum(1) else tokens
+
+    def shares(*widths):
+        return [dethost.to_global({str(widths): np.ones((2, n[host]))}, rows) and 0 for n in widths]
+
+    attempts = {
+        "trimmed": lambda: play([2, 2, 8, 8], trim),
+        "trimmed later": lambda: play([2, 2, 2, 2, 2, 2, 8, 8], trim),
+        "trimmed alike": lambda: play([2, 1, 1, 2, 8, 8, 8, 8], trim),
+        "rarely": lambda: play([8, 8, 3, 8], rarely),
+        "fixed": lambda: play([2, 2, 8, 8], lambda tokens: tokens[:, 1:]),
+        "other arrays": lambda: play([2] * 4, None, width=2 + host),
+        "other functions": lambda: play([2] * 4, lambda tokens: tokens[:, host:]),
+        "shares": lambda: shares((2, 8)),
+        "shares later": lambda: shares((2, 2), (3, 4), (5, 6)),
+    }
+    found = {}
+    for name, attempt in attempts.items():
+        logged.flush()
+        try:
+            found[name] = attempt(), [record.getMessage() for record in logged.buffer]
+        except dethost.Error as error:
+            found[name] = str(error)
+    return found
+
+
 @pytest.fixture(scope="module")
 def two_hosts():
     def work():
-        return {f.__name__: f() for f in (feed_every_sharding, feed_host_shares, disagree)}
+        parts = feed_every_sharding, feed_host_shares, disagree, differ_in_shape
+        return {part.__name__: part() for part in parts}
 
     results = run_on_cluster(work, host_count=2, devices_per_host=2)
     return {name: [result[name] for result in results] for name in results[0]}
@@ -168,6 +219,52 @@ def test_hosts_that_disagree_all_say_on_what(two_hosts):
     assert seeds == other_seeds and seeds[0] != seeds[1]
 
 
+def test_hosts_cannot_differ_in_shape_without_an_error(two_hosts):
+    for found in two_hosts["differ_in_shape"]:
+        for name, step in [("trimmed", 0), ("trimmed later", 1)]:
+            assert re.search(rf"step {step}.*int32\[8\].*host 1.*int32\[2\]", found[name])
+        shapes, (warning,) = found["trimmed alike"]
+        assert shapes == [(4, 2), (4, 8)] and "makes every host's rows" in warning
+        assert found["fixed"] == ([(4, 7)], [])
+        for name in ("other arrays", "other functions", "shares"):
+            assert re.search("The hosts disagree.*shape.*process 0.*process 1", found[name])
+        (warning,) = found["shares later"][1]
+        assert "Unless every host's batch changed alike" in warning
+    assert "int32[4]" in two_hosts["differ_in_shape"][1]["rarely"]
+
+
+def test_hosts_with_unequal_numbers_of_devices():
+    code = """if True:
+        import sys, jax, numpy as np, dethost
+        address, host = sys.argv[1], int(sys.argv[2])
+        jax.config.update("jax_num_cpu_devices", 1 + 2 * host)
+        jax.config.update("jax_transfer_guard", "disallow")
+        jax.distributed.initialize(
+            address, 2, host, coordinator_bind_address=address,
+            cluster_detection_method="deactivate")
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ["data"]), jax.P("data"))
+        loader = dethost.Loader(
+            dethost.ArraySource(np.arange(9)), global_batch_size=4, seed=dethost.shared_seed(),
+            shuffle=False, batch_fn=dethost.numpy_fn(lambda batch: batch + 1))
+        shards = next(loader.iterate(sharding=rows)).addressable_shards
+        print("rows", [jax.device_get(shard.data).item() for shard in shards])
+    """
+    command = [sys.executable, "-P", "-c", code, free_address()]
+    options = {"env": {**os.environ, "no_proxy": "127.0.0.1", "XLA_FLAGS": ""}, "text": True}
+    with subprocess.Popen([*command, "1"], stdout=subprocess.PIPE, **options) as second:
+        try:
+            first = subprocess.run([*command, "0"], capture_output=True, timeout=200, **options)
+            assert "rows [1]" in first.stdout, first.stderr
+            assert "rows [2, 3, 4]" in second.communicate(timeout=60)[0]
+        finally:
+            second.kill()
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
 def test_a_host_that_never_arrives_gives_a_timeout_and_a_prompt_exit():
     code = """if True:
         import sys, time, jax, dethost
@@ -181,9 +278,7 @@ def test_a_host_that_never_arrives_gives_a_timeout_and_a_prompt_exit():
         source = dethost.SequenceSource(range(9))
         dethost.Loader(source, global_batch_size=2, seed=0, options=options).iterate()
     """
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        address = f"127.0.0.1:{server.getsockname()[1]}"
-    command = [sys.executable, "-P", "-c", code, address]
+    command = [sys.executable, "-P", "-c", code, free_address()]
     environment = {**os.environ, "no_proxy": "127.0.0.1"}
     with subprocess.Popen([*command, "1"], env=environment, stderr=subprocess.DEVNULL) as late:
         try:

@@ -5,7 +5,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import tensorflow as tf
-from helpers import alone, in_order, numbers
+from helpers import alone, in_order, numbers, run_python
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -97,6 +97,31 @@ def test_a_leaf_that_cannot_be_sharded_is_named():
     )
     with pytest.raises(dethost.Error, match="'t'.*rows on axis 0"):
         next(flipped.iterate(sharding=sharding("data")))
+
+
+def test_a_transfer_guard_lets_batches_through():
+    code = """
+        import jax, numpy as np, dethost
+        key, numbers = jax.random.key(0), jax.numpy.arange(4)
+        jax.config.update("jax_transfer_guard", "disallow")
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ["data"]), jax.P("data"))
+        loader = dethost.Loader(dethost.ArraySource(numbers), global_batch_size=4, seed=key)
+        for array in (next(loader.iterate(sharding=rows)), dethost.to_global(np.arange(4), rows)):
+            assert sorted(jax.device_get(array)) == [0, 1, 2, 3]
+    """
+    run_python(code)
+
+
+def test_reduced_axes_work_and_unreduced_ones_are_refused():
+    mesh = jax.make_mesh((2, 2), ("d", "m"), (jax.sharding.AxisType.Explicit,) * 2)
+    reduced = NamedSharding(mesh, P("d", None, reduced={"m"}))
+    loader = in_order(named(), 4)
+    batch = next(loader.iterate(sharding=reduced))
+    assert batch["tokens"].tolist() == loader.batch(0)["tokens"].tolist()
+    assert (batch["tokens"].sharding, batch["mask"].sharding.spec.reduced) == (reduced, {"m"})
+    assert dethost.to_global(np.arange(4), reduced).tolist() == [0, 1, 2, 3]
+    with pytest.raises(dethost.Error, match="unreduced axes"):
+        loader.iterate(sharding=NamedSharding(mesh, P("d", unreduced={"m"})))
 
 
 def test_to_global_takes_tensors_and_leaves_out_strings():

@@ -18,14 +18,14 @@ from dethost.lazy import jax
 
 # Fixed, since an allgather of unequal lengths aborts the process. Later versions must keep them.
 _FIELDS, _DIGEST_BYTES, _TEXT_BYTES = 24, 16, 176
-_SEED_TIMEOUT = 300
+TIMEOUT = 300
 
 
 def has_peers() -> bool:
     return bool(jax.process_count() > 1)
 
 
-def compare(fields: Mapping[str, Any], timeout: float) -> None:
+def compare(fields: Mapping[str, Any], timeout: float = TIMEOUT) -> None:
     """Raises the same error on every host, unless all of them pass the same values."""
     gathered = _allgather(fields, timeout)
     problems = []
@@ -54,7 +54,7 @@ def shared_seed() -> int:
     seed = secrets.randbits(32)
     if not has_peers():
         return seed
-    text = _text(_allgather({"seed": f"fresh seed {seed}"}, _SEED_TIMEOUT)[0, 0].tobytes())
+    text = _text(_allgather({"seed": f"fresh seed {seed}"}, TIMEOUT)[0, 0].tobytes())
     if not text.startswith('"fresh seed '):
         raise AgreementError("Host 0 did not call shared_seed() here. All hosts must call it.")
     return int(text.strip('"').split()[-1])
@@ -71,8 +71,6 @@ def _hosts(hosts: list[int]) -> str:
 
 def _allgather(fields: Mapping[str, Any], timeout: float) -> np.ndarray:
     """Returns, for each host and field, a digest of the value and the beginning of its text."""
-    from jax.experimental import multihost_utils
-
     own = np.zeros((_FIELDS, _DIGEST_BYTES + _TEXT_BYTES), np.uint8)
     for row, value in zip(own, fields.values(), strict=False):
         text = json.dumps(value, sort_keys=True).encode()
@@ -82,7 +80,7 @@ def _allgather(fields: Mapping[str, Any], timeout: float) -> np.ndarray:
 
     def gather() -> None:
         try:
-            result.set_result(np.asarray(multihost_utils.process_allgather(own)))
+            result.set_result(_from_each_host(own))
         except Exception as error:
             result.set_exception(error)
 
@@ -98,9 +96,25 @@ def _allgather(fields: Mapping[str, Any], timeout: float) -> np.ndarray:
     raise AgreementError(
         f"On process {jax.process_index()}, waiting for all {jax.process_count()} processes to "
         f"compare their settings {what}: at least one never arrived. Every process must call "
-        "iterate, set_state and shared_seed in the same order. To iterate on one alone, pass "
-        "host_id and host_count. To wait longer, raise LoaderOptions.agreement_timeout."
+        "iterate, set_state, to_global and shared_seed in the same order. To iterate on one alone, "
+        "pass host_id and host_count. To wait longer, raise LoaderOptions.agreement_timeout."
     ) from failure
+
+
+def _from_each_host(own: np.ndarray) -> np.ndarray:
+    # Through every device, since JAX's own gathering needs as many of them on each host.
+    devices = jax.devices()
+    mesh = jax.sharding.Mesh(np.array(devices), ["devices"])
+    apart, everywhere = (jax.NamedSharding(mesh, spec) for spec in (jax.P("devices"), jax.P()))
+    with jax.transfer_guard("allow"):
+        array = jax.make_array_from_callback((len(devices), *own.shape), apart, lambda _: own[None])
+        gathered = np.asarray(jax.jit(_same, out_shardings=everywhere)(array).addressable_data(0))
+    _, firsts = np.unique([device.process_index for device in devices], return_index=True)
+    return gathered[firsts]
+
+
+def _same(array: Any) -> Any:
+    return array
 
 
 def _exit_without_peers() -> None:

@@ -1,6 +1,7 @@
 """Global `jax.Array`s from the rows that each host has."""
 
 import math
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,46 +11,56 @@ from absl import logging
 
 from dethost import arguments, trees
 from dethost.arrays import Ints
-from dethost.errors import ArgumentError, ArgumentTypeError, ExampleError
+from dethost.errors import ArgumentError, ArgumentTypeError, ExampleError, ForkError
 from dethost.lazy import jax
+from dethost.transform.columns import STRINGS
 from dethost.trees import Path, Tree
 
 _ANNOUNCING = threading.Lock()
 
 
-def split_off_text(tree: Tree) -> tuple[Tree, Tree]:
-    """Returns the tree without its string leaves, and the tree with only those.
+def split_off_objects(tree: Tree) -> tuple[Tree, Tree]:
+    """Returns the tree without its leaves of strings and other objects, and with only those.
 
-    >>> split_off_text({"id": np.array(["a"], object), "x": np.array([1])})
+    >>> split_off_objects({"id": np.array(["a"], object), "x": np.array([1])})
     ({'x': array([1])}, {'id': array(['a'], dtype=object)})
     """
-    return _only(tree, text=False), _only(tree, text=True)
+    return _only(tree, objects=False), _only(tree, objects=True)
 
 
-def _only(tree: Tree, *, text: bool) -> Tree:
+def _only(tree: Tree, *, objects: bool) -> Tree:
     branches = trees.children(tree)
     if branches is None:
-        return tree if (tree.dtype == object) == text else None
-    kept = [_only(child, text=text) for _, child in branches]
+        return tree if (tree.dtype == object) == objects else None
+    kept = [_only(child, objects=objects) for _, child in branches]
     if not isinstance(tree, Mapping):
         return trees.rebuild(tree, kept)  # A tuple's places keep their meaning.
     return {
         key: own
         for (key, child), own in zip(branches, kept, strict=True)
-        if trees.leaves(own) or not (text or trees.leaves(child))
+        if trees.leaves(own) or not (objects or trees.leaves(child))
     }
+
+
+def _described(path: Path, leaf: np.ndarray) -> str:
+    others = {kind.__name__ for kind in set(map(type, leaf.flat)) if not issubclass(kind, STRINGS)}
+    return f"{trees.name_of(path)!r} ({', '.join(sorted(others)) or 'strings'})"
+
+
+def _axes(spec: Any) -> tuple[Any, ...]:
+    # Newer versions of JAX refuse to iterate over a spec that has reduced axes.
+    return tuple(getattr(spec, "partitions", spec))
 
 
 def _for_rank(sharding: Any, rank: int) -> Any:
     if len(sharding.spec) <= rank:
         return sharding
-    spec = jax.sharding.PartitionSpec(*tuple(sharding.spec)[:rank])
-    return jax.sharding.NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+    return sharding.update(spec=sharding.spec.update(partitions=_axes(sharding.spec)[:rank]))
 
 
 def pieces(sharding: Any, axis: int) -> int:
     """Returns into how many pieces an axis is cut."""
-    names = (*sharding.spec, *[None] * (axis + 1))[axis] or ()
+    names = (*_axes(sharding.spec), *[None] * (axis + 1))[axis] or ()
     return math.prod(
         sharding.mesh.shape[n] for n in (names if isinstance(names, tuple) else [names])
     )
@@ -68,8 +79,8 @@ def rows_by_host(sharding: Any, batch_size: int) -> dict[int, set[range]]:
 class Placement:
     """Puts batches on the devices of one `NamedSharding`, or of a tree prefix of them."""
 
-    def __init__(self, sharding: Any, *, announced: set[str] | None) -> None:
-        """`announced` collects the string leaves that were logged. With None, none is."""
+    def __init__(self, sharding: Any, *, announced: set[str] | None, has_mask: bool) -> None:
+        """`announced` collects the leaves that were logged as left out. With None, none is."""
         self._prefix = tuple(sharding) if isinstance(sharding, list) else sharding
         self.shardings = trees.leaves(self._prefix)
         if not self.shardings or not all(
@@ -79,33 +90,47 @@ class Placement:
                 "sharding must be a jax.sharding.NamedSharding, or a tree prefix of the batch with "
                 f"them for leaves, not {sharding!r:.120}."
             )
-        self._rows: dict[int, Ints] = {}
-        self._announced = announced
+        if any(each.spec.unreduced for each in self.shardings):
+            raise ArgumentError(
+                f"The sharding {sharding!r:.200} has unreduced axes, over which JAX would add up "
+                "the copies of each row. Leave them out."
+            )
+        self._rows: dict[int, dict[int, Ints]] = {}
+        self._announced, self._has_mask = announced, has_mask
+        self._process = os.getpid()
 
     @property
     def spans_all_hosts(self) -> bool:
         hosts = {device.process_index for each in self.shardings for device in each.device_set}
         return len(hosts) == int(jax.process_count())
 
-    def rows(self, batch_size: int) -> Ints:
-        """Returns, in ascending order, every row that a device of this host holds of any leaf."""
+    def rows_of_hosts(self, batch_size: int) -> Mapping[int, Ints]:
+        """Returns, in ascending order, every row that a device of each host holds of any leaf."""
         if batch_size not in self._rows:
-            wanted = np.zeros(batch_size, bool)
+            runs: dict[int, set[range]] = {}
             for sharding in self.shardings:
-                for run in rows_by_host(sharding, batch_size).get(jax.process_index(), ()):
-                    wanted[run.start : run.stop] = True
-            if not wanted.any():
-                raise ArgumentError(
-                    f"The sharding has no device of host {jax.process_index()}. Iterate only on "
-                    "the hosts of its mesh."
-                )
-            self._rows[batch_size] = np.flatnonzero(wanted)
+                for host, own in rows_by_host(sharding, batch_size).items():
+                    runs.setdefault(host, set()).update(own)
+            self._rows[batch_size] = {
+                host: np.unique(np.concatenate([np.arange(run.start, run.stop) for run in own]))
+                for host, own in sorted(runs.items())
+            }
         return self._rows[batch_size]
 
+    def rows(self, batch_size: int) -> Ints:
+        if os.getpid() != self._process:
+            raise ForkError.of("JAX was started")
+        if (rows := self.rows_of_hosts(batch_size).get(jax.process_index())) is None:
+            raise ArgumentError(
+                f"The sharding has no device of host {jax.process_index()}. Iterate only on "
+                "the hosts of its mesh."
+            )
+        return rows
+
     def place(self, batch: Tree, batch_size: int) -> Tree:
-        """Returns global arrays of a batch that holds `rows(batch_size)`, less its strings."""
-        numbers, text = split_off_text(batch)
-        self._announce(", ".join(repr(trees.name_of(path)) for path, _ in trees.flatten(text)))
+        """Returns global arrays of a batch that holds `rows(batch_size)`, less its objects."""
+        numbers, objects = split_off_objects(batch)
+        self._announce(objects, trees.leaves(numbers))
         shardings = dict(_matched(self._prefix, numbers, ()))
         arrays = [
             self._global(trees.name_of(path), leaf, shardings[path], batch_size)
@@ -113,15 +138,27 @@ class Placement:
         ]
         return trees.unflatten(numbers, arrays)
 
-    def _announce(self, names: str) -> None:
+    def _announce(self, objects: Tree, kept: list[np.ndarray]) -> None:
+        leaves = trees.flatten(objects)
+        if self._announced is None or not leaves:
+            return
+        is_empty = not kept or (self._has_mask and [leaf.dtype for leaf in kept] == [bool])
+        names = repr([path for path, _ in leaves])
         with _ANNOUNCING:
-            if names and self._announced is not None and names not in self._announced:
-                self._announced.add(names)
-                logging.warning(
-                    "Devices cannot hold strings, so the batches leave out %s. The Loader gives "
-                    "them with iterate(with_host_data=True).",
-                    names,
-                )
+            if names in self._announced and not is_empty:
+                return
+            self._announced.add(names)
+        message = (
+            "Devices hold only numbers, so the batches leave out "
+            f"{', '.join(_described(*pair) for pair in leaves)}"
+        )
+        cure = "The Loader gives them with iterate(with_host_data=True)."
+        if is_empty:
+            raise ArgumentError(
+                f"{message}, and no feature is left. Make arrays, dicts, tuples or registered "
+                f"pytrees of them in preprocess_fn. {cure}"
+            )
+        logging.warning("%s. %s", message, cure)
 
     def _global(self, name: str, leaf: np.ndarray, sharding: Any, batch_size: int) -> Any:
         rows = self.rows(batch_size)
@@ -146,7 +183,8 @@ class Placement:
             return own
 
         # The global shape is always given: JAX's guess is wrong where hosts hold the same rows.
-        return jax.make_array_from_callback((batch_size, *leaf.shape[1:]), sharding, piece)
+        with jax.transfer_guard("allow"):  # JAX takes this for a transfer that nobody asked for.
+            return jax.make_array_from_callback((batch_size, *leaf.shape[1:]), sharding, piece)
 
 
 def _narrowed(name: str, leaf: np.ndarray) -> np.ndarray:

@@ -2,10 +2,14 @@
 
 import functools
 import itertools
+import threading
 from fractions import Fraction
 from typing import Any
 
+from absl import logging
+
 from dethost import trees
+from dethost.devices import agreement
 from dethost.devices.arrays import Placement, pieces, rows_by_host
 from dethost.errors import ArgumentError
 from dethost.lazy import jax
@@ -13,13 +17,16 @@ from dethost.transform.columns import as_array
 from dethost.trees import Tree
 
 _ANNOUNCED: set[str] = set()
+# For each sharding and set of leaves, their shapes at the first call. None after a warning.
+_FIRST_SHAPES: dict[Any, list[str] | None] = {}
 
 
 def to_global(batch: Tree, sharding: Any) -> Tree:
     """Makes global `jax.Array`s of each host's batch from `create_dataset`.
 
     The first axes of the hosts' batches together are the first axis of the result. String leaves
-    are left out. All hosts must call it with batches of the same shapes.
+    are left out. All hosts must call it with batches of the same shapes. They compare those at the
+    first call, and a later change gets a warning.
 
     >>> import numpy as np
     >>> mesh = jax.sharding.Mesh(jax.devices(), ["data"])
@@ -32,7 +39,7 @@ def to_global(batch: Tree, sharding: Any) -> Tree:
         sharding: A `NamedSharding`, or a tree prefix of them. It must give each host rows of its
             own, since under host shares no two hosts have the same examples.
     """
-    batch = trees.map_leaves(as_array, batch)
+    batch = trees.map_leaves(as_array, trees.tupled(batch))
     lengths = {leaf.shape[:1] for leaf in trees.leaves(batch)}
     if len(lengths) != 1 or () in lengths:
         raise ArgumentError(
@@ -40,13 +47,32 @@ def to_global(batch: Tree, sharding: Any) -> Tree:
             "Give create_dataset its batch_dims."
         )
     ((own,),) = lengths
-    placement = Placement(sharding, announced=_ANNOUNCED)
+    placement = Placement(sharding, announced=_ANNOUNCED, has_mask=False)
     if len({_owners(each) for each in placement.shardings}) > 1:
         raise ArgumentError(
             "The shardings give a host other rows of some leaves than of others, so examples "
             "would be torn apart. Cut the first axis of every leaf among the hosts alike."
         )
+    if agreement.has_peers():
+        _check_shapes(batch, tuple(placement.shardings))
     return placement.place(batch, own * jax.process_count())
+
+
+def _check_shapes(batch: Tree, shardings: tuple[Any, ...]) -> None:
+    """Comparing at every call would make each step wait for the one before."""
+    leaves = {trees.name_of(path): x for path, x in trees.flatten(batch) if x.dtype != object}
+    shapes = sorted(f"{name}: {leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items())
+    key = shardings, frozenset(leaves)
+    # From another thread, a collective could cross with those of the training step.
+    if key not in _FIRST_SHAPES and threading.current_thread() is threading.main_thread():
+        agreement.compare({"the shape of to_global's batch": shapes})
+    if (first := _FIRST_SHAPES.setdefault(key, shapes)) not in (None, shapes):
+        _FIRST_SHAPES[key] = None
+        logging.warning(
+            "to_global got %s after %s. Unless every host's batch changed alike, the global array "
+            "is wrong. Give variable lengths a fixed shape in Padding.shapes.",
+            *(shapes, first),
+        )
 
 
 @functools.lru_cache(maxsize=64)

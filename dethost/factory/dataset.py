@@ -15,7 +15,7 @@ from dethost.factory.keys import Keys
 from dethost.lazy import tf
 from dethost.planning.seeds import Seed
 from dethost.planning.shares import batch_count
-from dethost.transform import inspection
+from dethost.transform import purity
 from dethost.transform.calling import Function, Preprocess, is_numpy_fn, unpacked
 from dethost.transform.decoders import RecordDecoder, TreeDecoder
 from dethost.transform.graph import ExampleGraph
@@ -142,10 +142,11 @@ def create_dataset(
             elements = elements.shuffle(slots, seed=keys.buffer_seed)
         elements = elements.repeat(epochs)
 
-        preprocess = None if preprocess_fn is None else Preprocess(preprocess_fn, seeded=bool(keys))
+        preprocess = None
+        if preprocess_fn is not None:
+            preprocess = Preprocess(preprocess_fn, seeded=bool(keys), like_clu=True)
         graph = ExampleGraph(stream.decoder, preprocess, as_padding(padding))
-        if problem := inspection.stateful_random_problem(graph.function, "preprocess_fn"):
-            logging.warning("%s", problem)
+        _warn_of_state(graph.function.graph, "preprocess_fn")
 
         fill = None
         if unfiltered == tf.data.INFINITE_CARDINALITY:
@@ -211,6 +212,11 @@ def _check_functions(**functions: Function | None) -> None:
             )
 
 
+def _warn_of_state(graph: Any, role: str) -> None:
+    for message in filter(None, purity.judge(graph, role)):
+        logging.warning("%s", message)
+
+
 def _usable_slots(buffer_size: int, per_epoch: int) -> int:
     """tf.data allocates every slot at once, but never holds more than 3 epochs and 1 element."""
     return min(buffer_size, 4 * per_epoch) if per_epoch > 0 else buffer_size
@@ -269,7 +275,7 @@ def _with_options(dataset: Any, graph: ExampleGraph) -> Any:
     options = tf.data.Options()
     # A sum that is split among threads depends on their number in its last bits.
     options.threading.max_intra_op_parallelism = 1
-    if inspection.state_is_only_assertions(graph.function):
+    if purity.state_is_only_assertions(graph.function.graph):
         # tf.data takes an assertion in a nested function for state, and refuses to checkpoint.
         options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     return dataset.with_options(options)

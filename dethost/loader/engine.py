@@ -14,14 +14,16 @@ from dethost import heap, trees
 from dethost.arrays import Ints, Words
 from dethost.errors import ArgumentError, DataError, Error, ExampleError
 from dethost.loader.options import LoaderOptions
-from dethost.loader.views import View
+from dethost.loader.shapes import ShapeGuard, row_shapes
+from dethost.loader.views import HostView, View
 from dethost.planning.plan import FILLER, Cells, Plan
 from dethost.planning.seeds import example_keys
 from dethost.sources.base import Source
-from dethost.transform.calling import Function, is_numpy_fn, unpacked
-from dethost.transform.columns import RowError, as_array
+from dethost.transform.batch_functions import batch_function
+from dethost.transform.calling import Function
+from dethost.transform.columns import RowError
 from dethost.transform.forms import ArraySpec, Raw
-from dethost.transform.layout import Layout, layout_like, layout_of
+from dethost.transform.layout import Layout, layout_like, layout_of, refuse_too_long
 from dethost.transform.padding import Padding, add_mask
 from dethost.transform.processors import examples_of, processor_for
 from dethost.trees import Tree
@@ -82,7 +84,10 @@ class Engine:
             padding=padding,
             allow_stateful=options.allow_stateful,
         )
-        self._batch_fn = _batch_function(batch_fn, options)
+        self._batch_fn = None
+        if batch_fn is not None:
+            self._batch_fn = batch_function(batch_fn, allow_stateful=options.allow_stateful)
+        self._shapes = ShapeGuard(self._outlines, self._played)
         self._tolerated: dict[Hashable, set[str]] = {}
         self._lock = threading.Lock()
 
@@ -92,18 +97,31 @@ class Engine:
             return
         with contextlib.suppress(ExampleError, DataError):
             blank = self.blank_batch(1)
-            if hasattr(self._batch_fn, "check"):
-                self._batch_fn.check(blank)
+            if self._batch_fn is not None:
+                self._batch_fn.check(blank, self.plan.schedule.sizes[0])
+
+    def check_view(self, view: View, batch_size: int) -> None:
+        """Raises now whatever would fail every batch of this size and view."""
+        rows = view.rows(batch_size)
+        if self._batch_fn is not None and len(self.source):
+            with contextlib.suppress(ExampleError, DataError):
+                self._batch_fn.outline(self.blank_batch(len(rows), view))
 
     @functools.cached_property
     def layout(self) -> Layout:
         known = self._processor.known
-        if known is not None and (layout := layout_of(*known, self.padding)):
-            return layout
+        if known is not None:
+            refuse_too_long(*known, self.padding)
+            if layout := layout_of(*known, self.padding):
+                return layout
         if not len(self.source):
             raise ArgumentError("The source is empty, so the shapes of its examples are unknown.")
         with self._about_index_zero():
             return layout_like(self._firsts(), self.padding)
+
+    @functools.cached_property
+    def _structure(self) -> Tree:
+        return trees.tupled(self.layout.structure)
 
     @contextlib.contextmanager
     def _about_index_zero(self) -> Iterator[None]:
@@ -131,6 +149,9 @@ class Engine:
         """One filler row, for each leaf."""
         if self.padding.filler == "zeros":
             return [leaf.filled(1) for leaf in self.layout.leaves]
+        return self._first_row()
+
+    def _first_row(self) -> list[np.ndarray]:
         with self._about_index_zero():
             return self.layout.fit([next(self._firsts())])
 
@@ -166,12 +187,31 @@ class Engine:
             own = slice(number * reading.width, (number + 1) * reading.width)
             try:
                 batch = self._assembled([leaf[own] for leaf in leaves], mask[own], view)
-                made.batches.append(
-                    view.delivered(self.finished(batch, reading.step + number), batch_size)
-                )
+                batch = self.finished(batch, reading.step + number)
+                self._check_shapes(batch, reading.step + number, view)
+                made.batches.append(view.delivered(batch, batch_size))
             except Exception as error:
                 return made._replace(error=error)
         return made
+
+    def _check_shapes(self, batch: Tree, step: int, view: View) -> None:
+        if self._batch_fn is None:
+            return
+        size = self.plan.schedule.size(step)
+        self._shapes.check(batch, step, view.joined_rows(size))
+        if isinstance(view, HostView) and view.host[1] > 1:
+            self._shapes.watch(batch, (size, view.host[1], view.batch_dims))
+
+    def _played(self, step: int, rows: Ints) -> Tree:
+        """Returns the batch of another host."""
+        cells = self.plan.cells(step, 1, rows)
+        raw = self.source.read(cells.indices[cells.indices != FILLER])
+        reading = Reading(step, len(rows), cells, raw)
+        try:
+            leaves, mask, _ = self._rows(reading)
+        except RowError as failure:
+            raise self._placed(failure, reading)[1] from failure.__cause__
+        return self.finished(self._assembled(leaves, mask, None), step)
 
     def _placed(self, failure: RowError, reading: Reading) -> tuple[int, Error]:
         """Returns how many steps precede a failure, and the error that names it."""
@@ -210,7 +250,7 @@ class Engine:
     def _assembled(self, leaves: list[np.ndarray], mask: np.ndarray, view: View | None) -> Tree:
         if view is not None:
             leaves, mask = list(map(view.shaped, leaves)), view.shaped(mask)
-        batch = trees.unflatten(self.layout.structure, leaves)
+        batch = trees.unflatten(self._structure, leaves)
         return add_mask(batch, mask, self.padding.mask_key) if self.has_mask else batch
 
     def blank_batch(self, rows: int, view: View | None = None) -> Tree:
@@ -218,7 +258,7 @@ class Engine:
         leaves = [leaf.filled(rows) for leaf in self.layout.leaves]
         return self._assembled(leaves, np.ones(rows, bool), view)
 
-    def finished(self, batch: Tree, step: int) -> Tree:
+    def finished(self, batch: Tree, step: int | None) -> Tree:
         if self._batch_fn is None:
             return batch
         try:
@@ -226,14 +266,49 @@ class Engine:
         except ArgumentError:
             raise
         except Exception as error:
-            raise ExampleError(f"At step {step}: batch_fn raised {error!r}") from error
+            where = "On a blank batch" if step is None else f"At step {step}"
+            raise ExampleError(f"{where}: batch_fn raised {error!r}") from error
+
+    def _outlines(self, rows: int, view: View | None = None) -> list[Tree]:
+        """Returns what `batch_fn` makes of made-up batches, which are the same on every host."""
+        blank = self.blank_batch(rows, view)
+        outline = blank if self._batch_fn is None else self._batch_fn.outline(blank)
+        if outline is not None:
+            return [outline]
+        found, failures = [], []
+
+        def attempt(row: Callable[[], list[np.ndarray]]) -> None:
+            try:
+                leaves = [leaf.repeat(rows, axis=0) for leaf in row()]
+                with np.errstate(all="ignore"):
+                    found.append(
+                        self.finished(self._assembled(leaves, np.ones(rows, bool), view), None)
+                    )
+            except (ExampleError, DataError) as error:
+                failures.append(error)
+
+        for value in (None, 0, 1):
+            attempt(functools.partial(self.layout.made_up_row, value))
+        if not found and len(self.source):
+            attempt(self._first_row)
+        if not found and view is not None:
+            raise ExampleError(
+                f"{failures[0]}. It was called only to learn the shapes of its result, on blank "
+                "rows and on copies of index 0. Let it take those, or look at loader.batch(0)."
+            ) from failures[0].__cause__
+        return found
+
+    def shapes_to_agree_on(self, view: View, step: int) -> list[str] | None:
+        """Returns the shapes of a row, if the hosts' batches are joined."""
+        hosts = view.joined_rows(self.plan.schedule.size(step))
+        if not hosts or not len(self.source):
+            return None
+        return sorted(self._shapes.expected(hosts) or row_shapes(self.blank_batch(1)))
 
     def spec(self, view: View) -> Tree:
         """Returns the shapes and dtypes of a view's batches. None marks an axis that changes."""
-        batches = []
-        for step, size in self.plan.schedule.changes().items():
-            with np.errstate(all="ignore"):
-                batches.append(self.finished(self.blank_batch(len(view.rows(size)), view), step))
+        sizes = self.plan.schedule.sizes
+        batches = [self._outlines(len(view.rows(size)), view)[0] for size in sizes]
         specs = []
         for arrays in zip(*map(trees.leaves, batches), strict=True):
             axes = zip(*(array.shape for array in arrays), strict=True)
@@ -254,20 +329,3 @@ class Engine:
                     )
                 seen.add(message)
                 logging.warning("At step %d: %s Its row is filler.", step, message)
-
-
-def _batch_function(function: Function | None, options: LoaderOptions) -> Any:
-    if function is None:
-        return None
-    if not is_numpy_fn(function):
-        from dethost.transform.traced import BatchFunction
-
-        return BatchFunction(function, options.allow_stateful)
-
-    def call(batch: Tree) -> Tree:
-        result = function(*unpacked(batch))
-        if result is None:
-            raise ArgumentError("batch_fn returned None. It must return the batch.")
-        return trees.map_leaves(as_array, tuple(result) if isinstance(result, list) else result)
-
-    return call

@@ -9,10 +9,12 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from dethost import gil
+from dethost.devices import settings
 from dethost.loader.engine import Engine, Made, Reading
 from dethost.loader.views import View
 from dethost.loader.windows import WindowBuffer
 from dethost.planning.blocks import BlockShuffle
+from dethost.transform.owning import CALLS_TO_NOTICE
 from dethost.workers import Workers, result_of
 
 # A task has a fixed cost, so steps that are quick to make are made together, up to these limits.
@@ -43,9 +45,12 @@ class Lookahead:
 
     def __init__(self, engine: Engine, view: View, step: int) -> None:
         self._engine, self._view, self._next_step = engine, view, step
+        self.jax_settings = settings.current()
         self._windows = window_buffer(engine, view)
         self._pending: collections.deque[Future[tuple[Made, _Cost]]] = collections.deque()
         self._steps_per_task = 1
+        # The first tasks run one at a time, so that a function that reuses a buffer is noticed.
+        self._taken = 0
         prefetch, threads = engine.options.prefetch, engine.options.threads
         self._depth = threads + 1 if prefetch is None else min(prefetch, threads + 1)
         # The consumer's own task counts too, since it holds batches not yet handed out.
@@ -61,15 +66,16 @@ class Lookahead:
     def take(self) -> Made:
         if self._makers is None:
             return self._engine.make(self._next_read()(), self._view)
-        self._fill(self._makers)
+        self._fill(self._makers, 1)
         made, cost = result_of(self._pending.popleft())
         if made.error is None:
             self._adapt(made, cost)
-            self._fill(self._makers)
+            self._taken += 1
+            self._fill(self._makers, self._depth if self._taken >= CALLS_TO_NOTICE else 1)
         return made
 
-    def _fill(self, makers: Workers) -> None:
-        while len(self._pending) < self._depth and self._next_step != self._engine.plan.num_steps:
+    def _fill(self, makers: Workers, depth: int) -> None:
+        while len(self._pending) < depth and self._next_step != self._engine.plan.num_steps:
             self._pending.append(makers.submit(functools.partial(self._task, self._next_read())))
 
     def _adapt(self, made: Made, cost: _Cost) -> None:
@@ -97,10 +103,11 @@ class Lookahead:
 
     def _task(self, read: Callable[[], Reading]) -> tuple[Made, _Cost]:
         started, thread_started = time.perf_counter(), time.thread_time()
-        reading = read()
-        if self._reader:  # Waiting for a window says nothing of the time that a step takes.
-            started = time.perf_counter()
-        made = self._engine.make(reading, self._view)
+        with settings.applied(self.jax_settings):
+            reading = read()
+            if self._reader:  # Waiting for a window says nothing of the time that a step takes.
+                started = time.perf_counter()
+            made = self._engine.make(reading, self._view)
         return made, _Cost(
             seconds=max(time.perf_counter() - started, 1e-9),
             thread_seconds=max(time.thread_time() - thread_started, 1e-9),

@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
 from dethost import trees
 from dethost.arrays import Ints
-from dethost.devices.arrays import Placement, split_off_text
+from dethost.devices.arrays import Placement, split_off_objects
 from dethost.errors import ArgumentError
 from dethost.planning.plan import host_rows
 from dethost.trees import Tree
@@ -22,6 +22,9 @@ class View(Protocol):
 
     def rows(self, batch_size: int) -> Ints:
         """Returns the ascending rows to make, or refuses the batch size."""
+
+    def joined_rows(self, batch_size: int) -> Mapping[int, Ints]:
+        """Returns the rows of the hosts whose batches become one global array, if any."""
 
     def shaped(self, rows: np.ndarray) -> np.ndarray:
         """Gives one leaf the leading axes that `batch_fn` sees."""
@@ -47,13 +50,16 @@ class HostView:
             )
         return np.arange(rows.start, rows.stop)
 
+    def joined_rows(self, batch_size: int) -> Mapping[int, Ints]:
+        return {}
+
     def shaped(self, rows: np.ndarray) -> np.ndarray:
         return rows.reshape(*self.batch_dims, *rows.shape[1:]) if self.batch_dims else rows
 
     def delivered(self, batch: Tree, batch_size: int) -> Any:
         if not self.with_host_data:
             return batch
-        numbers, text = split_off_text(batch)
+        numbers, text = split_off_objects(batch)
         return numbers, host_data(text, self.shaped(self.rows(batch_size)))
 
 
@@ -62,13 +68,20 @@ class MeshView:
 
     host = "mesh"
 
-    def __init__(self, sharding: Any, with_host_data: bool, announced: set[str]) -> None:
-        self._placement = Placement(sharding, announced=None if with_host_data else announced)
+    def __init__(
+        self, sharding: Any, with_host_data: bool, announced: set[str], has_mask: bool
+    ) -> None:
+        self._placement = Placement(
+            sharding, announced=None if with_host_data else announced, has_mask=has_mask
+        )
         self.spans_all_hosts = self._placement.spans_all_hosts
         self._with_host_data = with_host_data
 
     def rows(self, batch_size: int) -> Ints:
         return self._placement.rows(batch_size)
+
+    def joined_rows(self, batch_size: int) -> Mapping[int, Ints]:
+        return self._placement.rows_of_hosts(batch_size)
 
     def shaped(self, rows: np.ndarray) -> np.ndarray:
         return rows
@@ -77,7 +90,7 @@ class MeshView:
         arrays = self._placement.place(batch, batch_size)
         if not self._with_host_data:
             return arrays
-        return arrays, host_data(split_off_text(batch)[1], self.rows(batch_size).copy())
+        return arrays, host_data(split_off_objects(batch)[1], self.rows(batch_size).copy())
 
 
 def host_data(text: Tree, rows: np.ndarray) -> dict[str, Any]:

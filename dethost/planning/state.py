@@ -33,8 +33,22 @@ def settings_of(plan: Plan, identity: Mapping[str, Any]) -> State:
     }
 
 
-def state_at(step: int, plan: Plan, identity: Mapping[str, Any]) -> State:
-    return {"version": VERSION, "step": step, **settings_of(plan, identity)}
+def state_at(
+    step: int, plan: Plan, identity: Mapping[str, Any], traits: Mapping[str, Any]
+) -> State:
+    return {"version": VERSION, "step": step, **settings_of(plan, identity), "traits": {**traits}}
+
+
+def changed_traits(state: Any, traits: Mapping[str, Any]) -> list[str]:
+    """Describes the traits that both the state and the source have, and that differ."""
+    saved = _parse(state, []).get("traits")
+    shared = [name for name in traits if isinstance(saved, Mapping) and name in saved]
+    before = {name: _plain(saved[name]) for name in shared} if saved else {}
+    return [
+        f"{name} ({before[name]!r:.80}, now {traits[name]!r})"
+        for name in shared
+        if before[name] != traits[name]
+    ]
 
 
 def check_version(kind: str, version: Any, known: int) -> None:

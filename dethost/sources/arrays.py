@@ -1,18 +1,24 @@
 """Arrays in memory, memory maps and HDF5 datasets."""
 
 import dataclasses
+import functools
 import math
 import mmap
+import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from absl import logging
 
 from dethost import trees
 from dethost.arrays import Ints, runs
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.sources.base import Source, as_name
-from dethost.transform.columns import as_array
+from dethost.sources.traits import sample_digest, sampled_indices
+from dethost.transform.columns import NUMBERS, as_array, exactly, holds_only
 from dethost.transform.forms import ArrayForm, ArraySpec, Raw
+from dethost.transform.owning import Owner, owned
 from dethost.trees import Tree
 
 # h5py selects scattered rows in time that grows with the square of their number.
@@ -32,6 +38,8 @@ class ArraySource(Source):
         name: What a state calls this dataset, so that it is not restored onto another.
     """
 
+    form: ArrayForm
+
     def __init__(self, tree: Tree, *, name: str | None = None) -> None:
         self._name = as_name(name, "arrays")
         named = {trees.name_of(path): leaf for path, leaf in trees.flatten(tree)}
@@ -42,7 +50,8 @@ class ArraySource(Source):
                 "ArraySource needs arrays of one length, a row for each example, but got "
                 f"{lengths}."
             )
-        self._specs = list(map(_spec_of, self._arrays))
+        self._specs = [_spec_of(array) for array in self._arrays]
+        self._owners = [Owner() for _ in named]
         self.form = ArrayForm(trees.structure_of(tree), self._specs)
         self.example_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in self._arrays)
 
@@ -51,9 +60,9 @@ class ArraySource(Source):
 
     def read(self, indices: Ints) -> Raw:
         try:
-            raw = [_take(array, indices) for array in self._arrays]
-        except (OSError, RuntimeError) as error:
-            raise DataError(f"The arrays of {self._name!r} cannot be read: {error}") from error
+            raw = [_take(*pair, indices) for pair in zip(self._arrays, self._owners, strict=True)]
+        except Exception as error:  # Also StopIteration, which would pass for the data's end.
+            raise DataError(f"The arrays of {self._name!r} cannot be read: {error!r}") from error
         return [
             rows if rows.dtype == object else rows.astype(spec.dtype, copy=False)
             for rows, spec in zip(raw, self._specs, strict=True)
@@ -63,10 +72,21 @@ class ArraySource(Source):
     def identity(self) -> dict[str, Any]:
         return {"dataset": self._name, "split": None, "selection": None}
 
+    @functools.cached_property
+    def traits(self) -> dict[str, Any]:
+        shapes = dict(zip(self.form.names, (list(x.shape[1:]) for x in self._arrays), strict=True))
+        traits = {"features": sample_digest(sorted(map(str, shapes.items())))}
+        # Any other array may be slow to ask, or count what it is asked for.
+        if all(isinstance(array, np.ndarray) for array in self._arrays):
+            rows = self.read(np.array(sampled_indices(len(self)), np.int64))
+            traits["sampled rows"] = sample_digest(dict(zip(shapes, map(list, rows), strict=True)))
+        return traits
+
 
 def _as_rows(name: str, leaf: Any) -> Any:
     has_rows = isinstance(getattr(leaf, "dtype", None), np.dtype) and getattr(leaf, "shape", None)
-    if has_rows and not hasattr(leaf, "addressable_shards"):
+    # JAX's arrays lie on devices, and a pandas Series looks up labels rather than places.
+    if has_rows and not hasattr(leaf, "addressable_shards") and not hasattr(leaf, "iloc"):
         return leaf
     try:
         array = as_array(leaf)
@@ -77,11 +97,20 @@ def _as_rows(name: str, leaf: Any) -> Any:
             f"ArraySource needs an array with a row for each example, but {name!r} is "
             f"{leaf!r:.80}. For a sequence of examples, use SequenceSource."
         )
+    if array.dtype == object and isinstance(next(array.flat, None), Mapping):
+        logging.warning(
+            "The %s given to ArraySource holds examples rather than a feature, so it is loaded "
+            "whole and batched as objects. Use SequenceSource for it.",
+            type(leaf).__name__,
+        )
     return array
 
 
 def _spec_of(array: Any) -> ArraySpec:
-    if array.dtype == object and array.ndim == 1:
+    is_objects = isinstance(array, np.ndarray) and array.dtype == object
+    if is_objects and isinstance(next(array.flat, None), NUMBERS):
+        return ArraySpec(array.shape[1:], _common_dtype(array))
+    if array.dtype == object and len(array.shape) == 1:
         rows = (as_array(array[index]) for index in range(len(array)))
         first = next((row for row in rows if row.size), np.array(None))
         return dataclasses.replace(ArraySpec.of(first), shape=(None,) * first.ndim)
@@ -90,7 +119,16 @@ def _spec_of(array: Any) -> ArraySpec:
     return ArraySpec(array.shape[1:], array.dtype.newbyteorder("="))
 
 
-def _take(array: Any, indices: Ints) -> np.ndarray:
+def _common_dtype(array: np.ndarray) -> np.dtype[Any]:
+    """Returns the dtype that holds all of an array's objects exactly, which may be `object`."""
+    if holds_only(array, NUMBERS):
+        dtype = as_array(array.tolist()).dtype
+        if exactly(array, dtype) is not None:
+            return dtype
+    return np.dtype(object)
+
+
+def _take(array: Any, owner: Owner, indices: Ints) -> np.ndarray:
     if isinstance(array, np.ndarray):
         if isinstance(array, np.memmap):
             _check_whole(array)
@@ -101,16 +139,21 @@ def _take(array: Any, indices: Ints) -> np.ndarray:
             if plain.flags.c_contiguous and plain.flags.aligned
             else plain[indices]
         )
-        return rows
+        return np.asarray(owned(rows)) if rows.dtype == object else rows
     # HDF5 wants indices that rise, and reads a slice in one go.
     distinct, order = np.unique(indices, return_inverse=True)
     stretches = [run for _, run in runs(distinct - np.arange(len(distinct)))]
+    wanted: list[Any]
     if len(stretches) * _SHORTEST_SLICE <= len(distinct):
-        pieces = [array[distinct[run.start] : distinct[run.stop - 1] + 1] for run in stretches]
+        wanted = [slice(distinct[run.start], distinct[run.stop - 1] + 1) for run in stretches]
     else:
         starts = range(0, len(distinct), _SCATTERED_ROWS)
-        pieces = [array[distinct[start : start + _SCATTERED_ROWS]] for start in starts]
-    return np.concatenate(pieces or [array[0:0]])[order]
+        wanted = [distinct[start : start + _SCATTERED_ROWS] for start in starts]
+    pieces = [owner.call(operator.getitem, array, each) for each in wanted or [slice(0, 0)]]
+    rows = np.concatenate(pieces)
+    if len(rows) != len(distinct):
+        raise ValueError(f"{len(distinct)} rows were asked for, and {len(rows)} came")
+    return rows[order]
 
 
 def _check_whole(array: "np.memmap[Any, Any]") -> None:

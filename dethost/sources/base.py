@@ -42,6 +42,11 @@ class Source(abc.ABC):
     def identity(self) -> dict[str, Any]:
         """What a state remembers of this source: `dataset`, `split` and `selection`."""
 
+    @property
+    def traits(self) -> dict[str, Any]:
+        """Signs of the content that are cheap to get. A state warns when they have changed."""
+        return {}
+
     def stored_bytes(self, indices: Ints) -> float:
         return len(indices) * (self.example_bytes or 0)
 
@@ -170,6 +175,10 @@ class _Selection(Source):
     def identity(self) -> dict[str, Any]:
         own = digest(self._indices.astype("<i8", copy=False))
         return {**self._source.identity, "selection": f"{len(self)} of {len(self._source)}, {own}"}
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        return self._source.traits
 
     def stored_bytes(self, indices: Ints) -> float:
         return self._source.stored_bytes(self._indices[indices])

@@ -1,5 +1,7 @@
 """Anything with `len()` and `[i]`."""
 
+import functools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +9,9 @@ from dethost import arguments
 from dethost.arrays import Ints, objects
 from dethost.errors import ArgumentTypeError, DataError
 from dethost.sources.base import Source, as_name
+from dethost.sources.traits import sample_digest, sampled_indices
 from dethost.transform.forms import Failure, ObjectForm, Raw
+from dethost.transform.owning import Owner
 from dethost.workers import stop_if_cancelled
 
 
@@ -36,6 +40,7 @@ class SequenceSource(Source):
         self._sequence = sequence
         self._size = arguments.integer("len(sequence)", len(sequence), most=arguments.MAX_SIZE)
         self._name = as_name(name, "sequence")
+        self._owner = Owner()
 
     def __len__(self) -> int:
         return self._size
@@ -51,10 +56,18 @@ class SequenceSource(Source):
     def _example(self, index: int) -> Any:
         stop_if_cancelled()
         try:
-            return self._sequence[index]
+            return self._owner.call(operator.getitem, self._sequence, index)
         except Exception as error:
             return Failure(error)
 
     @property
     def identity(self) -> dict[str, Any]:
         return {"dataset": self._name, "split": None, "selection": None}
+
+    @functools.cached_property
+    def traits(self) -> dict[str, Any]:
+        # Any other sequence may be slow to ask, or count what it is asked for.
+        if type(self._sequence) not in (list, tuple, range):
+            return {}
+        sample = [self._sequence[index] for index in sampled_indices(len(self._sequence))]
+        return {"sampled rows": sample_digest(sample)}

@@ -1,10 +1,12 @@
 """How users' functions receive an example and its key."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from dethost import trees
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.trees import Tree
 
@@ -50,34 +52,93 @@ def unpacked(example: Tree) -> tuple[Any, ...]:
     return example if type(example) is tuple else (example,)
 
 
+def signature_of(function: Function) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        return None
+
+
+def takes(function: Function, count: int) -> bool:
+    """Whether the function can be called with this many arguments, as far as can be told."""
+    try:
+        inspect.signature(function, follow_wrapped=is_numpy_fn(function)).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # It has no signature.
+        pass
+    return True
+
+
+def refuse_key_for_batches(function: Function, count: int) -> None:
+    """Refuses a `batch_fn` that wants a key beside the `count` arguments of a batch."""
+    signature = signature_of(function)
+    if signature and "rng" in signature.parameters and not takes(function, count):
+        raise ArgumentError(
+            "batch_fn has a parameter `rng`, but batches have no key: a host's batch is other "
+            "rows on another host count. For mixup and the like, draw in the jitted step, on the "
+            "global batch, with jax.random.fold_in(key, step). Examples get keys in preprocess_fn."
+        )
+
+
+def _binds_rng(function: Any) -> bool:
+    while isinstance(function, functools.partial | NumpyFunction):
+        if isinstance(function, functools.partial) and "rng" in function.keywords:
+            return True
+        function = function.func if isinstance(function, functools.partial) else function.function
+    return False
+
+
 class Preprocess:
     """A `preprocess_fn`, called with the example's key wherever the function expects it."""
 
-    def __init__(self, function: Function, *, seeded: bool) -> None:
+    def __init__(self, function: Function, *, seeded: bool, like_clu: bool = False) -> None:
+        """`like_clu` also gives the feature to a function whose `rng` has a default."""
         self._function = function
-        self._seeded = seeded
-        try:
-            parameter = inspect.signature(function).parameters.get("rng")
-        except (TypeError, ValueError):
-            parameter = None
-        self._has_keyword = parameter is not None
-        if parameter is not None and parameter.default is parameter.empty and not seeded:
+        self._seeded, self._like_clu = seeded, like_clu
+        signature = signature_of(function)
+        parameters = dict(signature.parameters) if signature else {}
+        rng = parameters.pop("rng", None)
+        is_required = rng is not None and rng.default is rng.empty
+        if is_required and not seeded:
             raise ArgumentError(
                 "preprocess_fn has a parameter `rng`, but there is no seed to make keys from. "
                 "Pass `seed=` to the Loader, or `rng=` to create_dataset."
             )
+        self._has_parameter = rng is not None
+        self._as_parameter = seeded and rng is not None and not _binds_rng(function)
+        self._as_feature = seeded and (not self._as_parameter or (like_clu and not is_required))
+        positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self._spreads_lists = sum(p.default is p.empty for p in positional) > 1 or any(
+            p.kind is p.VAR_POSITIONAL for p in parameters.values()
+        )
 
     def __call__(self, example: Tree, make_key: Callable[[], Any], call: Function = invoke) -> Tree:
-        if self._seeded and self._has_keyword:
-            return call(self._function, *unpacked(example), rng=make_key())
-        if not self._seeded or not isinstance(example, Mapping):
-            return call(self._function, *unpacked(example))
+        if self._spreads_lists and isinstance(example, list) and trees.children(example):
+            example = tuple(example)
+        keywords = {"rng": make_key()} if self._as_parameter else {}
+        if not self._as_feature or not isinstance(example, Mapping):
+            return call(self._function, *unpacked(example), **keywords)
+        if "rng" in example and self._has_parameter:
+            return call(self._function, example, **keywords)
         if "rng" in example:
             raise ArgumentError(
                 "The examples have a feature 'rng', which the example's key would replace. Give "
                 "preprocess_fn a parameter named `rng`, and the key arrives there instead."
             )
-        result = call(self._function, {**example, "rng": make_key()})
-        if isinstance(result, Mapping):
-            return {name: value for name, value in result.items() if name != "rng"}
-        return result
+        # Another object than the parameter, which the function may return on purpose.
+        key = copy.copy(keywords["rng"]) if keywords else make_key()
+        result = call(self._function, {**example, "rng": key}, **keywords)
+        if isinstance(result, Mapping) and not (keywords and result.get("rng") is keywords["rng"]):
+            result = {name: value for name, value in result.items() if name != "rng"}
+        return result if self._like_clu else _without_key(result, key, example)
+
+
+def _without_key(tree: Tree, key: Any, example: Mapping[Any, Any]) -> Tree:
+    """Takes the key out again wherever the function has passed the example on, as in `(e, 1)`."""
+    if isinstance(tree, Mapping) and tree.get("rng") is key and not example.keys().isdisjoint(tree):
+        tree = {name: value for name, value in tree.items() if name != "rng"}
+    branches = trees.children(tree)
+    if branches is None:
+        return tree
+    return trees.rebuild(tree, [_without_key(child, key, example) for _, child in branches])

@@ -9,6 +9,9 @@ from dethost import trees
 from dethost.errors import DataError, Error, ExampleError
 from dethost.trees import Tree
 
+STRINGS = (str, bytes)
+NUMBERS = (int, float, complex, np.number, np.bool_)
+
 
 class Uneven(NamedTuple):
     """Arrays whose shapes may differ, as TensorFlow tensors or NumPy arrays.
@@ -73,4 +76,41 @@ def as_uneven(array: np.ndarray) -> Uneven:
 def as_array(leaf: Any) -> np.ndarray:
     """Converts a Python value. Strings get the dtype `object`, which keeps them whole."""
     array = np.asarray(leaf)
-    return np.asarray(leaf, object) if array.dtype.kind in "SUT" else array
+    if array.dtype.kind in "SUT":
+        return np.asarray(leaf, object)
+    if array.dtype == np.float64 and isinstance(leaf, list) and (abs(array) >= 2**63).any():
+        # NumPy makes floats of a list of integers such as hashes, some above 2**63 and some not.
+        whole = np.asarray(leaf, object)
+        if all(isinstance(number, int | np.integer) for number in whole.flat):
+            return whole.astype(np.uint64) if array.min() >= 0 else whole
+    return array
+
+
+def exactly(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray | None:
+    """Returns the array in another dtype, or None if that would change a value."""
+    if array.dtype == dtype or not array.size:
+        return array.astype(dtype, copy=False)
+    if dtype.kind == "O" or (array.dtype == object and not holds_only(array, NUMBERS)):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype)
+            # Both ways, since a comparison of an integer with a float rounds the integer.
+            same = (cast == array) & (cast.astype(array.dtype) == array)
+    except (OverflowError, TypeError, ValueError):
+        return None
+    return cast if (same | ((cast != cast) & (array != array))).all() else None
+
+
+def holds_only(array: np.ndarray, kinds: tuple[type, ...]) -> bool:
+    """Looks at every element of an array of objects."""
+    return all(issubclass(kind, kinds) for kind in set(map(type, array.flat)))
+
+
+def in_dtype(column: np.ndarray, dtype: np.dtype[Any], name: str) -> np.ndarray:
+    """Converts a column, or raises a `RowError` for the first row that this would change."""
+    if (converted := exactly(column, dtype)) is not None:
+        return converted
+    row = next(n for n in range(len(column)) if exactly(column[n : n + 1], dtype) is None)
+    problem = f"the feature {name!r} holds {column[row]!r:.80}, which is no {dtype} like index 0."
+    raise RowError(row, f"{problem} Give all rows one type, or convert them in a numpy_fn.")

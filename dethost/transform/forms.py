@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dethost.transform.columns import Stacked, as_array, column_of
+from dethost import trees
+from dethost.transform.columns import RowError, Stacked, as_array, column_of, exactly
 from dethost.transform.padding import Shape
 from dethost.trees import Tree
 
@@ -22,11 +23,12 @@ class ArraySpec:
 
     shape: Shape | None
     dtype: np.dtype[Any]
-    holds_str: bool = dataclasses.field(default=False, compare=False, repr=False)
+    # The type of the first element, which says what an array of objects holds.
+    holds: type = dataclasses.field(default=bytes, compare=False, repr=False)
 
     @classmethod
     def of(cls, array: np.ndarray) -> "ArraySpec":
-        return cls(array.shape, array.dtype, isinstance(next(array.flat, None), str))
+        return cls(array.shape, array.dtype, type(next(array.flat, None)))
 
 
 class Failure(NamedTuple):
@@ -51,17 +53,40 @@ class ArrayForm:
     structure: Tree
     specs: list[ArraySpec]
 
+    @property
+    def names(self) -> list[str]:
+        return [trees.name_of(path) for path, _ in trees.flatten(self.structure)]
+
     def stacked(self, raw: Raw) -> Stacked:
         columns = [
-            _joined(array, spec) if spec.shape and None in spec.shape else array
-            for array, spec in zip(raw, self.specs, strict=True)
+            _joined(array, spec, name) if spec.shape and None in spec.shape else array
+            for array, spec, name in zip(raw, self.specs, self.names, strict=True)
         ]
         return Stacked(self.structure, columns)
 
 
-def _joined(rows: np.ndarray, spec: ArraySpec) -> Any:
-    typed = [array if array.size else array.astype(spec.dtype) for array in map(as_array, rows)]
-    return column_of([array.astype(spec.dtype, casting="safe") for array in typed])
+def _joined(rows: np.ndarray, spec: ArraySpec, name: str) -> Any:
+    typed = []
+    for row, value in enumerate(rows):
+        try:
+            typed.append(_typed(as_array(value), spec))
+        except ValueError as error:
+            problem = f"the feature {name!r} does not fit the other rows: {error}"
+            raise RowError(row, problem) from error
+    return column_of(typed)
+
+
+def _typed(array: np.ndarray, spec: ArraySpec) -> np.ndarray:
+    rank = len(spec.shape or ())
+    if array.shape == (0,):  # An empty list has neither a dtype nor a rank.
+        return np.zeros((0,) * rank, spec.dtype)
+    is_safe = not array.size or np.can_cast(array.dtype, spec.dtype)
+    if not is_safe or array.ndim != rank or (typed := exactly(array, spec.dtype)) is None:
+        raise ValueError(
+            f"it has the dtype {array.dtype} and {array.ndim} axes, and the first has {spec.dtype} "
+            f"and {rank}. Give all rows one dtype and rank."
+        )
+    return typed
 
 
 @dataclasses.dataclass(frozen=True)

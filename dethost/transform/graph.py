@@ -21,7 +21,7 @@ _ROWS_A_TURN = 4
 
 def as_tensors(result: Any) -> Tree:
     """Converts what a user's function returned, as tf.data would."""
-    tree = tuple(result) if isinstance(result, list) else result
+    tree = trees.tupled(tuple(result) if isinstance(result, list) else result)
     return trees.map_leaves(
         lambda leaf: leaf if _is_composite(leaf) else tf.convert_to_tensor(leaf), tree
     )

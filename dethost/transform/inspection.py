@@ -1,21 +1,19 @@
 """What can be told about a traced function from its graph."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from dethost.lazy import tf
 
-_RANDOM = re.compile(
-    r"(?!Stateless)(.*(Random|TruncatedNormal|Multinomial|CandidateSampler).*"
-    r"|SampleDistortedBoundingBox.*|Rng(ReadAnd)?Skip|Stateful(Uniform|StandardNormal).*)"
-)
-_STATE = re.compile(r"(Eager)?PyFunc$|Assign|ResourceScatter|LookupTableInsert")
 # These only move data, so a batch gives the bits that its rows give one by one.
-_MOVES = frozenset(
-    "ConcatV2 Const ExpandDims Fill Identity NoOp Pack Pad PadV2 Placeholder Reshape ReverseV2 "
-    "Slice Squeeze StridedSlice Transpose ZerosLike OnesLike".split()
-)
+_MOVES = frozenset("Const Identity NoOp Pack Placeholder ZerosLike OnesLike".split())
+# So do these, if the inputs that say where to move it are the same for every row.
+_PLACES = {
+    **dict.fromkeys("ExpandDims Pad PadV2 Reshape ReverseV2 Transpose".split(), slice(1, None)),
+    **dict.fromkeys("Slice StridedSlice".split(), slice(1, None)),
+    "ConcatV2": slice(-1, None),
+    "Fill": slice(None),
+}
 _COMPARISONS = frozenset(
     "Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot "
     "SelectV2".split()
@@ -34,23 +32,6 @@ def _nodes(graph: Any) -> Iterator[Any]:
     yield from graph.node
     for function in graph.library.function:
         yield from function.node_def
-
-
-def stateful_random_problem(function: Any, role: str) -> str | None:
-    """Says what is wrong, if the function draws random numbers from hidden state."""
-    ops = sorted(filter(_RANDOM.fullmatch, op_types(function)))
-    if not ops:
-        return None
-    return (
-        f"{role} uses the stateful random op {', '.join(ops)}, so its result differs from run to "
-        "run. Give preprocess_fn a parameter `rng`, and use a stateless op with it, such as "
-        "tf.random.stateless_uniform(shape, seed=rng)."
-    )
-
-
-def state_is_only_assertions(function: Any) -> bool:
-    ops = op_types(function)
-    return "Assert" in ops and not any(_RANDOM.fullmatch(op) or _STATE.match(op) for op in ops)
 
 
 def is_small_and_stateless(function: Any) -> bool:
@@ -82,6 +63,12 @@ def is_exact_on_batches(function: Any) -> bool:
 
 
 def _is_exact(op: Any) -> bool:
+    if not all(tensor.shape.is_fully_defined() for tensor in op.outputs):
+        return False
+    if op.type == "Squeeze":  # With no axes named, it would also squeeze a batch of one row.
+        return bool(op.get_attr("squeeze_dims"))
+    if op.type in _PLACES:
+        return all(tf.get_static_value(x) is not None for x in list(op.inputs)[_PLACES[op.type]])
     if op.type == "Cast":
         # Out of range, vector and scalar instructions turn a float into different integers.
         return not op.inputs[0].dtype.is_floating

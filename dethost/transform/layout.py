@@ -16,11 +16,17 @@ from dethost.transform.columns import (
     as_array,
     as_uneven,
     column_of,
+    exactly,
+    in_dtype,
     rows_of,
 )
 from dethost.transform.forms import ArraySpec
 from dethost.transform.padding import Padding, Rule, rules_for
 from dethost.trees import Path, Tree
+
+NOTHING_RETURNED = (
+    "preprocess_fn must return the example. To leave examples out, use source.filter(predicate)."
+)
 
 
 class Leaf(NamedTuple):
@@ -35,22 +41,16 @@ class Leaf(NamedTuple):
 
     def converted(self, value: Any) -> np.ndarray:
         """Returns the value in this leaf's dtype, and raises a ValueError if that changes it."""
-        array = as_array(value)
-        if array.dtype != self.dtype:
-            with np.errstate(all="ignore"):
-                same_kind = (array.dtype == object) == (self.dtype == object)
-                exact = array.astype(self.dtype) if same_kind or not array.size else None
-            if exact is None or (array.size and not np.array_equal(exact, array, equal_nan=True)):
-                raise ValueError(
-                    f"it has the dtype {array.dtype}, and that of index 0 {self.dtype}"
-                )
-            array = exact
+        given = as_array(value)
+        if (array := exactly(given, self.dtype)) is None:
+            raise ValueError(f"it has the dtype {given.dtype}, and that of index 0 {self.dtype}")
         if array.ndim != len(self.shape):
             raise ValueError(f"it has the shape {array.shape}, where {self.shape} is expected")
         return array
 
     def padded(self, column: Column) -> np.ndarray:
         if not isinstance(column, Uneven):
+            column = in_dtype(column, self.dtype, self.rule.name)
             if column.shape[1:] == self.shape:
                 return np.asarray(column)
             column = as_uneven(column)
@@ -97,7 +97,13 @@ class Layout(NamedTuple):
 
     def arrays(self, examples: Iterable[Tree]) -> list[list[np.ndarray]]:
         """Returns the leaves of each Python example, in this layout's order and dtypes."""
-        return [self._arrays(row, example) for row, example in enumerate(examples)]
+        nodes, rows = trees.registered_nodes(self.structure), []
+        for row, example in enumerate(examples):
+            rows.append(self._arrays(row, example))
+            if nodes and (own := trees.registered_nodes(example)) != nodes:
+                problem = f"its classes and static fields are {own}, but index 0 has {nodes}."
+                raise RowError(row, f"{problem} A batch can hold only one value of a static field.")
+        return rows
 
     def _arrays(self, row: int, example: Tree) -> list[np.ndarray]:
         values = dict(trees.flatten(example))
@@ -112,6 +118,15 @@ class Layout(NamedTuple):
                 problem = f"the feature {leaf.rule.name!r} does not fit a batch: {error}"
                 raise RowError(row, problem) from error
         return arrays
+
+    def made_up_row(self, value: int | None) -> list[np.ndarray]:
+        """Returns one row with `value` for every number. Strings, and all with None, are filler."""
+        return [
+            leaf.filled(1)
+            if value is None or leaf.dtype.kind not in "biufc"
+            else np.full((1, *leaf.shape), value, leaf.dtype)
+            for leaf in self.leaves
+        ]
 
     def fit(self, processed: Stacked | list[Tree]) -> list[np.ndarray]:
         """Returns one padded array for each leaf."""
@@ -136,10 +151,22 @@ def layout_of(structure: Tree, specs: Sequence[ArraySpec], padding: Padding) -> 
         if shape is not None:
             fixed = tuple(dim or 0 for dim in shape)
             fill = rule.fill(spec.dtype)
-            if spec.holds_str and fill == b"":
+            if issubclass(spec.holds, str) and fill == b"":
                 fill = np.array("", object)
             leaves.append(Leaf(path, rule, fixed, spec.dtype, fill))
     return Layout(structure, leaves) if len(leaves) == len(specs) else None
+
+
+def refuse_too_long(structure: Tree, specs: Sequence[ArraySpec], padding: Padding) -> None:
+    """Refuses padding that no example could fit, given the shapes that all of them have."""
+    for rule, spec in zip(rules_for(padding, structure), specs, strict=True):
+        pairs = zip(spec.shape or (), rule.target(spec.shape) or (), strict=False)
+        if any(has is not None and to is not None and has > to for has, to in pairs):
+            raise ArgumentError(
+                f"The feature {rule.name!r} has the shape {list(spec.shape or ())}, which does not "
+                f"fit Padding.shapes={list(rule.shape or ())}. Raise that, or cut the feature in "
+                "preprocess_fn."
+            )
 
 
 def layout_like(examples: Iterable[Tree], padding: Padding) -> Layout:
@@ -148,7 +175,7 @@ def layout_like(examples: Iterable[Tree], padding: Padding) -> Layout:
     first = next(remaining)
     values = dict(trees.flatten(first))
     if not values:
-        raise RowError(0, f"it is {first!r}. Does preprocess_fn return the example?")
+        raise RowError(0, f"it is {first!r}. {NOTHING_RETURNED}")
     specs = {path: _spec_of(path, value) for path, value in values.items()}
     # An empty list has no dtype, and NumPy's guess of float64 would spread to every batch.
     untyped = {path for path, value in values.items() if isinstance(value, list) and not value}

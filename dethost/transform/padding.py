@@ -106,7 +106,7 @@ def _match(field: str, given: Any, node: Tree, path: Path) -> Iterator[tuple[Pat
     keys = [key for key, _ in branches]
     if isinstance(given, Mapping) and set(given) <= set(keys):
         entries = [given.get(key) for key in keys]
-    elif isinstance(given, tuple | list) and isinstance(node, tuple) and len(given) == len(keys):
+    elif _is_sequence(given) and _is_sequence(node) and len(given) == len(keys):
         entries = list(given)
     elif given is None or node is None or (field == "values" and _is_scalar(given)):
         yield from ((leaf, given, True) for leaf, _ in trees.flatten(node, path))
@@ -118,6 +118,10 @@ def _match(field: str, given: Any, node: Tree, path: Path) -> Iterator[tuple[Pat
         )
     for entry, (key, child) in zip(entries, branches, strict=True):
         yield from _match(field, entry, child, (*path, key))
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list)
 
 
 def _is_scalar(value: Any) -> bool:

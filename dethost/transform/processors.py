@@ -1,17 +1,17 @@
 """Processors: from what a source read to preprocessed examples, in NumPy."""
 
-import copy
 import functools
 from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from dethost import trees
 from dethost.arrays import Words
 from dethost.errors import ArgumentError
 from dethost.transform.calling import Function, Preprocess, is_numpy_fn
 from dethost.transform.columns import RowError, Stacked
 from dethost.transform.forms import ArrayForm, ArraySpec, Failure, Firsts, Form, ObjectForm, Raw
+from dethost.transform.layout import NOTHING_RETURNED
+from dethost.transform.owning import Owner, owned
 from dethost.transform.padding import Padding
 from dethost.trees import Tree
 from dethost.workers import stop_if_cancelled
@@ -86,6 +86,7 @@ class _Python:
 
     def __init__(self, decode: Processor, preprocess: Preprocess, role: str) -> None:
         self._decode, self._preprocess, self._role = decode, preprocess, role
+        self._owner = Owner()
 
     def run(self, raw: Raw, keys: Words) -> Processed:
         results = []
@@ -94,17 +95,15 @@ class _Python:
             stop_if_cancelled()
             try:
                 # A function that changes its argument must not change the next epoch's.
-                own = trees.map_leaves(_copied, example)
-                results.append(self._preprocess(own, functools.partial(_generator, key)))
+                own, make_key = owned(example), functools.partial(_generator, key)
+                results.append(self._owner.call(self._preprocess, own, make_key))
             except Exception as error:
                 if isinstance(error, ArgumentError):
                     raise
                 raise RowError(row, f"{self._role} raised {error!r}") from error
+            if results[-1] is None and self._role == "preprocess_fn":
+                raise RowError(row, f"the result is None. {NOTHING_RETURNED}")
         return results
-
-
-def _copied(leaf: object) -> object:
-    return copy.copy(leaf) if isinstance(leaf, np.ndarray | list) else leaf
 
 
 def _generator(key: int) -> np.random.Generator:

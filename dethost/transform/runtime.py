@@ -2,19 +2,28 @@
 
 import contextlib
 import functools
+import os
 import sys
 from typing import Any
 
 from absl import logging
 
+from dethost.errors import ForkError
 from dethost.lazy import tf
 from dethost.transform.calling import Function, invoke
 
 
 def on_cpu() -> Any:
     """Returns a context in which TensorFlow works on the CPU. All use of it begins here."""
+    if _first_process() != os.getpid():
+        raise ForkError.of("TensorFlow was started")
     _keep_off_gpus()
     return tf.device("/device:CPU:0")
+
+
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
 
 
 @functools.cache

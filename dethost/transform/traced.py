@@ -2,25 +2,37 @@
 
 import dataclasses
 import functools
+import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from absl import logging
 
 from dethost import trees
 from dethost.arrays import Words, objects
 from dethost.errors import ArgumentError, Error
 from dethost.lazy import tf
-from dethost.transform import inspection, pieces
-from dethost.transform.calling import Function, Preprocess, unpacked
-from dethost.transform.columns import Column, RowError, Stacked, Uneven, as_uneven
+from dethost.transform import pieces, purity
+from dethost.transform.calling import Preprocess
+from dethost.transform.columns import (
+    STRINGS,
+    Column,
+    RowError,
+    Stacked,
+    Uneven,
+    as_uneven,
+    holds_only,
+    in_dtype,
+    rows_of,
+)
 from dethost.transform.decoders import RecordDecoder, TreeDecoder, is_fixed, static_shape
 from dethost.transform.forms import ArrayForm, ArraySpec, Firsts, Form, Raw, RecordForm
-from dethost.transform.graph import ExampleGraph, as_tensors
-from dethost.transform.layout import Layout, layout_like
+from dethost.transform.graph import ExampleGraph
+from dethost.transform.layout import NOTHING_RETURNED, Layout, layout_like
 from dethost.transform.padding import Padding
-from dethost.transform.runtime import on_cpu, with_autograph
+from dethost.transform.runtime import on_cpu
 from dethost.trees import Tree
 
 
@@ -30,6 +42,7 @@ class Settings:
     preprocess: Preprocess | None = None
     padding: Padding = dataclasses.field(default_factory=Padding)
     allow_stateful: bool = False
+    doubts: set[str] = dataclasses.field(default_factory=set)
 
     def trace(self, make: Callable[[], Any]) -> Any:
         """Returns what `make` traces, and names the way out if a user's function cannot be."""
@@ -39,18 +52,26 @@ class Settings:
         except Error:
             raise
         except Exception as error:
+            cure = "If it is plain Python, wrap it in dethost.numpy_fn."
+            # AutoGraph's words for a function that returns a value in only one branch.
+            if self.role == "preprocess_fn" and re.search("return statement|'retval_", str(error)):
+                cure = NOTHING_RETURNED
             raise ArgumentError(
-                f"TensorFlow cannot trace {self.role}: {_gist(error)}\nIf it is plain Python, wrap "
-                "it in dethost.numpy_fn."
+                f"TensorFlow cannot trace {self.role}: {_gist(error)}\n{cure}"
             ) from error
 
     def refuse_stateful(self, function: Any) -> None:
-        problem = inspection.stateful_random_problem(function, self.role)
-        if problem and not self.allow_stateful:
+        if self.allow_stateful:
+            return
+        problem, doubt = purity.judge(function.graph, self.role)
+        if problem:
             raise ArgumentError(
                 f"{problem} To accept batches that cannot be repeated, set "
                 "LoaderOptions(allow_stateful=True)."
             )
+        if doubt and doubt not in self.doubts:
+            self.doubts.add(doubt)
+            logging.warning("%s LoaderOptions(allow_stateful=True) turns this off.", doubt)
 
 
 def _failures() -> tuple[type[Exception], ...]:
@@ -72,13 +93,13 @@ def tensor_spec(spec: ArraySpec) -> Any:
     return tf.TensorSpec(spec.shape, tf.string if spec.dtype == object else spec.dtype)
 
 
-def _to_numpy(value: Any) -> Any:
+def to_numpy(value: Any) -> Any:
     if isinstance(value, Uneven):
-        return Uneven(*map(_to_numpy, value))
+        return Uneven(*map(to_numpy, value))
     if isinstance(value, tf.data.Dataset):
         return list(value.as_numpy_iterator())
     if isinstance(value, tf.RaggedTensor):
-        return list(map(_to_numpy, value))
+        return list(map(to_numpy, value))
     return np.asarray(value.numpy(), value.dtype.as_numpy_dtype)
 
 
@@ -104,6 +125,11 @@ class GraphProcessor:
             decoder = RecordDecoder(form.info, form.decoders, form.as_supervised)
         else:
             assert isinstance(form, ArrayForm)
+            if any(issubclass(spec.holds, Mapping) for spec in form.specs):
+                raise ArgumentError(
+                    "An array holds dicts, which TensorFlow cannot take. If they are whole "
+                    "examples, as in a Hugging Face dataset, use SequenceSource."
+                )
             decoder = TreeDecoder(trees.unflatten(form.structure, map(tensor_spec, form.specs)))
         return ExampleGraph(decoder, self._settings.preprocess, self._settings.padding)
 
@@ -123,6 +149,8 @@ class GraphProcessor:
     @property
     def known(self) -> tuple[Tree, list[ArraySpec]]:
         graph = self._graph
+        if not graph.specs and self._settings.role == "preprocess_fn":
+            raise ArgumentError(f"The result is {graph.structure!r}. {NOTHING_RETURNED}")
         for spec, rule in zip(graph.specs, graph.rules, strict=True):
             if not isinstance(spec, tf.TensorSpec):
                 raise ArgumentError(
@@ -148,7 +176,11 @@ class GraphProcessor:
                 return [self._one(*pair) for pair in zip(raw[0], words, strict=True)]
 
         def process(rows: slice) -> list[Column]:
-            return self._many([array[rows] for array in raw], words[rows])
+            try:
+                return self._many([array[rows] for array in raw], words[rows])
+            except RowError as error:
+                error.row += rows.start
+                raise
 
         stored = pieces.parsed_bytes(raw[0]) if isinstance(self._form, RecordForm) else 0
         columns = pieces.in_pieces(process, len(keys), max(stored, self._fixed_bytes))
@@ -167,12 +199,17 @@ class GraphProcessor:
         dtypes = (spec.dtype for spec in self._batch.structured_input_signature[0])
         with on_cpu():
             columns = self._batch(*map(tf.constant, [*inputs, words], dtypes))
-        return list(map(_to_numpy, columns))
+        return list(map(to_numpy, columns))
 
     def _array_inputs(self, raw: Raw) -> list[np.ndarray]:
         assert isinstance(self._form, ArrayForm)
         inputs: list[np.ndarray] = []
-        for column, spec in zip(self._form.stacked(raw).columns, self._form.specs, strict=True):
+        columns = self._form.stacked(raw).columns
+        for column, spec, name in zip(columns, self._form.specs, self._form.names, strict=True):
+            if spec.dtype == object:
+                _refuse_other_objects(column, name)
+            elif isinstance(column, np.ndarray):
+                column = in_dtype(column, spec.dtype, name)
             if isinstance(column, np.ndarray) and None in (spec.shape or ()):
                 column = as_uneven(column)
             inputs += column if isinstance(column, Uneven) else [column]
@@ -180,7 +217,7 @@ class GraphProcessor:
 
     def _one(self, record: bytes, key: np.ndarray) -> Tree:
         leaves = self._graph.one(tf.constant(record), tf.constant(key))
-        return trees.unflatten(self._graph.structure, map(_to_numpy, leaves))
+        return trees.unflatten(self._graph.structure, map(to_numpy, leaves))
 
     def _blame(self, row: int, raw: Raw, key: Words) -> None:
         """Raises a `RowError` if this example fails on its own."""
@@ -200,6 +237,19 @@ class GraphProcessor:
         except _failures():
             return False
         return True
+
+
+def _refuse_other_objects(column: Column, name: str) -> None:
+    if holds_only(column.values if isinstance(column, Uneven) else column, STRINGS):
+        return
+    for row, value in enumerate(rows_of(column)):
+        for item in value.flat if isinstance(value, np.ndarray) else [value]:
+            if not isinstance(item, STRINGS):
+                raise RowError(
+                    row,
+                    f"the feature {name!r} holds the {type(item).__name__} {item!r:.80}, where "
+                    "TensorFlow needs only strings or only numbers. Convert it in a numpy_fn.",
+                )
 
 
 def _column_spec(spec: Any) -> Column:
@@ -266,46 +316,3 @@ class ObjectProcessor:
             assert isinstance(stacked, Stacked)
             results.update(zip(chosen.tolist(), stacked.examples(), strict=True))
         return [results[row] for row in range(len(rows))]
-
-
-class BatchFunction:
-    """A TensorFlow `batch_fn` on NumPy batches, traced once for each shape."""
-
-    def __init__(self, function: Function, allow_stateful: bool) -> None:
-        self._function = function
-        self._settings = Settings("batch_fn", allow_stateful=allow_stateful)
-        self._lock = threading.Lock()
-        self._traces: dict[tuple[ArraySpec, ...], Any] = {}
-
-    def _trace(self, structure: Tree, specs: Sequence[ArraySpec]) -> Any:
-        def call(*leaves: Any) -> Tree:
-            batch = trees.unflatten(structure, leaves)
-            return as_tensors(with_autograph(self._function, *unpacked(batch)))
-
-        function = tf.function(call, autograph=False)
-        return self._settings.trace(
-            lambda: function.get_concrete_function(*map(tensor_spec, specs))
-        )
-
-    def check(self, batch: Tree) -> None:
-        """Refuses stateful ops early, if the function works on any number of plain rows."""
-        specs = [ArraySpec((None, *leaf.shape[1:]), leaf.dtype) for leaf in trees.leaves(batch)]
-        try:
-            function = self._trace(trees.structure_of(batch), specs)
-        except ArgumentError:
-            return
-        self._settings.refuse_stateful(function)
-
-    def __call__(self, batch: Tree) -> Tree:
-        leaves = trees.leaves(batch)
-        specs = tuple(ArraySpec(leaf.shape, leaf.dtype) for leaf in leaves)
-        with self._lock:
-            if (function := self._traces.get(specs)) is None:
-                function = self._trace(trees.structure_of(batch), specs)
-                self._settings.refuse_stateful(function)
-                self._traces[specs] = function
-        with on_cpu():
-            inputs = [
-                tf.constant(x, tensor_spec(s).dtype) for x, s in zip(leaves, specs, strict=True)
-            ]
-            return trees.map_leaves(_to_numpy, function(*inputs))

@@ -1,0 +1,27 @@
+"""JAX's settings that are local to a thread and change values, carried to other threads."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+_NAMES = ("enable_x64", "threefry_partitionable", "default_prng_impl", "default_matmul_precision")
+_OPTIONS = tuple(f"jax_{name}" for name in _NAMES)
+
+
+def current() -> list[Any]:
+    """Returns this thread's settings, without importing JAX."""
+    config = getattr(sys.modules.get("jax"), "config", None)
+    return [getattr(config, option) for option in _OPTIONS] if config else []
+
+
+@contextlib.contextmanager
+def applied(settings: list[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name, wanted, here in zip(_NAMES, settings, current(), strict=False):
+            if wanted != here:
+                # Before JAX 0.8, `enable_x64` is experimental.
+                home = "jax" if hasattr(sys.modules["jax"], name) else "jax.experimental"
+                stack.enter_context(getattr(importlib.import_module(home), name)(wanted))
+        yield

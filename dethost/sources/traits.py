@@ -1,0 +1,36 @@
+"""A digest of a few examples, by which a state notices other data of the same name and size."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from dethost import trees
+from dethost.sources.base import digest
+
+_ROWS = 16
+_ELEMENTS = 1024
+
+
+def sampled_indices(size: int) -> list[int]:
+    return sorted({n * (size - 1) // (_ROWS - 1) for n in range(_ROWS)}) if size else []
+
+
+def sample_digest(sample: Any) -> str:
+    return digest(b" ".join(_described(sample)))
+
+
+def _described(value: Any) -> Iterator[bytes]:
+    """Describes values alike in every process, and whichever type holds them."""
+    if isinstance(value, np.ndarray):
+        value = value.flat[:: max(1, value.size // _ELEMENTS)].tolist()
+    elif isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, list):
+        for item in value[:: max(1, len(value) // _ELEMENTS)]:
+            yield from _described(item)
+    elif isinstance(value, int | float | str | bytes):
+        yield value if isinstance(value, bytes) else str(value).encode(errors="replace")
+    else:
+        for _, child in sorted(trees.children(value) or [], key=lambda pair: str(pair[0])):
+            yield from _described(child)

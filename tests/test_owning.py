@@ -1,0 +1,188 @@
+"""Users' code and dethost share no mutable object."""
+
+import collections
+import dataclasses
+import itertools
+import threading
+import time
+import types
+
+import numpy as np
+import pytest
+from helpers import alone, in_order, on_hosts
+
+from dethost import ArraySource, Loader, LoaderOptions, Padding, SequenceSource, numpy_fn
+
+
+class Exported:
+    """Holds its numbers as a tensor of another library does."""
+
+    def __init__(self):
+        self.values = [0]
+
+    def __setitem__(self, place, value):
+        self.values[place] = value
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self.values, dtype)
+
+
+BUFFERS = {
+    "an array": (lambda: np.zeros(1, int), lambda buffer: buffer),
+    "a view": (lambda: np.zeros(5, int), lambda buffer: buffer[:1]),
+    "a list": (lambda: [0], lambda buffer: buffer),
+    "an inner list": (lambda: [0], lambda buffer: [buffer]),
+    "a dict": (dict, lambda buffer: buffer),
+    "a bytearray": (lambda: bytearray(1), lambda buffer: buffer),
+    "a memoryview": (lambda: memoryview(bytearray(1)), lambda buffer: buffer),
+    "a tensor": (Exported, lambda buffer: buffer),
+}
+
+
+def refilling(kind, count=1):
+    make, result_of = BUFFERS[kind]
+    buffers = itertools.cycle([make() for _ in range(count)])
+
+    def function(value):
+        buffer = next(buffers)
+        buffer[0] = int(value)
+        time.sleep(0.001)  # Another thread may run now.
+        return {"x": result_of(buffer)}
+
+    return function
+
+
+class Computed:
+    def __init__(self, function, size):
+        self.function, self.size = function, size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return self.function(index)
+
+
+def values(batches):
+    rows = [batch["x"][0] if isinstance(batch["x"], dict) else batch["x"] for batch in batches]
+    return np.concatenate(rows, axis=None).tolist()
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("kind", BUFFERS)
+def test_a_buffer_that_is_filled_again_changes_no_row(kind, count):
+    options = {"options": LoaderOptions(num_threads=6)}
+    for loader in (
+        in_order(SequenceSource(Computed(refilling(kind, count), 24)), 2, **options),
+        in_order(
+            SequenceSource(range(24)), 2, preprocess_fn=numpy_fn(refilling(kind, count)), **options
+        ),
+    ):
+        assert values(on_hosts(loader, 2)) == values(on_hosts(loader, 1)) == list(range(24))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_batch_fn_that_fills_its_buffer_again_changes_no_batch(count):
+    refill = refilling("an array", count)
+    loader = in_order(
+        SequenceSource(range(24)),
+        1,
+        batch_fn=numpy_fn(lambda batch: refill(batch["example"][0])),
+        options=LoaderOptions(num_threads=6),
+    )
+    assert values(list(alone(loader))) == list(range(24))
+
+
+def test_an_array_that_reads_into_one_buffer():
+    class Staged:
+        shape, dtype, buffer = (2000,), np.dtype(int), np.zeros(2000, int)
+
+        def __len__(self):
+            return 2000
+
+        def __getitem__(self, rows):
+            wanted = np.arange(2000)[rows]
+            self.buffer[: len(wanted)] = wanted
+            return self.buffer[: len(wanted)]
+
+    loader = Loader(ArraySource(Staged()), global_batch_size=600, seed=0)
+    assert loader.batch(0).tolist() == loader.plan.indices(0).tolist()
+
+
+def test_threads_call_a_function_at_once_if_its_results_are_its_own():
+    together = threading.Barrier(2)
+
+    @numpy_fn
+    def meet(index):
+        if index in (100, 101):
+            together.wait(60)
+        return {"x": np.array([index]), "list": [index], "view": table[index]}
+
+    table = np.zeros((102, 2))
+    options = LoaderOptions(num_threads=2, prefetch=2)
+    loader = in_order(SequenceSource(range(102)), 1, preprocess_fn=meet, options=options)
+    assert values(alone(loader)) == list(range(102))
+
+
+@dataclasses.dataclass
+class Note:
+    words: list
+
+
+def in_objects(*items):
+    return np.fromiter(items, object, len(items))
+
+
+HOLDERS = {
+    "a nested list": (lambda: {"x": [[0]]}, lambda e: e["x"][0]),
+    "a list of dicts": (lambda: {"x": [{"y": [0]}]}, lambda e: e["x"][0]["y"]),
+    "a list in a tuple": (lambda: {"x": ([0],)}, lambda e: e["x"][0]),
+    "an array of lists": (lambda: {"x": in_objects([0], [0, 0])}, lambda e: e["x"][0]),
+    "a deque": (lambda: {"x": collections.deque([0])}, lambda e: e["x"]),
+    "a dataclass": (lambda: Note([0]), lambda e: e.words),
+    "a namespace": (lambda: types.SimpleNamespace(x=[0]), lambda e: e.x),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("source_of", [SequenceSource, lambda rows: ArraySource(in_objects(*rows))])
+def test_no_function_can_change_the_source(holder, source_of):
+    make, inner = HOLDERS[holder]
+
+    @numpy_fn
+    def grow(example):
+        inner(example).append(1)
+        return len(inner(example))
+
+    source = source_of([example := make()])
+    assert (
+        Loader(source, global_batch_size=3, seed=0, preprocess_fn=grow).batch(0).tolist() == [2] * 3
+    )
+    assert source.find(grow).tolist() == [0]
+    assert list(inner(example)) == [0]
+
+
+@pytest.mark.parametrize("source_of", [SequenceSource, lambda rows: ArraySource(in_objects(*rows))])
+def test_no_consumer_can_change_the_source(source_of):
+    loader = Loader(source_of([note := Note([0])]), global_batch_size=1, seed=0)
+    loader.batch(0)[0].words.append(1)
+    assert note == Note([0])
+
+
+def test_a_step_before_a_failure_is_made_from_unchanged_examples():
+    @numpy_fn
+    def bump(example):
+        example += 1
+        assert example[0] != 150
+        return example
+
+    batches = alone(in_order(ArraySource(np.arange(200)[:, None]), 1, preprocess_fn=bump))
+    assert [next(batches)["example"].item() for _ in range(149)] == list(range(1, 150))
+
+
+def test_handles_and_markers_reach_the_function_as_they_are():
+    lock, marker = threading.Lock(), object()
+    same = numpy_fn(lambda e: [e["lock"] is lock, e["marker"] is marker])
+    source = SequenceSource([{"lock": lock, "marker": marker}])
+    loader = in_order(source, 1, preprocess_fn=same, padding=Padding(mask_key=None))
+    assert loader.batch(0).tolist() == [[True, True]]
