@@ -222,7 +222,7 @@ def test_hosts_that_disagree_all_say_on_what(two_hosts):
 def test_hosts_cannot_differ_in_shape_without_an_error(two_hosts):
     for found in two_hosts["differ_in_shape"]:
         for name, step in [("trimmed", 0), ("trimmed later", 1)]:
-            assert re.search(rf"step {step}.*int32\[8\].*host 1.*int32\[2\]", found[name])
+            assert re.search(rf"step {step}.*int32\[2\].*host 0.*int32\[8\].*host 1", found[name])
         shapes, (warning,) = found["trimmed alike"]
         assert shapes == [(4, 2), (4, 8)] and "makes every host's rows" in warning
         assert found["fixed"] == ([(4, 7)], [])

@@ -155,9 +155,9 @@ class Loader:
             host_count: The number of hosts. By default, `jax.process_count()`.
             batch_dims: Leading axes for the host's rows, such as `[devices, per_device]`.
             sharding: A `NamedSharding`, or a tree prefix of them. Batches are then global
-                `jax.Array`s without their string leaves, and each host reads only the rows that
-                its devices hold.
-            with_host_data: Yields `(batch, host_data)`. The second is a dict with the string
+                `jax.Array`s without their strings and other objects, and each host reads only
+                the rows that its devices hold.
+            with_host_data: Yields `(batch, host_data)`. The second is a dict with those
                 leaves, and with their global row numbers as `"rows"`.
         """
         from_jax = host_id is None and host_count is None

@@ -18,7 +18,7 @@ class LoaderOptions:
         prefetch: The most batches to make ahead. With 0, each is made on demand in the calling
             thread. By default, one more than there are threads, where batches that are quick to
             make count as one up to 8 MiB, or 32 MiB beside a busy Python thread.
-        allow_stateful: Accepts stateful random ops, whose results cannot be repeated.
+        allow_stateful: Accepts TensorFlow functions with state, whose results cannot be repeated.
         max_bad_records: How many records with a failing checksum each host turns into logged
             filler rows, before it stops with a `DataError`. Above 0, batches always have a mask.
         check_agreement: Whether the hosts of a job compare their settings before iterating.

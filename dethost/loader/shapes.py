@@ -50,14 +50,13 @@ class ShapeGuard:
         own = row_shapes(batch)
         if len(hosts) < 2 or own == self.expected(hosts):
             return
-        first = min(hosts)
-        shapes = {host: row_shapes(self._play(step, rows)) for host, rows in hosts.items()}
-        for host, other in shapes.items():
-            if other != shapes[first] or other != own:
-                one = shapes[first] if other != shapes[first] else own
+        played = {f"host {n}": row_shapes(self._play(step, rows)) for n, rows in hosts.items()}
+        (first, one), *others = {**played, "this host": own}.items()
+        for host, other in others:
+            if other != one:
                 raise ExampleError(
-                    f"At step {step}, batch_fn gives a row the shape {sorted(other - one)} on host "
-                    f"{host}, and {sorted(one - other)} on another, but a global array has one "
+                    f"At step {step}, batch_fn gives a row the shape {sorted(one - other)} on "
+                    f"{first} and {sorted(other - one)} on {host}, but a global array has one "
                     f"shape. {_CURE}"
                 )
         self._warn(

@@ -26,7 +26,8 @@ def numpy_fn(function: Function) -> Function:
     """Marks a Loader's `preprocess_fn` or `batch_fn`, or a predicate, as plain Python.
 
     It then runs on NumPy values rather than being traced by TensorFlow, and an example's key is
-    a `numpy.random.Generator`. Several threads may call it at once.
+    a `numpy.random.Generator`. It gets a copy of the example, and its result is copied. Several
+    threads may call it at once.
 
     >>> @numpy_fn
     ... def jitter(example, rng):
