@@ -186,3 +186,30 @@ def test_handles_and_markers_reach_the_function_as_they_are():
     source = SequenceSource([{"lock": lock, "marker": marker}])
     loader = in_order(source, 1, preprocess_fn=same, padding=Padding(mask_key=None))
     assert loader.batch(0).tolist() == [[True, True]]
+
+
+@pytest.mark.parametrize("stateful", [True, False])
+@pytest.mark.parametrize("after", [lambda x: x, lambda x: x + 0 * x[::-1]])
+def test_a_buffer_that_python_returns_inside_a_tensorflow_function(stateful, after):
+    import tensorflow as tf
+
+    size = 64
+    # TensorFlow takes an array over without a copy, if it is aligned like this.
+    memory = np.zeros(size + 8, np.int64)
+    buffer = memory[-memory.ctypes.data % 64 // 8 :][:size]
+
+    def refill(value):
+        buffer[:] = value
+        return buffer
+
+    def function(value):
+        return {
+            "x": after(
+                tf.ensure_shape(tf.numpy_function(refill, [value], tf.int64, stateful), [size])
+            )
+        }
+
+    loader = in_order(ArraySource(np.arange(64)), 64, preprocess_fn=function)
+    assert loader.batch(0)["x"][:, -1].tolist() == list(range(64))
+    whole = in_order(ArraySource(np.arange(2)), 1, batch_fn=lambda b: function(b["example"][0]))
+    assert [batch["x"][0] for batch in [whole.batch(0), whole.batch(1)]] == [0, 1]

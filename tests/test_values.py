@@ -343,3 +343,12 @@ def test_shapes_that_vary_on_several_hosts_get_one_warning(warnings_logged):
     assert [loader.batch(n, host_id=0, host_count=2).shape[1] for n in range(3)] == [0, 2, 4]
     (message,) = warnings_logged()
     assert "hosts may differ" in message
+
+
+@pytest.mark.parametrize(
+    "trim", [numpy_fn(lambda x: x[:, : x.sum(1).max()]), lambda x: x[:, : tf.reduce_sum(x[-1])]]
+)
+def test_the_spec_leaves_open_what_depends_on_the_data(trim):
+    loader = whole(ArraySource(np.tri(4, dtype=np.int32)), 2, batch_fn=trim)
+    assert loader.element_spec.shape == (2, None)
+    assert [batch.shape for batch in loader.as_dataset().take(2)] == [(2, 2), (2, 4)]

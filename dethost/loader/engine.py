@@ -308,7 +308,8 @@ class Engine:
     def spec(self, view: View) -> Tree:
         """Returns the shapes and dtypes of a view's batches. None marks an axis that changes."""
         sizes = self.plan.schedule.sizes
-        batches = [self._outlines(len(view.rows(size)), view)[0] for size in sizes]
+        outlines = [each for size in sizes for each in self._outlines(len(view.rows(size)), view)]
+        batches = [each for each in outlines if _ranks(each) == _ranks(outlines[0])]
         specs = []
         for arrays in zip(*map(trees.leaves, batches), strict=True):
             axes = zip(*(array.shape for array in arrays), strict=True)
@@ -329,3 +330,7 @@ class Engine:
                     )
                 seen.add(message)
                 logging.warning("At step %d: %s Its row is filler.", step, message)
+
+
+def _ranks(batch: Tree) -> list[tuple[trees.Path, int]]:
+    return [(path, leaf.ndim) for path, leaf in trees.flatten(batch)]

@@ -117,12 +117,15 @@ class ExampleGraph:
         count = tf.shape(keys)[0]
         readers = list(map(_row_reader, columns, self.decoder.specs))
         specs = [self.specs[number] for number in wanted]
+        # TensorFlow takes over an array from Python without a copy, and Python may fill it again.
+        calls_python = inspection.calls_python(self.function)
 
         def loop(first: Any, arrays: list[Any], width: int) -> Any:
             def turn(start: Any, arrays: list[Any]) -> tuple[Any, list[Any]]:
                 for row in [start, *(start + n for n in range(1, width))]:
                     leaves = self.function([read(row) for read in readers], tf.gather(keys, row))
-                    arrays = list(map(_write, arrays, repeat(row), (leaves[n] for n in wanted)))
+                    own = (_copied(leaves[n]) if calls_python else leaves[n] for n in wanted)
+                    arrays = list(map(_write, arrays, repeat(row), own))
                 return start + width, arrays
 
             last = count - width
@@ -130,14 +133,18 @@ class ExampleGraph:
                 lambda start, _: start <= last,
                 turn,
                 (first, arrays),
-                parallel_iterations=16 // width,
+                parallel_iterations=1 if calls_python else 16 // width,
             )
 
         done = 0, [_new_array(spec, count) for spec in specs]
         # A turn costs as much as a small image does, so it takes several rows where it can.
-        if inspection.is_small_and_stateless(self.function):
+        if inspection.is_small_and_stateless(self.function) and not calls_python:
             done = loop(*done, _ROWS_A_TURN)
         return list(map(_stack, loop(*done, 1)[1], specs))
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf if leaf.dtype == tf.string else tf.raw_ops.Snapshot(input=leaf)
 
 
 def _densify(leaf: Any, rule: Rule) -> Any:

@@ -34,6 +34,10 @@ def _nodes(graph: Any) -> Iterator[Any]:
         yield from function.node_def
 
 
+def calls_python(function: Any) -> bool:
+    return any("PyFunc" in op for op in op_types(function))
+
+
 def is_small_and_stateless(function: Any) -> bool:
     """Whether copies of the function are cheap, and act as one. A seeded op's would draw alike."""
     ops = function.graph.get_operations()

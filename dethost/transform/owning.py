@@ -26,8 +26,13 @@ def owned(tree: Tree, originals: list[Any] | None = None) -> Tree:
     # A bare `object()` is a marker, which is known by its identity.
     if isinstance(tree, _IMMUTABLE) or type(tree) is object:
         return tree
-    if originals is not None and not isinstance(tree, tuple):
+    result = _copied(tree, originals)
+    if originals is not None and result is not tree and not isinstance(tree, tuple):
         originals.append(tree)
+    return result
+
+
+def _copied(tree: Tree, originals: list[Any] | None) -> Tree:
     if isinstance(tree, np.ndarray):
         if tree.dtype != object:
             return tree.copy("K")
