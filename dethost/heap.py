@@ -30,8 +30,11 @@ class Trimmer:
 
 
 def _malloc_trim() -> Callable[[int], int] | None:
-    if function := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
-        function.argtypes = (ctypes.c_size_t,)
+    try:
+        function = ctypes.CDLL(None).malloc_trim
+    except (AttributeError, OSError, TypeError):  # Only glibc has it, and Windows loads no `None`.
+        return None
+    function.argtypes = (ctypes.c_size_t,)
     return function
 
 

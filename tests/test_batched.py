@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import contention
+from helpers import contention, run_python
 
 import dethost
 from dethost import gil
@@ -53,3 +53,36 @@ def test_a_range_past_the_end_is_an_error(scattered):
     ranges.starts[270], ranges.lengths[270] = 9990, 11
     with pytest.raises(dethost.DataError, match="changed while it was being read"):
         LocalStore().read([ranges])
+
+
+@pytest.mark.parametrize("lacking", ["library", "pread", "library pread"])
+def test_reading_without_a_c_library_or_pread_as_on_windows(tmp_path, lacking):
+    code = """
+        import ctypes, os, pathlib, sys
+        import numpy
+
+        def load(self, name, *arguments, load=ctypes.CDLL.__init__, **options):
+            if name is None:
+                raise TypeError("argument of type 'NoneType' is not iterable")
+            load(self, name, *arguments, **options)
+
+        def open_binary(path, flags, open=os.open):
+            assert flags & os.O_BINARY, "Windows would turn CR LF into LF."
+            return open(path, flags & ~os.O_BINARY)
+
+        if "library" in sys.argv[2]:
+            ctypes.CDLL.__init__ = load
+        if "pread" in sys.argv[2]:
+            del os.pread
+        import dethost
+        from dethost.storage.stores import LocalStore, Ranges
+
+        os.O_BINARY, os.open = 1 << 30, open_binary
+        content = pathlib.Path(sys.argv[1]).read_bytes()
+        for dethost.gil.contention.is_high in (lambda: False, lambda: True):
+            for count in (2, 40):
+                ranges = Ranges(sys.argv[1], len(content), range(0, 2 * count, 2), [1] * count)
+                assert LocalStore().read([ranges]) == content[: 2 * count : 2]
+    """
+    (tmp_path / "file").write_bytes(CONTENT)
+    run_python(code, tmp_path / "file", lacking)

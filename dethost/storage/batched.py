@@ -28,7 +28,10 @@ _FEWEST_READS = 32
 # Few, since the contexts of all processes share the limit fs.aio-max-nr.
 _READS_AT_ONCE = 256
 
-_libc = ctypes.CDLL(None, use_errno=True)
+try:
+    _libc = ctypes.CDLL(None, use_errno=True)
+except (OSError, TypeError):  # As on Windows.
+    _IS_KNOWN = False
 # Ending a context takes tens of milliseconds, so they are kept. They hold no descriptor.
 _idle_contexts: list[int] = []
 

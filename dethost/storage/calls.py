@@ -17,16 +17,21 @@ _SECONDS_OF_PAUSE = 10
 Pieces = Sequence[bytes | memoryview]
 
 
+def _seek_and_read(descriptor: int, length: int, start: int) -> bytes:
+    os.lseek(descriptor, start, os.SEEK_SET)
+    return os.read(descriptor, length)
+
+
 class Calls:
     """Lets other threads run during each call, and joins reads where the system can."""
 
     def open(self, path: str) -> int:
-        return os.open(path, os.O_RDONLY)
+        return os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
 
     def read(self, descriptor: int, starts: Sequence[int], lengths: Sequence[int]) -> Pieces:
         if (whole := batched.read(descriptor, starts, lengths)) is not None:
             return [whole]
-        return list(map(os.pread, repeat(descriptor), lengths, starts))
+        return list(map(getattr(os, "pread", _seek_and_read), repeat(descriptor), lengths, starts))
 
     def size(self, descriptor: int) -> int:
         return os.lseek(descriptor, 0, os.SEEK_END)
@@ -86,7 +91,11 @@ class HoldingCalls(Calls):
             super().close(descriptor)
 
 
-_releasing, _holding = Calls(), HoldingCalls()
+_releasing = Calls()
+try:
+    _holding = HoldingCalls() if hasattr(os, "pread") else _releasing
+except (OSError, TypeError):  # There is no C library to load, as on Windows.
+    _holding = _releasing
 
 
 def file_calls() -> Calls:
