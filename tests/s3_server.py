@@ -1,6 +1,8 @@
-"""An S3 server on loopback, behind a proxy that counts requests and injects delay and faults."""
+"""S3 and HTTP servers on loopback, behind a proxy that counts requests and injects faults."""
 
 import contextlib
+import email.utils
+import functools
 import http.client
 import http.server
 import logging
@@ -36,12 +38,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
         with proxy.lock:
             entry = {"method": self.command, "path": self.path, "bytes": 0}
             proxy.log.append(entry)
-            is_data = self.command == "GET" and "Range" in self.headers
-            fault = next(proxy.faults, None) if is_data else None
+            fault = entry["fault"] = next(proxy.faults, None) if proxy.is_hit(self) else None
+        if not proxy.may_list and "list-type" in self.path:
+            fault = 403
         time.sleep(proxy.delay)
         if fault in CODES:
             body = f"<Error><Code>{CODES[fault]}</Code><Message>injected</Message></Error>".encode()
-            self.answer(fault, [("Content-Length", len(body))], body)
+            self.answer(fault, [("Content-Length", len(body))], body * (self.command != "HEAD"))
         elif fault in ("reset", "stall"):
             if fault == "stall":
                 self.rfile.read(1)  # Until the client gives up.
@@ -60,9 +63,14 @@ class Handler(http.server.BaseHTTPRequestHandler):
             upstream.request(self.command, self.path, sent, headers)
             response = upstream.getresponse()
             body = response.read()
+        if response.status == 404 and not self.server.may_list:
+            response.status, body = 403, body.replace(b"NoSuchKey", b"AccessDenied")
+            response.headers.replace_header("Content-Length", len(body))
         headers = {
             name.title(): value for name, value in response.getheaders() if name != "Connection"
         }
+        if fault == "short" and "Range" not in self.headers:
+            fault = "cut"  # Nothing could tell half a file with its own length from a whole one.
         if fault in ("cut", "short"):
             body, self.close_connection = body[: len(body) // 2], True
         if fault == "short":
@@ -75,7 +83,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         for name, value in headers:
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        piece = self.server.bytes_per_second // 10 or len(body) or 1
+        for start in range(0, len(body), piece):
+            time.sleep(0.1 if start else 0)
+            self.wfile.write(body[start : start + piece])
 
 
 class Proxy(http.server.ThreadingHTTPServer):
@@ -88,6 +99,8 @@ class Proxy(http.server.ThreadingHTTPServer):
 
     def reset(self):
         self.log, self.faults, self.delay = [], iter(()), 0
+        self.is_hit = lambda request: request.command == "GET" and "Range" in request.headers
+        self.may_list, self.bytes_per_second = True, 0
 
     def handle_error(self, request, client_address):
         pass  # Clients hang up on faults.
@@ -110,10 +123,61 @@ class Proxy(http.server.ThreadingHTTPServer):
                 self.put(f"/{bucket}/data/1.0.0/{path.name}", path.read_bytes())
         return f"s3://{bucket}/data/1.0.0"
 
+    def upload_tree(self, directory, bucket):
+        """Copies all that lies below a folder into a new bucket, and returns its URL."""
+        self.put(f"/{bucket}", b"")
+        for path in filter(pathlib.Path.is_file, pathlib.Path(directory).rglob("*")):
+            self.put(f"/{bucket}/{path.relative_to(directory)}", path.read_bytes())
+        return f"s3://{bucket}"
+
+
+class Files(http.server.SimpleHTTPRequestHandler):
+    """Serves listings and ranges, without ETags."""
+
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        path = pathlib.Path(self.translate_path(self.path))
+        if not path.is_file():
+            super().do_GET() if self.command == "GET" else super().do_HEAD()
+            return
+        body, bounds = path.read_bytes(), self.headers.get("Range")
+        if bounds:
+            first, last = map(int, bounds.removeprefix("bytes=").split("-"))
+            body = body[first : last + 1]
+        self.send_response(206 if bounds else 200)
+        self.send_header("Content-Length", len(body))
+        if self.server.tells_time:
+            self.send_header("Last-Modified", email.utils.formatdate(path.stat().st_mtime))
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+
+@contextlib.contextmanager
+def serve_files(directory, *, tells_time=True):
+    """Yields the proxy of a plain HTTP server, whose address is its `url`."""
+    handler = functools.partial(Files, directory=directory)
+    with (
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server,
+        Proxy(server.server_port) as proxy,
+    ):
+        server.tells_time, proxy.url = tells_time, f"http://127.0.0.1:{proxy.server_port}"
+        for each in (server, proxy):
+            threading.Thread(target=each.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()
+            server.shutdown()
+
 
 @contextlib.contextmanager
 def serve():
     """Yields the proxy, with the environment set so that S3 clients reach nothing else."""
+    import s3fs
     from moto.server import ThreadedMotoServer
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
@@ -140,5 +204,6 @@ def serve():
             with mock.patch.dict(os.environ, environment, clear=True):
                 yield proxy
         finally:
+            s3fs.S3FileSystem.clear_instance_cache()  # Its clients know this server's port.
             proxy.shutdown()
             server.stop()

@@ -22,6 +22,7 @@ from helpers import (
 
 import dethost
 from dethost import BlockShuffle, Loader, LoaderOptions, TfdsSource
+from dethost.storage import watch
 from dethost.testing import write_dataset
 
 FORMATS = ["tfrecord", "array_record", "parquet"]
@@ -191,17 +192,56 @@ def test_a_shard_that_changes_while_it_is_read(copy_of, file_format, change):
         next(iterator)
 
 
-def test_a_replacement_with_the_same_size_and_time_is_noticed(copy_of):
-    builder = copy_of()
-    _, other, path = shard_paths(builder)
-    loader = in_order(TfdsSource(builder, "train[2shard]"))
-    loader.batch(0)
+def stealthily(change, path):
     before = path.stat()
-    overwrite(path, other)
+    change()
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert path.stat().st_size == before.st_size
-    with pytest.raises(dethost.DataError, match="changed while"):
-        loader.batch(1)
+
+
+@pytest.fixture(params=["whole", "sampled"])
+def is_sampled(request, monkeypatch):
+    if request.param == "sampled":
+        monkeypatch.setattr(watch, "_SAMPLED_BYTES_IN_ALL", 0)
+        monkeypatch.setattr(watch, "_FEWEST_SAMPLED_BYTES", 4000)
+    return request.param == "sampled"
+
+
+def noise(folder, seed, file_format):
+    rows = np.random.default_rng(seed).integers(0, 256, (64, 2000), np.uint8)
+    features = {"x": tfds.features.Tensor(shape=(2000,), dtype=np.uint8, encoding="bytes")}
+    splits = {"train": [{"x": row} for row in rows]}
+    return write_dataset(folder, splits, features=features, shards=2, file_format=file_format)
+
+
+@pytest.mark.parametrize("file_format", FORMATS)
+@pytest.mark.parametrize("change", [overwrite, replace])
+def test_a_replacement_with_the_same_size_and_time_is_noticed(
+    tmp_path, file_format, change, is_sampled
+):
+    builder, other = (noise(tmp_path / str(seed), seed, file_format) for seed in range(2))
+    source, path = TfdsSource(builder, "train"), shard_paths(builder)[1]
+    source.read(np.arange(4))
+    stealthily(lambda: change(path, shard_paths(other)[1]), path)
+    for _ in range(2):
+        with pytest.raises(dethost.DataError, match=f"{path.name} changed while"):
+            source.read(np.arange(40, 44))
+
+
+@pytest.mark.parametrize("file_format", FORMATS)
+def test_a_new_mode_or_link_is_no_change(tmp_path, file_format, is_sampled, warnings_logged):
+    builder = noise(tmp_path, 0, file_format)
+    source, path = TfdsSource(builder, "train"), shard_paths(builder)[1]
+    expected = source.read(np.arange(64))[0].tolist()
+    for touch in (lambda: path.chmod(0o400), lambda: os.link(path, tmp_path / "link")):
+        before = path.stat().st_ctime_ns
+        while path.stat().st_ctime_ns == before:
+            (tmp_path / "link").unlink(missing_ok=True)
+            touch()
+        for _ in range(2):
+            assert source.read(np.arange(64))[0].tolist() == expected
+    doubts = [message for message in warnings_logged() if f"{path.name} was touched" in message]
+    assert len(doubts) == (2 if is_sampled and file_format != "tfrecord" else 0)
 
 
 def test_a_record_that_is_no_example_is_damage(tmp_path):

@@ -6,7 +6,7 @@ import socket
 from helpers import run_python
 
 PROGRAM = """
-import pathlib, sys
+import os, pathlib, sys
 import fsspec, numpy as np
 from gcp_storage_emulator.server import create_server
 import dethost, dethost.cli
@@ -20,7 +20,7 @@ def ids(place):
     loader = dethost.Loader(source, global_batch_size=64, seed=0, shuffle=blocks, num_epochs=1)
     return [batch["id"] for batch in loader.iterate(host_id=0, host_count=1)]
 
-with create_server("127.0.0.1", int(port), in_memory=True, default_bucket="bucket"):
+with create_server("127.0.0.1", int(port), in_memory=True, default_bucket="bucket") as server:
     files = fsspec.filesystem("gs")
     for path in pathlib.Path(directory).iterdir():
         # Not pipe_file: the emulator drops a final carriage return from that kind of upload.
@@ -28,6 +28,22 @@ with create_server("127.0.0.1", int(port), in_memory=True, default_bucket="bucke
             file.write(path.read_bytes())
     assert dethost.cli.main(["index", url]) == 0
     np.testing.assert_array_equal(ids("gs://bucket/small"), ids(directory))
+
+    source = dethost.TfdsSource(url, "train")
+    # Building an index compares the shard's stamp with the first one.
+    files.rm_file(f"{url}/dethost_index/small-train.tfrecord-00000-of-00003.index")
+    os.environ["DETHOST_CACHE_DIR"] += "-empty"
+    shard = f"{url}/small-train.tfrecord-00000-of-00003"
+    # Cloud Storage gives an edited object a new etag, and the emulator has to be told to.
+    edit = {"metadata": {"owner": "me"}}
+    files.call("PATCH", "b/{}/o/{}", "bucket", shard[12:], json=edit)
+    server._storage.get_file_obj("bucket", shard[12:])["etag"] = "edited"
+    files.invalidate_cache()
+    assert files.info(shard)["etag"] == "edited"
+    print("Edited metadata.", file=sys.stderr)
+    rows = np.arange(3)
+    assert list(source.read(rows)[0]) == list(dethost.TfdsSource(directory, "train").read(rows)[0])
+
     files.rm_file(f"{url}/small-train.tfrecord-00001-of-00003")
     try:
         ids(url)
@@ -51,4 +67,4 @@ def test_a_gcs_bucket_gives_the_batches_of_the_local_files(small, cache_dir):
     result = run_python(PROGRAM, small.data_dir, port, env=environment)
     assert "Wrote 9 indexes to gs://bucket" in result.stdout
     assert "gs://bucket/small/1.0.0/small-train.tfrecord-00001-of-00003 is missing" in result.stdout
-    assert "no indexes" not in result.stderr
+    assert "no indexes" not in result.stderr.split("Edited metadata.")[0]

@@ -8,10 +8,11 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow_datasets as tfds
 from helpers import run_python, shard_paths
 
-from dethost import TfdsSource
-from dethost.storage import framing, tfrecord
+from dethost import DataError, TfdsSource
+from dethost.storage import framing, index, tfrecord
 from dethost.testing import write_dataset
 
 READ = """if True:
@@ -87,6 +88,78 @@ def test_any_corruption_of_an_index_is_mended(small, cache_dir, scans):
         content[start : start + (len(filling) or len(content))] = filling
         path.write_bytes(content)
         assert records(small) == expected
+
+
+def test_two_corrupt_indexes_in_one_read_are_both_rebuilt(small, cache_dir, scans):
+    expected = records(small)
+    offset, checksum, _ = sorted(cache_dir.rglob("*.index"))
+    for path, place in [(offset, 40 + 12 * 5 + 7), (checksum, 40 + 12 * 5 + 8)]:
+        content = bytearray(path.read_bytes())
+        content[place] ^= 0x40
+        path.write_bytes(content)
+    scans.clear()
+    assert records(small) == expected
+    assert len(scans) == 2
+
+
+def test_an_index_that_keeps_vanishing_is_no_damaged_record(small, cache_dir, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(index.Index, "_read", lambda *_: None)
+        with pytest.raises(DataError, match="does not fit the index.*DETHOST_CACHE_DIR"):
+            records(small)
+    assert len(set(records(small))) == 1003
+
+
+@pytest.fixture(params=[20, 21], ids=["equal sizes", "other sizes"])
+def namesakes(request, tmp_path):
+    """Two folders whose shards have the same names."""
+    splits = [
+        {"train": [{"id": n} for n in ids]} for ids in (range(20), range(50, 50 + request.param))
+    ]
+    return [
+        write_dataset(tmp_path / name, own, shards=2).data_dir
+        for name, own in zip("ab", splits, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("writer", ["one source", "two sources", "command", "command for one"])
+def test_shards_of_one_name_share_an_index_dir(namesakes, command, tmp_path, scans, writer):
+    folder, both = tmp_path / "indexes", tfds.builder_from_directories(namesakes)
+    expected = records(namesakes[0]) + records(namesakes[1])
+    shutil.rmtree(tmp_path / "cache")
+    if writer == "two sources":
+        first, second = (records(own, index_dir=folder) for own in namesakes)
+        assert first + second == expected
+    elif writer == "command":
+        assert all(command("index", own, "-o", folder)[0] == 0 for own in namesakes * 2)
+    else:
+        if writer == "command for one":
+            command("index", namesakes[1], "-o", folder)
+        assert records(both, index_dir=folder) == expected
+    assert len(list(folder.iterdir())) == 4
+    assert len(list(folder.glob("*-of-00002.index"))) == 2
+    moved = [shutil.copytree(own, tmp_path / f"moved {n}") for n, own in enumerate(namesakes)]
+    scans.clear()
+    assert records(tfds.builder_from_directories(moved), index_dir=folder) == expected
+    assert not scans and not (tmp_path / "cache").exists()
+
+
+def test_the_command_mends_an_index_under_its_second_name(namesakes, command, tmp_path, scans):
+    folder = tmp_path / "indexes"
+    for own in namesakes:
+        command("index", own, "-o", folder)
+    for path in list(folder.iterdir()):
+        if path.name.endswith("00002.index"):
+            path.unlink()
+        else:
+            path.write_bytes(path.read_bytes()[:40].ljust(path.stat().st_size))
+    corrupt = {path: path.read_bytes() for path in folder.iterdir()}
+    expected = records(namesakes[1], index_dir=folder)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == corrupt
+    shutil.rmtree(tmp_path / "cache")
+    command("index", namesakes[1], "-o", folder)
+    scans.clear()
+    assert records(namesakes[1], index_dir=folder) == expected and not scans
 
 
 def test_a_cache_that_is_deleted_during_a_run(small, cache_dir, scans):

@@ -1,6 +1,7 @@
 import itertools
 import json
 import logging
+import re
 import uuid
 
 import fsspec
@@ -69,6 +70,61 @@ def test_hosts_together_fetch_each_byte_once_in_few_requests(tmp_path, server, u
     stored = sum(path.stat().st_size for path in shard_paths(builder))
     assert stored <= sum(entry["bytes"] for entry in server.log) <= 1.1 * stored
     assert len(server.log) <= 16_000 / 50
+
+
+def shard_requests(server):
+    return [e for e in server.log if e["method"] == "GET" and e["path"].endswith("-of-00003")]
+
+
+@pytest.mark.parametrize(("stride", "requests"), [(2, 3), (4, 3), (40, 26)])
+def test_near_neighbours_share_a_request(small, server, upload, stride, requests):
+    chosen = np.arange(0, 1003, stride)
+    remote, local = (TfdsSource(place, "train").select(chosen) for place in (upload(small), small))
+    rows = np.arange(len(chosen))
+    assert remote.read(rows)[0].tolist() == local.read(rows)[0].tolist()
+    assert len(shard_requests(server)) == requests
+
+
+def test_a_shuffle_fetches_little_that_it_does_not_need(small, server, upload):
+    loader = blocks(upload(small), shuffle=True)
+    assert_identical([loader.batch(0)], [blocks(small, shuffle=True).batch(0)])
+    needed = sum(path.stat().st_size for path in shard_paths(small)) * 64 / 1003
+    assert sum(entry["bytes"] for entry in shard_requests(server)) < 1.5 * needed
+
+
+def test_a_large_record_is_not_fetched_to_save_a_request(tmp_path, server, upload):
+    splits = {"train": [{"x": bytes(600_000)}] * 9}
+    builder = write_dataset(tmp_path, splits, features={"x": tfds.features.Text()}, shards=3)
+    TfdsSource(upload(builder), "train").read(np.array([0, 2]))
+    assert sum(entry["bytes"] for entry in shard_requests(server)) < 1_300_000
+
+
+def test_a_bucket_that_may_not_be_listed(small, server, upload, command, warnings_logged):
+    url = upload(small, indexed=False)
+    server.may_list = False
+    assert_identical(on_hosts(blocks(url, "test"), 1), on_hosts(blocks(small, "test"), 1))
+    labels, indexes = warnings_logged()
+    assert "label.labels.txt cannot be read" in labels and "no indexes" in indexes
+    assert command("index", url, "--split", "validation", "-o", f"{url}/elsewhere")[0] == 0
+    with pytest.raises(dethost.DataError, match="data/dataset_info.json cannot be read"):
+        TfdsSource(url.removesuffix("/1.0.0"), "train")
+
+
+@pytest.mark.parametrize("where", ["dataset", "index_dir", "command"])
+def test_a_chain_of_file_systems_is_refused_as_such(small, upload, command, where):
+    url = upload(small)
+    chain, advice = f"simplecache::{url}", f"chains file systems.*plain URL such as {url},"
+    if where == "command":
+        status, _, error = command("plan", chain)
+        assert status == 2 and re.search(advice, error)
+        return
+    with pytest.raises(dethost.Error, match=advice):
+        TfdsSource(
+            chain if where == "dataset" else small,
+            "train",
+            index_dir=chain * (where != "dataset") or None,
+        )
+    assert len(TfdsSource(url, "train", index_dir=url).read(np.arange(2))[0]) == 2
 
 
 def test_only_the_indexes_of_shards_in_use_are_fetched(small, server, upload):

@@ -31,8 +31,9 @@ def run(options: argparse.Namespace) -> int:
         data, target = store_for(shards[0].path), store_for(folder or shards[0].path)
         with progress("Indexing", sum(shard.stamp.size for shard in shards), "B") as bar:
             for shard in shards:
-                path = index.shared_path(shard.path, folder)
-                target.write(path, [index.build(data, shard)])
+                content = index.build(data, shard)
+                path = index.place_for(data, shard, folder, content)
+                target.write(path, [content])
                 written.append(shown(path))
                 bar.update(shard.stamp.size)
     if options.json:

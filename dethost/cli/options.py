@@ -69,7 +69,7 @@ def open_dataset(options: argparse.Namespace) -> Catalog:
     if is_place or (options.data_dir is None and os.path.exists(name)):
         return Catalog.of(name)
     root = options.data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    return Catalog.of(f"{root.rstrip('/')}/{name.replace(':', '/')}")
+    return Catalog.named(name, root)
 
 
 def default_split(catalog: Catalog) -> str:

@@ -5,13 +5,16 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from absl import logging
+
 from dethost.arrays import Ints
-from dethost.errors import ArgumentTypeError
+from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.planning.shares import Part, describe
 from dethost.sources.base import Source, digest
 from dethost.storage import specs
-from dethost.storage.catalog import Catalog
+from dethost.storage.catalog import Catalog, overrides
 from dethost.storage.records import Records
+from dethost.storage.stores import MissingError, refuse_chain, shown, store_for
 from dethost.transform.forms import Raw, RecordForm
 
 _LONGEST_SPLIT_NAME = 200
@@ -20,7 +23,8 @@ _LONGEST_SPLIT_NAME = 200
 class TfdsSource(Source):
     """A split of a prepared TFDS dataset, stored as TFRecord, ArrayRecord or Parquet.
 
-    Index `i` is the spec's `i`-th example in stored order, in every format.
+    Index `i` is the spec's `i`-th example in stored order, in every format. The shards are read
+    directly: a builder's own `as_dataset` or `_as_dataset` is not called, and draws a warning.
 
     >>> len(TfdsSource(small_builder, "train[:80%]+test"))
     819
@@ -48,11 +52,30 @@ class TfdsSource(Source):
             raise ArgumentTypeError(f"index_dir must be a path, a URL or None, not {index_dir!r}.")
         catalog = Catalog.of(builder_or_directory)
         info = catalog.info
+        own_methods = " and ".join(f"`{name}`" for name in overrides(catalog.builder))
+        if own_methods and not (info.splits and hasattr(info, "full_name")):
+            raise ArgumentError(_without_shards(catalog, own_methods, ""))
         self._name = str(info.full_name)
         self._parts = specs.resolve(split, info.splits)
         specs.warn_of_overlap(split, self._parts)
         folder = None if index_dir is None else os.path.expanduser(index_dir)
-        self._records = Records(catalog.shard_ranges(self._parts), catalog.file_format, folder)
+        refuse_chain(folder or "")
+        ranges = catalog.shard_ranges(self._parts)
+        try:
+            self._records = Records(ranges, catalog.file_format, folder)
+        except MissingError:
+            if catalog.builder is builder_or_directory and _has_no_shard(catalog, ranges[0].path):
+                raise DataError(_without_shards(catalog, own_methods, ranges[0].path)) from None
+            raise
+        if own_methods:
+            logging.warning(
+                "%s overrides %s, which TfdsSource does not call: it gives the stored examples, "
+                "and these may differ from TFDS's. Repeat the override's work in preprocess_fn, "
+                "or use create_dataset, which calls it.",
+                type(catalog.builder).__name__,
+                own_methods,
+            )
+        self._splits = info.splits
         self.form = RecordForm(info, decoders, bool(as_supervised))
         self.is_remote = self._records.is_remote
         listed = [info.splits[name] for name in {part.split for part in self._parts}]
@@ -73,6 +96,23 @@ class TfdsSource(Source):
     def identity(self) -> dict[str, Any]:
         return {"dataset": self._name, "split": canonical(self._parts), "selection": None}
 
+    @property
+    def traits(self) -> dict[str, Any]:
+        """Tells datasets of one identity apart, whatever their place, format and shard count."""
+        names = dict.fromkeys(part.split for part in self._parts if part.size)
+        sizes, orders = [], []
+        for split in (self._splits[name] for name in names):
+            folders = [own for own in getattr(split, "split_infos", [split]) if own.num_examples]
+            sizes.append([(int(own.num_examples), int(own.num_bytes)) for own in folders])
+            # Folders of equal size differ only in name, and their ranks outlast most renaming.
+            paths = [os.path.abspath(own.filepaths[0]) for own in folders]
+            keys = list(zip(sizes[-1], paths, strict=True))
+            orders.append(sorted(range(len(keys)), key=keys.__getitem__))
+        return {
+            "stored sizes": digest(repr(sizes).encode()),
+            "order of folders": digest(repr(orders).encode()),
+        }
+
     def stored_bytes(self, indices: Ints) -> float:
         exact = self._records.stored_bytes(indices)
         return super().stored_bytes(indices) if exact is None else exact
@@ -85,6 +125,26 @@ class TfdsSource(Source):
 
     def __repr__(self) -> str:
         return f"TfdsSource({self._name!r}, {canonical(self._parts)!r})"
+
+
+def _has_no_shard(catalog: Catalog, shard_path: str) -> bool:
+    try:
+        names = store_for(shard_path).children(os.path.dirname(shard_path))
+    except MissingError:
+        return True
+    return not any(name.startswith(f"{catalog.info.name}-") for name in names)
+
+
+def _without_shards(catalog: Catalog, own_methods: str, first: str) -> str:
+    if own_methods:
+        cause = f"it makes its examples in its own {own_methods}, as under tfds.testing.mock_data"
+    else:
+        cause = f"{shown(first)} is missing like all others, as if it was mocked or never prepared"
+    return (
+        f"TfdsSource reads shards, and the builder {type(catalog.builder).__name__} has none: "
+        f"{cause}. Prepare the dataset, write a small one with dethost.testing.write_dataset, or "
+        "use create_dataset or SequenceSource(list(tfds.as_numpy(builder.as_dataset(split=...))))."
+    )
 
 
 def canonical(parts: Sequence[Part]) -> str:

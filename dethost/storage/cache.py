@@ -46,9 +46,12 @@ def remove_abandoned(kind: str) -> None:
             _remove(path)
 
 
-def local_copy(store: Store, url: str, stamp: Stamp) -> str:
-    """Returns the path of a whole remote shard, after evicting the least recently used ones."""
-    path = path_for("shards", url, f".{stamp.version:x}")
+def local_copy(store: Store, url: str, stamp: Stamp, owner: str = "") -> str:
+    """Returns the path of a whole remote shard, after evicting the least recently used ones.
+
+    A copy is shared by those who name the same `owner`.
+    """
+    path = path_for("shards", url, f".{stamp.version:x}{owner}")
     with contextlib.suppress(OSError):
         if os.path.getsize(path) == stamp.size:
             os.utime(path)

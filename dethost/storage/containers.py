@@ -4,6 +4,8 @@ import abc
 import collections
 import contextlib
 import threading
+import time
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,9 +13,10 @@ import numpy as np
 
 from dethost.arrays import Ints, runs
 from dethost.errors import ArgumentError, DataError
-from dethost.storage import cache
+from dethost.storage import cache, forks
 from dethost.storage.shards import Shard
 from dethost.storage.stores import Store, unreadable
+from dethost.storage.watch import Watch
 
 _MOST_OPEN_FILES = 64
 
@@ -122,10 +125,16 @@ class ContainerReader:
     def __init__(self, kind: type[Container], store: Store, shards: Sequence[Shard]) -> None:
         self._kind, self._store, self._shards = kind, store, shards
         self._idle: collections.OrderedDict[int, Container] = collections.OrderedDict()
-        self._shard_locks = [threading.Lock() for _ in shards]
-        self._lock = threading.RLock()
         self._users = 0
         self._is_checked = store.is_remote
+        self._watches: dict[int, Watch] = {}
+        # Where a stamp cannot vouch for the content, no other reader's copy will do.
+        self._made, self._name = time.time(), f".{uuid.uuid4().hex[:12]}"
+        forks.give_locks(self)
+
+    def make_locks(self) -> None:
+        self._shard_locks = [threading.Lock() for _ in self._shards]
+        self._lock = threading.RLock()
 
     def stored_bytes(self, shards: Ints, records: Ints) -> None:
         return None
@@ -163,6 +172,8 @@ class ContainerReader:
     def _opened(self, number: int) -> Iterator[Container]:
         shard = self._shards[number]
         with self._shard_locks[number]:
+            if not self._store.is_remote and number not in self._watches:
+                self._watches[number] = Watch(shard, len(self._shards))
             with self._lock:
                 container = self._idle.pop(number, None)
             try:
@@ -175,14 +186,15 @@ class ContainerReader:
                         self._trim()
                 # An open file would go on giving the old records, or a mix of old and new.
                 if not self._store.is_remote:
-                    shard.check_unchanged(self._store)
+                    self._watches[number].check()
 
     def _open(self, shard: Shard) -> Container:
         if not self._store.is_remote:
             return self._kind(shard.path, shard)
-        path = cache.local_copy(self._store, shard.path, shard.stamp)
+        owner = self._name if self._made < shard.stamp.settled else ""
+        path = cache.local_copy(self._store, shard.path, shard.stamp, owner)
         try:
             return self._kind(path, shard)
         except DataError:
             # Another thread or process may have evicted the copy before it was open.
-            return self._kind(cache.local_copy(self._store, shard.path, shard.stamp), shard)
+            return self._kind(cache.local_copy(self._store, shard.path, shard.stamp, owner), shard)

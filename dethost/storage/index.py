@@ -1,5 +1,6 @@
 """The offset index of a TFRecord shard: its format, and where it is found and kept."""
 
+import hashlib
 import os
 import struct
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ _MAGIC = b"DETHOSTI"
 _PREAMBLE = struct.Struct("<8sII")
 _SHARD = struct.Struct("<QQQ")
 _HEADER_SIZE = _PREAMBLE.size + _SHARD.size
+_TAGGED_BYTES = 4096
 
 
 def bound_checksums(checksums: np.ndarray, records: np.ndarray) -> np.ndarray:
@@ -70,10 +72,44 @@ def _fits(path: str, head: bytes, size: int, shard: Shard, *, is_cached: bool) -
     return size == _file_size(shard) and head[:compared] == _header(shard)[:compared]
 
 
-def shared_path(shard_path: str, folder: str | None) -> str:
+def shared_path(shard_path: str, folder: str | None, tag: str = "") -> str:
     """Returns where a shard's index lies in `folder`, or by default beside the data."""
     directory, name = os.path.split(shard_path)
-    return os.path.join(folder or os.path.join(directory, FOLDER), f"{name}.index")
+    return os.path.join(folder or os.path.join(directory, FOLDER), f"{name}{tag}.index")
+
+
+def _tagged_paths(store: Store, shards: Sequence[Shard], folder: str) -> list[str]:
+    """Returns names that tell shards of one name apart, and that hold for copies of them."""
+    sizes = [shard.stamp.size for shard in shards]
+    lengths = [min(size, _TAGGED_BYTES) for size in sizes]
+    tails = store.read(
+        [
+            Ranges(shard.path, size, [size - length], [length])
+            for shard, size, length in zip(shards, sizes, lengths, strict=True)
+            if length
+        ]
+    )
+    paths, start = [], 0
+    for shard, length in zip(shards, lengths, strict=True):
+        known = struct.pack("<QQ", shard.length, shard.stamp.size) + tails[start : start + length]
+        paths.append(shared_path(shard.path, folder, f".{hashlib.sha256(known).hexdigest()[:16]}"))
+        start += length
+    return paths
+
+
+def place_for(store: Store, shard: Shard, folder: str | None, content: bytes) -> str:
+    """Returns where to write an index so that it is found, and replaces no other shard's."""
+    plain = shared_path(shard.path, folder)
+    if not folder:
+        return plain
+    (tagged,) = _tagged_paths(store, [shard], folder)
+    at_plain, at_tagged = store_for(folder).read_optional([plain, tagged], _note, 2 * len(content))
+    is_free = at_plain is None or at_plain[_HEADER_SIZE:] == content[_HEADER_SIZE:]
+    return plain if is_free and at_tagged is None else tagged
+
+
+def _note(error: DataError) -> None:
+    logging.info("%s. The index counts as absent.", error)
 
 
 class Index:
@@ -117,18 +153,25 @@ class Indexes:
     def find(self, shards: Sequence[Shard]) -> list[Index | None]:
         # The cache goes first: it holds the rebuilt index where a shared one proved stale.
         found = [_open(_cache_path(shard), shard, is_cached=True) for shard in shards]
-        for folder in [self._index_dir, None] if self._index_dir else [None]:
+        places = [(self._index_dir, True), (self._index_dir, False)] if self._index_dir else []
+        for folder, is_tagged in [*places, (None, False)]:
             missing = [number for number, index in enumerate(found) if index is None]
-            shared = self._shared([shards[number] for number in missing], folder)
+            shared = self._shared([shards[number] for number in missing], folder, is_tagged)
             for number, index in zip(missing, shared, strict=True):
                 found[number] = index
         return found
 
-    def _shared(self, shards: Sequence[Shard], folder: str | None) -> list[Index | None]:
-        paths = [shared_path(shard.path, folder) for shard in shards]
+    def _shared(
+        self, shards: Sequence[Shard], folder: str | None, is_tagged: bool
+    ) -> list[Index | None]:
+        if folder and is_tagged:
+            paths = _tagged_paths(self._store, shards, folder)
+        else:
+            paths = [shared_path(shard.path, folder) for shard in shards]
         if not paths or not is_url(paths[0]):
             return [_open(*pair, is_cached=False) for pair in zip(paths, shards, strict=True)]
-        contents = (store_for(folder) if folder else self._store).read_optional(paths)
+        store = store_for(folder) if folder else self._store
+        contents = store.read_optional(paths, _note, sum(map(_file_size, shards)))
         return [
             self._keep(shard, _header(shard) + content[_HEADER_SIZE:], _cache_path(shard))
             if content and _fits(path, content, len(content), shard, is_cached=False)
@@ -141,9 +184,11 @@ class Indexes:
         path = _cache_path(shard)
         if self._index_dir and not is_url(self._index_dir) and not os.path.exists(path):
             try:
-                own = shared_path(shard.path, self._index_dir)
-                LocalStore().write(own, [content])
-                return Index(shard, content[:_HEADER_SIZE], own)
+                own = place_for(self._store, shard, self._index_dir, content)
+                # One that is there may be in use for another shard, or for a copy of this one.
+                if not os.path.exists(own):
+                    LocalStore().write(own, [content])
+                    return Index(shard, content[:_HEADER_SIZE], own)
             except DataError as error:
                 logging.info("%s Using the cache folder instead.", error)
         return self._keep(shard, content, path)

@@ -21,10 +21,11 @@ class Shard(NamedTuple):
             f"says, but {found} were found{detail}. Restore it, or prepare the dataset again."
         )
 
-    def check_unchanged(self, store: Store) -> None:
+    def check_unchanged(self, store: Store) -> Stamp:
         (now,) = store.stamps([self.path])
         if (now.size, now.version) != (self.stamp.size, self.stamp.version):
             raise changed(self.path)
+        return now
 
     def damaged(self, record: int, detail: str) -> "Damaged":
         return Damaged(f"Record {record} of {shown(self.path)} is damaged: {detail}.")

@@ -56,6 +56,9 @@ def parse(spec: Any) -> Any:
 def resolve(spec: Any, splits: Mapping[str, Any]) -> tuple[Part, ...]:
     """Returns the ranges that a spec names, in its order, empty ones included."""
     instruction = parse(spec)
+    # `builder_from_directories` lists its splits in the order of a set, which "all" would follow.
+    if any(hasattr(info, "split_infos") for info in splits.values()):
+        splits = dict(sorted(splits.items()))
     try:
         ranges = instruction.to_absolute(splits)
     except (ValueError, KeyError, AssertionError) as error:

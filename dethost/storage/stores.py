@@ -1,28 +1,39 @@
 """Bytes from files, on this machine or behind a URL."""
 
 import contextlib
-import glob
 import os
 import re
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from dethost.errors import DataError
+from dethost.errors import ArgumentError, DataError
 from dethost.storage.calls import file_calls
 
 PARTIAL = ".partial"
+
+OnForbidden = Callable[[DataError], None] | None
+
+
+class MissingError(DataError):
+    """The store says that there is no such file."""
+
+
+class ForbiddenError(DataError):
+    """The store refuses. Without the right to list, a bucket does so for absent files too."""
 
 
 class Stamp(NamedTuple):
     """What tells one content of a file from the next.
 
     `touched` also changes when `version` was put back, and when only permissions changed.
+    Before the time `settled`, the content can change under the same `version`.
     """
 
     size: int
     version: int
     touched: int = 0
+    settled: float = 0
 
 
 class Ranges(NamedTuple):
@@ -44,23 +55,37 @@ class Store(Protocol):
     def read(self, files: Sequence[Ranges]) -> bytes:
         """Returns all the ranges laid end to end. None is ever short."""
 
-    def read_optional(self, paths: Sequence[str]) -> list[bytes | None]:
-        """Returns whole files, with None for those that are not there."""
+    def read_optional(
+        self, paths: Sequence[str], on_forbidden: OnForbidden = None, expected_bytes: int = 0
+    ) -> list[bytes | None]:
+        """Returns whole files, with None for those that are not there.
+
+        With `on_forbidden`, which gets the error, a forbidden file counts as not there.
+        """
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
         """Writes a file so that readers see all of it or none."""
 
-    def find(self, folder: str, name: str) -> list[str]:
-        """Returns the relative paths of files called `name`, one or two folders further down."""
+    def children(self, folder: str) -> dict[str, bool]:
+        """Returns all names in a folder, and whether each may be a folder itself."""
 
 
 def is_url(path: str) -> bool:
-    return re.match(r"[A-Za-z][\w+.-]+://", path) is not None
+    return re.match(r"(\w+::)*[A-Za-z][\w+.-]+://", path) is not None
+
+
+def refuse_chain(path: str) -> None:
+    if is_url(path) and (inner := re.search(r".*::([A-Za-z][\w+.-]+://.*)", path)):
+        raise ArgumentError(
+            f"{shown(path)} chains file systems with '::', which dethost does not support. Give "
+            f"a plain URL such as {shown(inner[1])}, or copy the files to a local folder."
+        )
 
 
 def store_for(path: str) -> Store:
     if not is_url(path):
         return LocalStore()
+    refuse_chain(path)
     from dethost.storage.remote import RemoteStore
 
     return RemoteStore(path)
@@ -78,8 +103,9 @@ def shown(text: str) -> str:
 
 def unreadable(path: str, error: BaseException) -> DataError:
     if isinstance(error, FileNotFoundError):
-        return DataError(f"{shown(path)} is missing. Restore it, or prepare the dataset again.")
-    return DataError(shown(f"{path} cannot be read: {str(error) or type(error).__name__}"))
+        return MissingError(f"{shown(path)} is missing. Restore it, or prepare the dataset again.")
+    kind = ForbiddenError if isinstance(error, PermissionError) else DataError
+    return kind(shown(f"{path} cannot be read: {str(error) or type(error).__name__}"))
 
 
 def changed(path: str) -> DataError:
@@ -125,13 +151,19 @@ class LocalStore:
             pieces += own
         return b"".join(pieces)
 
-    def read_optional(self, paths: Sequence[str]) -> list[bytes | None]:
-        return list(map(_contents, paths))
+    def read_optional(
+        self, paths: Sequence[str], on_forbidden: OnForbidden = None, expected_bytes: int = 0
+    ) -> list[bytes | None]:
+        return [_contents(path, on_forbidden) for path in paths]
 
-    def find(self, folder: str, name: str) -> list[str]:
-        return [
-            path for down in ("*", "*/*") for path in glob.glob(f"{down}/{name}", root_dir=folder)
-        ]
+    def children(self, folder: str) -> dict[str, bool]:
+        try:
+            with os.scandir(folder) as entries:
+                return {entry.name: entry.is_symlink() or entry.is_dir() for entry in entries}
+        except NotADirectoryError:
+            return {}
+        except OSError as error:
+            raise unreadable(folder, error) from error
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
         partial = f"{path}.{uuid.uuid4().hex[:12]}{PARTIAL}"
@@ -147,11 +179,14 @@ class LocalStore:
                 os.remove(partial)
 
 
-def _contents(path: str) -> bytes | None:
+def _contents(path: str, on_forbidden: OnForbidden) -> bytes | None:
     try:
         with open(path, "rb") as file:
             return file.read()
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
+        if on_forbidden and isinstance(error, PermissionError):
+            on_forbidden(unreadable(path, error))
+            return None
         raise unreadable(path, error) from error

@@ -1,5 +1,6 @@
 """Random access to TFRecord shards, with every checksum verified."""
 
+import collections
 import contextlib
 import itertools
 import threading
@@ -11,8 +12,9 @@ import numpy as np
 from absl import logging
 
 from dethost.arrays import Ints, runs
+from dethost.errors import DataError
 from dethost.progress import progress
-from dethost.storage import cache, framing
+from dethost.storage import cache, forks, framing
 from dethost.storage.framing import FOOTER, HEADER, OVERHEAD
 from dethost.storage.index import ENTRY, Index, Indexes, bound_checksums
 from dethost.storage.shards import Shard
@@ -22,6 +24,11 @@ from dethost.storage.stores import Ranges, Store, changed, shown
 _MOST_ENTRIES_IN_MEMORY = 2**21
 _LONGEST_REQUEST = 8 << 20
 _MOST_BYTES_AT_ONCE = 64 << 20
+# A remote request also fetches a gap of up to this many average records, and this many bytes.
+_MOST_SKIPPED_RECORDS = 3
+_MOST_SKIPPED_BYTES = 512 << 10
+# The second is for an index that another process deletes or replaces just then.
+_MOST_REBUILDS = 2
 
 
 class TfRecordReader:
@@ -30,12 +37,15 @@ class TfRecordReader:
         self._shards = shards
         self._finder = Indexes(store, index_dir)
         self._indexes: dict[int, Index] = {}
-        self._lock = threading.Lock()
         self._has_announced = False
         self._sizes = np.array([shard.stamp.size for shard in shards], np.int64)
         self._bases = np.cumsum([0, *(shard.length + 1 for shard in shards)])
         small = self._bases[-1] <= _MOST_ENTRIES_IN_MEMORY
         self._table = np.zeros(self._bases[-1], ENTRY) if small else None
+        forks.give_locks(self)
+
+    def make_locks(self) -> None:
+        self._lock = threading.Lock()
 
     def kept_open(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -46,10 +56,19 @@ class TfRecordReader:
 
     def read(self, shards: Ints, records: Ints) -> list[Any]:
         data, bad, unexplained = self._attempt(shards, records)
-        if unexplained.any():
+        rebuilds: collections.Counter[int] = collections.Counter()
+        # A new index explains every frame of its shard, but may bring the next bad one to light.
+        while unexplained.any():
             for shard in np.unique(shards[unexplained]).tolist():
+                rebuilds[shard] += 1
+                if rebuilds[shard] > _MOST_REBUILDS:
+                    raise DataError(
+                        f"{shown(self._shards[shard].path)} does not fit the index that was just "
+                        "built from it. Something keeps changing it or the index: stop that, or "
+                        "give this job a DETHOST_CACHE_DIR of its own."
+                    )
                 self._rebuild(shard)
-            data, bad, _ = self._attempt(shards, records)
+            data, bad, unexplained = self._attempt(shards, records)
         for row in np.flatnonzero(bad).tolist():
             data[row] = self._shards[shards[row]].damaged(records[row], "its checksum fails")
         return data
@@ -62,7 +81,7 @@ class TfRecordReader:
         portions = lengths.cumsum() // _MOST_BYTES_AT_ONCE
         results = [
             _verify(
-                self._fetch(shards[run], starts[run], lengths[run]), lengths[run], expected[run]
+                *self._fetch(shards[run], starts[run], lengths[run]), lengths[run], expected[run]
             )
             for _, run in runs(portions)
         ]
@@ -91,17 +110,24 @@ class TfRecordReader:
         pairs = self._indexes[shard].pairs(records)
         return np.zeros(2 * len(records), ENTRY) if pairs is None else pairs
 
-    def _fetch(self, shards: Ints, starts: Ints, lengths: Ints) -> bytes:
-        """Reads frames, with neighbours joined into one request."""
+    def _fetch(self, shards: Ints, starts: Ints, lengths: Ints) -> tuple[bytes, Ints]:
+        """Reads frames, with neighbours in one request. Returns the bytes, and where each ends."""
+        gaps = starts[1:] - starts[:-1] - lengths[:-1]
+        widest = 0
+        if self._store.is_remote:
+            widest = min(_MOST_SKIPPED_RECORDS * int(lengths.mean() + 1), _MOST_SKIPPED_BYTES)
         begins = np.ones(len(starts), bool)
-        begins[1:] = (starts[1:] != starts[:-1] + lengths[:-1]) | (shards[1:] != shards[:-1])
+        begins[1:] = (gaps < 0) | (gaps > widest) | (shards[1:] != shards[:-1])
         begins[1:] |= starts[1:] // _LONGEST_REQUEST != starts[:-1] // _LONGEST_REQUEST
+        spans = lengths.copy()
+        spans[1:] += np.where(begins[1:], 0, gaps)
         firsts = np.flatnonzero(begins)
-        offsets, sizes = starts[firsts].tolist(), np.add.reduceat(lengths, firsts).tolist()
+        offsets, sizes = starts[firsts].tolist(), np.add.reduceat(spans, firsts).tolist()
         files = [(self._shards[shard], run) for shard, run in runs(shards[firsts])]
-        return self._store.read(
+        content = self._store.read(
             [Ranges(shard.path, shard.stamp.size, offsets[run], sizes[run]) for shard, run in files]
         )
+        return content, spans.cumsum()
 
     def _load(self, needed: Sequence[int]) -> None:
         # Local shards are all checked at once, so a cut one fails every host at its first step.
@@ -152,9 +178,8 @@ class TfRecordReader:
 
 
 def _verify(
-    content: bytes, lengths: Ints, expected: np.ndarray
+    content: bytes, stops: Ints, lengths: Ints, expected: np.ndarray
 ) -> tuple[list[bytes], np.ndarray, np.ndarray]:
-    stops = lengths.cumsum()
     starts, sizes = stops - lengths, lengths - OVERHEAD
     bounds = map(slice, (starts + HEADER).tolist(), (stops - FOOTER).tolist())
     data = list(map(content.__getitem__, bounds))
