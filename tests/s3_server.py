@@ -55,20 +55,24 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
-    def forward(self, sent, entry, fault):
+    def ask_upstream(self, sent):
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}
         with contextlib.closing(
             http.client.HTTPConnection("127.0.0.1", self.server.upstream)
         ) as upstream:
             upstream.request(self.command, self.path, sent, headers)
             response = upstream.getresponse()
-            body = response.read()
-        if response.status == 404 and not self.server.may_list:
-            response.status, body = 403, body.replace(b"NoSuchKey", b"AccessDenied")
-            response.headers.replace_header("Content-Length", len(body))
-        headers = {
-            name.title(): value for name, value in response.getheaders() if name != "Connection"
-        }
+            return response.status, response.getheaders(), response.read()
+
+    def forward(self, sent, entry, fault):
+        known = {} if self.server.answers is None else self.server.answers
+        if (key := (self.command, self.path, self.headers.get("Range"))) not in known:
+            known[key] = self.ask_upstream(sent)
+        status, headers, body = known[key]
+        headers = {name.title(): value for name, value in headers if name != "Connection"}
+        if status == 404 and not self.server.may_list:
+            status, body = 403, body.replace(b"NoSuchKey", b"AccessDenied")
+            headers["Content-Length"] = len(body)
         if fault == "short" and "Range" not in self.headers:
             fault = "cut"  # Nothing could tell half a file with its own length from a whole one.
         if fault in ("cut", "short"):
@@ -76,7 +80,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if fault == "short":
             headers["Content-Length"] = len(body)
         entry["bytes"] = len(body)
-        self.answer(response.status, headers.items(), body)
+        self.answer(status, headers.items(), body)
 
     def answer(self, status, headers, body):
         self.send_response_only(status)
@@ -101,6 +105,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.log, self.faults, self.delay = [], iter(()), 0
         self.is_hit = lambda request: request.command == "GET" and "Range" in request.headers
         self.may_list, self.bytes_per_second = True, 0
+        self.answers = None  # A dict here remembers them, since moto is slow.
 
     def handle_error(self, request, client_address):
         pass  # Clients hang up on faults.

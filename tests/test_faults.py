@@ -83,6 +83,7 @@ def test_any_one_request_of_a_run_may_fail(
         latest = write_version(tmp_path / "data", version, file_format)
     assert cli.main(["index", str(latest), "--split", "train[0shard]"]) == 0
     expected, (server, url) = whole_run(latest), publish()
+    answers = {}
 
     def run(faults, deadline):
         monkeypatch.setenv("DETHOST_CACHE_DIR", str(tmp_path / uuid.uuid4().hex))
@@ -90,7 +91,7 @@ def test_any_one_request_of_a_run_may_fail(
         monkeypatch.setattr(remote, "arguments", mock.Mock(from_environment=lambda *_: deadline))
         caplog.clear()
         server.reset()
-        server.is_hit, server.faults = lambda _: True, faults
+        server.is_hit, server.faults, server.answers = lambda _: True, faults, answers
         return whole_run(f"{url}/small")
 
     assert_identical(run(iter(()), 60), expected)
