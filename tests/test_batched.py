@@ -59,7 +59,7 @@ def test_a_range_past_the_end_is_an_error(scattered):
 def test_reading_without_a_c_library_or_pread_as_on_windows(tmp_path, lacking):
     code = """
         import ctypes, os, pathlib, sys
-        import numpy
+        import numpy, pytest
 
         def load(self, name, *arguments, load=ctypes.CDLL.__init__, **options):
             if name is None:
@@ -83,6 +83,8 @@ def test_reading_without_a_c_library_or_pread_as_on_windows(tmp_path, lacking):
             for count in (2, 40):
                 ranges = Ranges(sys.argv[1], len(content), range(0, 2 * count, 2), [1] * count)
                 assert LocalStore().read([ranges]) == content[: 2 * count : 2]
+            with pytest.raises(dethost.DataError, match="cannot be read"):
+                LocalStore().read([Ranges(os.path.dirname(sys.argv[1]), 1, [0], [1])])
     """
     (tmp_path / "file").write_bytes(CONTENT)
     run_python(code, tmp_path / "file", lacking)

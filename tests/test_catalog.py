@@ -25,7 +25,9 @@ F = tfds.features
 def _no_bucket(monkeypatch):
     """Keeps TFDS from asking its bucket for metadata, and fails the test that would."""
     asked = []
-    monkeypatch.setattr(tfds.core.DatasetInfo, "initialize_from_bucket", asked.append)
+    monkeypatch.setattr(
+        tfds.core.DatasetInfo, "initialize_from_bucket", lambda info: asked.append(info)
+    )
     yield
     assert not asked
 

@@ -282,6 +282,15 @@ def test_a_server_that_tells_no_size(tmp_path, monkeypatch):
         records(f"{server.url}/small/1.0.0")
 
 
+def test_a_name_with_dots_leaves_no_copy_of_the_metadata(tmp_path, monkeypatch, command):
+    write_version(tmp_path / "data", "1.0.0")
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
+    with s3_server.serve_files(tmp_path / "data") as server:
+        assert command("plan", "a/../../small:1.0.0", "--data-dir", f"{server.url}/b")[0] == 0
+    assert not list((tmp_path / "temporary").iterdir())
+
+
 FORK = """
     import os, signal, sys, threading, warnings
     import fsspec.asyn, numpy as np, dethost
@@ -289,7 +298,7 @@ FORK = """
 
     def in_child(work):
         if not (child := os.fork()):
-            signal.alarm(30)
+            signal.alarm(20)
             try:
                 print(work(), flush=True)
             except dethost.Error as error:
