@@ -11,6 +11,7 @@ from dethost import arguments
 from dethost.errors import ArgumentError
 from dethost.factory import counts
 from dethost.factory.batching import Batcher, Fill, element_of
+from dethost.factory.cardinality import checked, repeated
 from dethost.factory.keys import Keys
 from dethost.lazy import tf
 from dethost.planning.seeds import Seed
@@ -120,13 +121,13 @@ def create_dataset(
         file_seed = keys.file_seed if keys else None
         request = reading.Request(split, planned, decoders, as_supervised, bool(shuffle), file_seed)
         stream = reading.read(dataset_builder, request)
-        per_epoch = int(stream.dataset.cardinality())
+        per_epoch = stream.size
         sizes = planned.sizes or [(range(1), per_epoch)]
         if epochs is not None:
             counts.check_countable(sizes, epochs)
         elif stream.follows_plan:
             counts.check_endless(sizes)
-        unfiltered = int(stream.dataset.repeat(epochs).cardinality())
+        unfiltered = repeated(per_epoch, epochs)
         supply = counts.Supply(
             own=unfiltered if unfiltered >= 0 else None,
             planned=[(hosts, size * (epochs or 0)) for hosts, size in planned.sizes],
@@ -265,10 +266,7 @@ def _select(stream: "Stream", filter_fn: Function | None, cache: bool) -> "Strea
 
 
 def _with_count(dataset: Any, count: int | None) -> Any:
-    """Makes the count known to tf.data, and ending early an error."""
-    if count is None:
-        return dataset
-    return dataset.apply(tf.data.experimental.assert_cardinality(count))
+    return dataset if count is None else checked(dataset, count)
 
 
 def _with_options(dataset: Any, graph: ExampleGraph) -> Any:

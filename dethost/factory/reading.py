@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dethost.errors import ArgumentError, ArgumentTypeError
+from dethost.factory import cardinality
 from dethost.factory.instruction import Planned, plain_instruction
 from dethost.factory.records import check_shards_exist, read_records
 from dethost.lazy import tf, tfds
@@ -22,12 +23,14 @@ class Stream:
 
     Attributes:
         dataset: The elements.
+        size: Their number before any filter, or tf.data's mark for endless or unknown.
         decoder: What makes examples of them.
         whole: Returns the elements of all hosts in stored order, to take the first one from.
         follows_plan: Whether each host is sure to get as many elements as its share has.
     """
 
     dataset: Any
+    size: int
     decoder: Decoder
     whole: Callable[[], Any]
     follows_plan: bool
@@ -84,6 +87,7 @@ def _read_stock(catalog: Catalog, request: Request) -> Stream:
     check_shards_exist(catalog, all_parts)
     return Stream(
         read_records(catalog, parts, request.file_seed if request.shuffle else None),
+        sum(shard.take for shard in catalog.shard_ranges(parts)),
         RecordDecoder(info, request.decoders, request.as_supervised),
         lambda: read_records(catalog, all_parts, None),
         follows_plan=True,
@@ -112,7 +116,8 @@ def _read_custom(builder: Any, request: Request) -> Stream:
         if not own or any(part.size for part in own):
             raise
         dataset = whole().take(0)
-    return Stream(dataset, TreeDecoder(dataset.element_spec), whole, follows_plan=False)
+    decoder = TreeDecoder(dataset.element_spec)
+    return Stream(dataset, int(dataset.cardinality()), decoder, whole, follows_plan=False)
 
 
 def _read_dataset(dataset: Any, request: Request) -> Stream:
@@ -125,10 +130,11 @@ def _read_dataset(dataset: Any, request: Request) -> Stream:
     planned = request.planned
     if not planned.cuts:
         share = _take_spec(dataset, request.split)
-        return Stream(share, decoder, lambda: share, follows_plan=False)
+        return Stream(share, int(share.cardinality()), decoder, lambda: share, follows_plan=False)
     size = sum(part.size for part in planned.own_parts)
-    share = _take(dataset, planned.own_parts).apply(tf.data.experimental.assert_cardinality(size))
-    return Stream(share, decoder, lambda: _take(dataset, planned.all_parts), follows_plan=True)
+    share = cardinality.checked_epoch(_take(dataset, planned.own_parts), size)
+    whole = functools.partial(_take, dataset, planned.all_parts)
+    return Stream(share, size, decoder, whole, follows_plan=True)
 
 
 def _take_spec(dataset: Any, split: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dethost.errors import DataError
+from dethost.factory import cardinality
 from dethost.lazy import tf
 from dethost.planning.shares import Part
 from dethost.storage.catalog import Catalog
@@ -46,8 +47,7 @@ def read_records(catalog: Catalog, parts: Sequence[Part], file_seed: int | None)
         return tf.data.Dataset.from_tensors(b"").take(0)
     is_native = catalog.file_format == "tfrecord" and catalog.url is None
     read = _tfrecords(ranges) if is_native else _through_storage(ranges, catalog.file_format)
-    records = interleaved(ranges, read, file_seed, catalog.info.disable_shuffling)
-    return records.apply(tf.data.experimental.assert_cardinality(sum(s.take for s in ranges)))
+    return interleaved(ranges, read, file_seed, catalog.info.disable_shuffling)
 
 
 def interleaved(
@@ -77,7 +77,7 @@ def _tfrecords(ranges: Sequence[ShardRange]) -> Any:
         # Not `tf.unstack`: tf.data's optimizer crashes on a count that is an op's second output.
         skip, take, count = (table[number, column] for column in range(3))
         records = tf.data.TFRecordDataset(paths[number], buffer_size=_CHUNK_BYTES)
-        return records.skip(skip).take(take).apply(tf.data.experimental.assert_cardinality(count))
+        return cardinality.checked(records.skip(skip).take(take), count)
 
     return read
 
@@ -106,6 +106,6 @@ def _through_storage(ranges: Sequence[ShardRange], file_format: str) -> Any:
             return tf.ensure_shape(data, [None])
 
         data = tf.data.Dataset.range(start, stop, chunk).map(as_written(read_chunk)).unbatch()
-        return data.apply(tf.data.experimental.assert_cardinality(stop - start))
+        return cardinality.checked(data, stop - start)
 
     return read
