@@ -47,8 +47,13 @@ __all__ = [
     "to_global",
 ]
 
+# Not in `__all__`, since `from dethost import *` would then import TensorFlow.
+_CLU_NAMES = ("AUTOTUNE", "DatasetBuilder", "Features", "StrOrReadInstruction", "Tensor")
+
 
 def __getattr__(name: str) -> Any:
     if name in ("checkpoint", "testing"):
         return importlib.import_module(f"dethost.{name}")
+    if name in _CLU_NAMES:
+        return getattr(importlib.import_module("dethost.factory.clu_names"), name)
     raise AttributeError(f"module 'dethost' has no attribute {name!r}")

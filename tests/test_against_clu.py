@@ -1,12 +1,15 @@
 """dethost beside clu, which runs as a black box."""
 
+import inspect
+import typing
+
 import jax
 import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
 from clu import deterministic_data as clu
-from helpers import as_numpy, assert_identical
+from helpers import as_numpy, assert_identical, run_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -143,3 +146,34 @@ def test_distributed_batches_are_those_of_clu(builders):
     assert_identical(
         as_numpy(ours), as_numpy(clu.create_distributed_dataset(builders[0], **options))
     )
+
+
+def test_the_names_that_projects_annotate_and_subclass_with(builders):
+    class Builder(dethost.DatasetBuilder):
+        def as_dataset(self, split: dethost.StrOrReadInstruction, **options):
+            return builders[0].as_dataset(split=split, **options)
+
+    options = {"rng": jax.random.PRNGKey(3), "prefetch_size": dethost.AUTOTUNE}
+    assert_same(Builder(), "test", "test", num_epochs=1, **options)
+    assert dethost.AUTOTUNE == clu.AUTOTUNE
+    for name in ("Tensor", "Features", "StrOrReadInstruction"):
+        assert typing.get_args(getattr(dethost, name)) == typing.get_args(getattr(clu, name))
+    ours, theirs = (inspect.signature(m.DatasetBuilder.as_dataset) for m in (dethost, clu))
+    assert list(ours.parameters) == list(theirs.parameters)
+
+
+def test_policies_by_the_numbers_of_clu():
+    for policy in CLU_POLICIES:
+        assert dethost.RemainderOptions(policy.value).name == policy.name
+    for value in (3, -1, "1", None):
+        with pytest.raises(ValueError, match="not a valid RemainderOptions"):
+            dethost.RemainderOptions(value)
+
+
+def test_only_the_use_of_those_names_imports_tensorflow():
+    run_python("""
+        import sys
+        from dethost import *
+        assert RemainderOptions(1).value == "balance"
+        assert not {"tensorflow", "jax"} & set(sys.modules)
+    """)

@@ -13,6 +13,7 @@ class RemainderOptions(enum.Enum):
     """What becomes of the examples left over when a split is divided among hosts.
 
     Wherever one is expected, its value works too: `"drop"`, `"balance"`, `"first"` or `"pad"`.
+    `RemainderOptions(n)` also takes clu's numbers 0, 1 and 2.
 
     Attributes:
         DROP: No host reads them, so all shares are equal.
@@ -26,6 +27,11 @@ class RemainderOptions(enum.Enum):
     BALANCE_ON_PROCESSES = "balance"
     ON_FIRST_PROCESS = "first"
     PAD = "pad"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "RemainderOptions | None":
+        numbered = [cls.DROP, cls.BALANCE_ON_PROCESSES, cls.ON_FIRST_PROCESS]
+        return next((option for number, option in enumerate(numbered) if number == value), None)
 
 
 POLICIES = tuple(option.value for option in RemainderOptions)
