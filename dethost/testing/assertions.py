@@ -5,7 +5,7 @@ from typing import Any
 
 from dethost import arguments
 from dethost.verify import sharding, streams
-from dethost.verify.batches import MakeBatches
+from dethost.verify.batches import MakeBatches, unless_it_exits
 from dethost.verify.findings import Finding
 
 
@@ -25,7 +25,8 @@ def assert_sharded(
     """Plays every host twice, and fails if the examples are not divided soundly.
 
     It finds unequal batch counts, shapes or dtypes that differ between hosts, an example seen
-    twice or never, and a second run that differs from the first.
+    twice or never, and a second run that differs from the first. A pipeline without examples
+    fails, unless `expected` is empty.
 
     >>> def make_batches(host_id, host_count):
     ...     return [{"id": [n]} for n in range(host_id, 3, host_count)]
@@ -37,19 +38,22 @@ def assert_sharded(
         make_batches: A function of `(host_id, host_count)` that returns a finite iterable of
             batches, from dethost or any other code.
         host_count: The number of hosts to play.
-        key: The name of the feature that identifies examples, or a function from a batch to its
-            ids.
+        key: The name or position of the feature that identifies examples, or a function from a
+            batch to its ids.
         expected: The ids that must appear. For several epochs, list each as many times.
-        mask_key: The feature that is False in filler rows, if the batches have it. In a plain
-            triple, a boolean third element is the mask.
+        mask_key: The key or attribute that is False in filler rows, if the batches have it. In a
+            plain tuple or list of three, a boolean third element is the mask.
     """
-    fail_on(sharding.check_sharded(make_batches, host_count, key, expected, mask_key))
+    check = sharding.check_sharded
+    fail_on(unless_it_exits(check, make_batches, host_count, key, expected, mask_key))
 
 
 def assert_topology_independent(
     make_batches: MakeBatches, *, host_counts: Iterable[int] = (1, 2, 4), steps: int | None = None
 ) -> None:
     """Fails unless the hosts' batches, laid end to end, are bit-identical for each host count.
+
+    At each step, all hosts must also have the same features, shapes and dtypes.
 
     Args:
         make_batches: A function of `(host_id, host_count)` that returns batches with their rows
@@ -58,7 +62,7 @@ def assert_topology_independent(
         steps: How many steps to compare. An endless pipeline needs it.
     """
     limit = arguments.optional_integer("steps", steps, least=1)
-    fail_on(streams.check_topology_independent(make_batches, host_counts, limit))
+    fail_on(unless_it_exits(streams.check_topology_independent, make_batches, host_counts, limit))
 
 
 def assert_resumable(
@@ -70,6 +74,8 @@ def assert_resumable(
 ) -> None:
     """Resumes after every step, and fails unless the rest is that of the uninterrupted run.
 
+    It also takes each resumed run's state, at once and after one batch, and resumes from that.
+
     Args:
         make_batches: A function of `(host_id, host_count)` that returns an iterable, whose
             iterator has `get_state` and `set_state`.
@@ -80,4 +86,4 @@ def assert_resumable(
     before = arguments.integer("host_count", host_count, least=1)
     after = arguments.optional_integer("resume_host_count", resume_host_count, least=1) or before
     limit = arguments.optional_integer("steps", steps, least=1)
-    fail_on(streams.check_resumable(make_batches, before, after, limit))
+    fail_on(unless_it_exits(streams.check_resumable, make_batches, before, after, limit))

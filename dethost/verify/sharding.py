@@ -1,7 +1,7 @@
 """Checks that hosts divide the examples soundly, from their batches alone."""
 
 import collections
-import hashlib
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -10,9 +10,15 @@ import numpy as np
 
 from dethost import arguments
 from dethost.errors import ArgumentError
-from dethost.transform.columns import as_array
-from dethost.trees import Tree
-from dethost.verify.batches import PAD_CURE, MakeBatches, content, finite, leaves_of
+from dethost.verify.batches import (
+    NOTHING,
+    PAD_CURE,
+    MakeBatches,
+    features_of,
+    finite,
+    unequal_forms,
+)
+from dethost.verify.contents import Copy, copy_of, digest, fields_of, outline_of, plain_array
 from dethost.verify.findings import Finding, listed, named_hosts, unequal_counts
 
 Key: TypeAlias = str | int | Callable[[Any], Any]
@@ -21,27 +27,54 @@ _SEED = "Seed every shuffle, and draw random numbers only from each example's ke
 
 
 class _Seen(NamedTuple):
-    form: dict[str, str]
+    outline: Copy
     digest: bytes
+    rows: int
     ids: list[Hashable]
 
 
-def _ids(batch: Tree, key: Key, mask_key: str | None) -> list[Hashable]:
+def _all_ids(batch: Any, key: Key) -> np.ndarray:
     try:
-        ids = as_array(key(batch) if callable(key) else batch[key])
-    except (KeyError, IndexError, TypeError) as error:
+        return plain_array(key(batch) if callable(key) else _feature(batch, key))
+    except (AttributeError, LookupError, TypeError) as error:
         raise ArgumentError(
-            f"key={key!r} finds no ids in a batch with the features {list(leaves_of(batch))}. Name "
+            f"key={key!r} finds no ids in a batch with the features {list(fields_of(batch))}. Name "
             "one of them, or pass a function from a batch to its ids."
         ) from error
-    mask = None
+
+
+def _feature(batch: Any, key: str | int) -> Any:
+    try:
+        return batch[key]
+    except (LookupError, TypeError):
+        fields = fields_of(batch)
+        if isinstance(key, int) and not isinstance(batch, Mapping):
+            return list(fields.values())[key]
+        return fields[str(key)] if str(key) in fields else getattr(batch, str(key))
+
+
+def _mask(batch: Any, mask_key: str | None, ids: np.ndarray) -> np.ndarray | None:
+    if mask_key is None:
+        return None
     if isinstance(batch, Mapping):
-        mask = batch.get(mask_key)
-    elif mask_key is not None and type(batch) is tuple and len(batch) == 3:
-        mask = batch[2] if as_array(batch[2]).dtype == bool else None
-    if mask is None:
+        return None if batch.get(mask_key) is None else plain_array(batch[mask_key]).astype(bool)
+    is_triple = type(batch) in (tuple, list) and len(batch) == 3
+    found = batch[2] if is_triple else fields_of(batch).get(mask_key)
+    mask = copy_of(found)
+    if not isinstance(mask, np.ndarray) or mask.dtype == object:
+        return None
+    if is_triple and mask.dtype != bool:
+        return None
+    # In a list or an object, what has no flag for each id may well be a mask of tokens.
+    fits = ids.shape[: mask.ndim] == mask.shape or ids.size == mask.size
+    return mask.astype(bool) if type(batch) is tuple or (mask.ndim and fits) else None
+
+
+def _real_ids(
+    ids: np.ndarray, real: np.ndarray | None, key: Key, mask_key: str | None
+) -> list[Hashable]:
+    if real is None:
         return list(ids.reshape(-1).tolist())
-    real = np.asarray(mask, bool)
     if ids.shape[: real.ndim] != real.shape:
         if callable(key) and ids.size == real.sum():  # The function left the filler out itself.
             return list(ids.reshape(-1).tolist())
@@ -58,10 +91,11 @@ def _ids(batch: Tree, key: Key, mask_key: str | None) -> list[Hashable]:
 def _play(batches: Iterable[Any], key: Key, mask_key: str | None) -> list[_Seen]:
     seen = []
     for batch in finite(batches):
-        leaves = leaves_of(batch)
-        form = {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()}
-        digest = hashlib.sha256(b"".join(map(content, leaves.values()))).digest()
-        seen.append(_Seen(form, digest, _ids(batch, key, mask_key)))
+        copy, ids = copy_of(batch), _all_ids(batch, key)
+        mask = _mask(batch, mask_key, ids)
+        rows = len(np.atleast_1d(ids if mask is None else mask))
+        real = _real_ids(ids, mask, key, mask_key)
+        seen.append(_Seen(outline_of(copy), digest(copy), rows, real))
     return seen
 
 
@@ -85,18 +119,35 @@ def check_sharded(
 
 
 def _unequal_forms(hosts: Sequence[Sequence[_Seen]]) -> list[Finding]:
-    for step, batches in enumerate(itertools.zip_longest(*hosts)):
-        present = {host: seen.form for host, seen in enumerate(batches) if seen}
-        for name in sorted({name for form in present.values() for name in form}):
-            holders = collections.defaultdict(list)
-            for host, form in present.items():
-                holders[form.get(name, "absent")].append(host)
-            if len(holders) > 1:
-                found = listed(f"{form} on {named_hosts(own)}" for form, own in holders.items())
-                message = f"At step {step}, the feature {name!r} is {found}."
-                cure = "Pad partial batches and variable lengths to fixed shapes, of one dtype."
-                return [Finding("differing shapes or dtypes", message, cure)]
+    batches = [seen for own in hosts for seen in own]
+    holds_rows = functools.partial(_are_ragged_rows, [seen.rows for seen in batches])
+    features = list(features_of([seen.outline for seen in batches], holds_rows))
+    starts = [0, *itertools.accumulate(map(len, hosts))]
+    for step in range(max(map(len, hosts))):
+        places = {host: starts[host] + step for host, own in enumerate(hosts) if step < len(own)}
+        for name, arrays in features:
+            on_hosts = {host: arrays[place] for host, place in places.items()}
+            if findings := unequal_forms(step, name, on_hosts):
+                return findings
     return []
+
+
+def _are_ragged_rows(row_counts: Sequence[int], lists: Sequence[Copy]) -> bool:
+    """Whether each batch's list has an item for each row, and the items may vary in shape."""
+    pairs = [(items, n) for items, n in zip(lists, row_counts, strict=True) if items is not None]
+    if not all(isinstance(items, list) and len(items) == rows for items, rows in pairs):
+        return False
+    # A batch `[x, y]` of two rows has that length too, but `x` then always has two rows.
+    for place in range(min(rows for _, rows in pairs)):
+        if all(_has_rows(items[place], rows) for items, rows in pairs):
+            return False
+    return any(len(set(map(digest, items))) > 1 for items, _ in pairs)
+
+
+def _has_rows(outline: Copy, rows: int) -> bool:
+    if isinstance(outline, dict):
+        return bool(outline) and all(_has_rows(field, rows) for field in outline.values())
+    return isinstance(outline, np.ndarray) and outline.shape[:1] == (rows,)
 
 
 def _hashable(value: Any) -> Hashable:
@@ -114,6 +165,8 @@ def _coverage(hosts: Sequence[Sequence[_Seen]], expected: Iterable[Any] | None) 
             for example in seen.ids:
                 places[_hashable(example)].append((host, step))
     wanted = collections.Counter(map(_hashable, () if expected is None else expected))
+    if expected is None and not places:
+        return [NOTHING]
     findings = []
     if repeated := [id_ for id_, own in places.items() if len(own) > max(wanted[id_], 1)]:
         found = listed(
@@ -134,7 +187,7 @@ def _unrepeatable(
 ) -> list[Finding]:
     for host, runs in enumerate(zip(first, second, strict=True)):
         for step, (one, other) in enumerate(itertools.zip_longest(*runs)):
-            if not one or not other or (one.form, one.digest) != (other.form, other.digest):
+            if not one or not other or one.digest != other.digest:
                 ids = [listed(seen.ids) if seen else "no batch" for seen in (one, other)]
                 what = "other values" if ids[0] == ids[1] else f"ids {ids[0]}, then {ids[1]}"
                 message = f"A second run differs on host {host} at step {step}: {what}."
