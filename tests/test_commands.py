@@ -2,7 +2,10 @@
 
 import dataclasses
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -221,6 +224,72 @@ def test_a_pipeline_of_the_user(as_json, tmp_path, monkeypatch):
         "unequal batch counts"
     }
     assert kinds(as_json(*job, "my_data:batches", "--size", 7, status=1)) == {"missing"}
+
+
+@pytest.fixture
+def pipeline(tmp_path, monkeypatch):
+    """Returns a function that writes a pipeline's file, and gives the words that verify it."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def write(code="def batches(host, count): return [([host], [0.5])]"):
+        (tmp_path / "data.py").write_text(f"import sys\n{code}")
+        return ["verify", "--pipeline", f"{tmp_path}/data.py:batches", "--key", "0"]
+
+    return write
+
+
+def test_a_pipeline_that_yields_nothing_or_exits_fails(as_json, command, pipeline):
+    empty = pipeline("def batches(*host): return []")
+    assert kinds(as_json(*empty, status=1)) == {"no examples"}
+    assert as_json(*empty, "--size", 0)["ok"]
+    assert "--epochs=0" in command(*empty, "--size", 5, "--epochs", 0)[2]
+    exiting = pipeline("def batches(*host): sys.exit(0)")
+    assert kinds(as_json(*exiting, status=1)) == {"pipeline error"}
+    status, _, error = command(*pipeline("sys.exit(0)"))
+    assert status == 2 and "cannot import" in error and "SystemExit(0)" in error
+
+
+@pytest.mark.parametrize(
+    ("words", "note"),
+    [
+        ("mnist --seed 0 --read", "DATASET, --seed, --read were not used"),
+        ("--split test --data-dir x", "--data-dir, --split were not used"),
+        ("--remainder pad --index-dir x", "--remainder, --index-dir were not used"),
+        ("--block-shuffle --last-batch pad", "--last-batch, --block-shuffle were not used"),
+        ("--epochs 2", "--epochs was not used"),
+        ("--batch-size 8", "--batch-size was not used"),
+    ],
+)
+def test_options_that_a_pipeline_does_not_use_are_named(as_json, pipeline, words, note):
+    first, second, _ = as_json(*pipeline(), "--hosts", "1,2", *words.split())["notes"]
+    assert first.startswith(note) and "host counts were not compared" in second
+
+
+def test_options_that_are_used_are_not_named(as_json, pipeline):
+    (note,) = as_json(*pipeline(), "--size", 2, "--hosts", 2, "--mask-key", "real")["notes"]
+    assert "not used" not in note
+    assert (
+        "--key and --mask-key were not" in as_json("verify", "--size", 2, "--key", "n")["notes"][-1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "lines"),
+    [
+        ("verify --size 9 > /dev/full", 1),
+        ("plan --size 9 --hosts 999 --json > /dev/full", 1),
+        ("--help > /dev/full", 1),
+        ("verify --size 9 >&-", 1),
+        ("verify --size 9 > /dev/full 2>&1", 0),
+        ("verify --size 9 > /dev/full 2>&-", 0),
+    ],
+)
+def test_output_that_cannot_be_written_is_no_verdict(words, lines):
+    environment = {**os.environ, "PYTHONUNBUFFERED": ""}
+    shell = ["sh", "-c", f'"$0" -m dethost {words}', sys.executable]
+    result = subprocess.run(shell, capture_output=True, text=True, env=environment)
+    assert result.returncode == 2
+    assert len(result.stderr.splitlines()) == result.stderr.count("not complete") == lines
 
 
 def test_locate_finds_the_record_behind_a_row(as_json, command, small):

@@ -15,11 +15,14 @@ from dethost.cli import options as shared
 from dethost.cli import output
 from dethost.errors import ArgumentError, Error
 from dethost.verify import lock
+from dethost.verify.batches import unless_it_exits
 from dethost.verify.findings import Finding, Report, folded
 from dethost.verify.job import Job
 from dethost.verify.metadata import check_metadata, on_hosts
 from dethost.verify.sharding import check_sharded
 from dethost.verify.shards import check_shards
+
+_USED_BY_PIPELINE = "command pipeline key mask_key hosts batch_size size epochs json".split()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +50,8 @@ def run(options: argparse.Namespace) -> int:
         job = shared.job_of(options, _batch_size(options, counts))
         title = output.headline(job)
         report.add(_check_job(job, counts, options))
+        if (options.key, options.mask_key) != ("id", "mask"):
+            report.notes.append("--key and --mask-key were not used: they are for --pipeline.")
     if options.json:
         output.print_json({**output.report_as_json(report), "hosts": counts, "skipped": skipped})
     else:
@@ -124,8 +129,11 @@ def _check_pipeline(options: argparse.Namespace, counts: Sequence[int]) -> Repor
         raise ArgumentError("A lock is for dethost's own plans, so it goes without --pipeline.")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     size = arguments.optional_integer("--size", options.size, most=2**31)
-    expected = None if size is None else [*range(size)] * options.epochs
+    expected = None
+    if size is not None:
+        expected = [*range(size)] * arguments.integer("--epochs", options.epochs, least=1)
     report = Report(checked=[f"Played every host twice, for the host counts {folded(counts)}."])
+    report.notes += _not_done(options)
     if expected is None:
         report.notes.append("Missing examples were not looked for. --size N expects ids 0 to N-1.")
     # The user's own prints must not get into --json's output.
@@ -133,13 +141,37 @@ def _check_pipeline(options: argparse.Namespace, counts: Sequence[int]) -> Repor
         function = _imported(options.pipeline)
         for count in counts:
             try:
-                findings = check_sharded(function, count, options.key, expected, options.mask_key)
+                findings = unless_it_exits(
+                    check_sharded, function, count, options.key, expected, options.mask_key
+                )
             except ArgumentError:
                 raise
             except Exception as error:
                 findings = [Finding("pipeline error", f"It raised {error!r}.", "Mend that first.")]
             report.add(on_hosts(Report(findings), count))
     return report
+
+
+def _not_done(options: argparse.Namespace) -> list[str]:
+    """Says what a reader might believe that --pipeline has checked."""
+    unused = [
+        "DATASET" if name == "dataset" else f"--{name.replace('_', '-')}"
+        for name, value in vars(options).items()
+        if name not in _USED_BY_PIPELINE and value is not None and value is not False
+    ]
+    if options.size is None and options.epochs != 1:
+        unused.append("--epochs")
+    notes = []
+    if unused:
+        verb = "were" if len(unused) > 1 else "was"
+        notes.append(f"{', '.join(unused)} {verb} not used: --pipeline only calls your function.")
+    if options.batch_size is not None:
+        notes.append("--batch-size was not used, except to choose the host counts that divide it.")
+    notes.append(
+        "The host counts were not compared with each other. "
+        "dethost.testing.assert_topology_independent does that."
+    )
+    return notes
 
 
 def _imported(spec: str) -> Any:
@@ -150,7 +182,7 @@ def _imported(spec: str) -> Any:
     try:
         is_file = module.endswith(".py")
         names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ArgumentError(f"--pipeline cannot import {module!r}: {error!r}") from error
     if not callable(names.get(name)):
         raise ArgumentError(f"--pipeline finds no function {name!r} in {module!r}.")
