@@ -1,10 +1,12 @@
 """Saving and restoring a Loader's iterator with Orbax, beside the model."""
 
+import asyncio
 import dataclasses
 from typing import Any
 
 try:
     import orbax.checkpoint as ocp
+    from orbax.checkpoint.experimental import v1
 except ImportError as error:
     raise ImportError("dethost.checkpoint needs Orbax. Install the extra [orbax].") from error
 
@@ -12,6 +14,8 @@ from dethost.errors import ArgumentTypeError
 from dethost.loader.iterator import LoaderIterator
 
 __all__ = ["IteratorRestore", "IteratorSave"]
+
+_FILE = "metadata"  # Where `JsonCheckpointHandler` writes.
 
 
 class IteratorHandler(ocp.handlers.JsonCheckpointHandler):  # type: ignore[misc]
@@ -59,3 +63,42 @@ class IteratorRestore(ocp.args.CheckpointArgs):  # type: ignore[misc]
     def __post_init__(self) -> None:
         if self.iterator is not None:
             _check(self.iterator)
+
+
+@v1.handlers.register_handler
+class _V1Handler:
+    """Reads and writes the files of `IteratorHandler` for Orbax's v1 API.
+
+    Orbax 0.11 hands an item of no known handler, such as a model from its older API, to the one
+    that was registered last. So this passes what is not its own on to Orbax's `PyTreeHandler`.
+    """
+
+    # Orbax looks for the handler that has the name which the checkpoint gives.
+    __qualname__ = IteratorHandler.__qualname__
+
+    def __init__(self) -> None:
+        self._json = v1.handlers.JsonHandler(filename=_FILE)
+
+    def is_handleable(self, item: Any) -> bool:
+        return isinstance(item, IteratorSave)
+
+    def is_abstract_handleable(self, item: Any) -> bool:
+        return isinstance(item, IteratorRestore | LoaderIterator)
+
+    async def save(self, directory: Any, item: IteratorSave) -> Any:
+        return await self._json.save(directory, item.iterator.get_state())
+
+    async def load(self, directory: Any, item: Any = None) -> Any:
+        if item is None and not (directory / _FILE).exists():
+            return await v1.handlers.PyTreeHandler().load(directory)
+        state = await (await self._json.load(directory))
+        iterator = item.iterator if isinstance(item, IteratorRestore) else item
+        # Not in the background, where the hosts' agreement could cross another collective.
+        if iterator is not None:
+            iterator.set_state(state)
+        return asyncio.sleep(0, result=state if iterator is None else iterator)
+
+    async def metadata(self, directory: Any) -> Any:
+        if (directory / _FILE).exists():
+            return None
+        return await v1.handlers.PyTreeHandler().metadata(directory)
