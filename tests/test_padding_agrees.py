@@ -100,7 +100,8 @@ def test_the_factory_pads_as_the_loader_does(data):
         dataset = dethost.pad_dataset(indices.map(example_at), **options).batch(batch_size)
 
     options = {"last_batch": "pad", "padding": padding}
-    if data.draw(st.booleans()):
+    # Of Python examples, the Loader cannot know that an axis is fixed, so it refuses a `None`.
+    if data.draw(st.booleans()) and not any(None in (shape or ()) for shape in shapes):
         source = dethost.SequenceSource([structure(*row) for row in zip(*rows, strict=True)])
     else:
         source, options["preprocess_fn"] = dethost.ArraySource(np.arange(size)), example_at
