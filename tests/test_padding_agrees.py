@@ -69,9 +69,10 @@ def test_the_factory_pads_as_the_loader_does(data):
     structure, count = data.draw(st.sampled_from(STRUCTURES))
     drawn = [data.draw(features(size)) for _ in range(count)]
     rows, specs, shapes, values = zip(*drawn, strict=True)
+    shared = [1, b"?"] if count > 1 else []  # For a lone feature, a value must be of its type.
     padding = dethost.Padding(
         shapes=structure(*shapes),
-        values=data.draw(st.sampled_from([structure(*values), None, 1, b"?"])),
+        values=data.draw(st.sampled_from([structure(*values), None, *shared])),
         mask_key=data.draw(st.sampled_from(["mask", "is_real", None])),
         filler=data.draw(st.sampled_from(["zeros", "repeat"])),
     )
