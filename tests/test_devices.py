@@ -108,6 +108,8 @@ def test_a_transfer_guard_lets_batches_through():
         loader = dethost.Loader(dethost.ArraySource(numbers), global_batch_size=4, seed=key)
         for array in (next(loader.iterate(sharding=rows)), dethost.to_global(np.arange(4), rows)):
             assert sorted(jax.device_get(array)) == [0, 1, 2, 3]
+        import tensorflow as tf
+        dethost.create_dataset(tf.data.Dataset.range(4), split=None, rng=0)
     """
     run_python(code)
 

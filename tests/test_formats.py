@@ -4,10 +4,11 @@ import json
 import os
 import pathlib
 import shutil
+from itertools import islice
 
 import numpy as np
 import pytest
-from helpers import alone, in_order, real, run_python
+from helpers import alone, as_numpy, assert_identical, in_order, real, run_python
 
 import dethost
 from dethost import BlockShuffle, Plan
@@ -92,6 +93,18 @@ def test_an_index_of_version_1_opens(tmp_path, cache_dir, monkeypatch):
     path.write_bytes(index._preamble(2) + b"anything")
     with pytest.raises(dethost.Error, match="format version 2.*upgrade dethost"):
         in_order(dethost.TfdsSource(folder, "train")).batch(0)
+
+
+def test_checkpoints_of_the_first_stages_open(monkeypatch):
+    import stages
+
+    monkeypatch.setenv("DETHOST_DATASET_STAGES", "1")
+    monkeypatch.chdir(FORMATS)  # A checkpoint names its shards.
+    for name, dataset in stages.datasets("index-1").items():
+        whole, resumed = iter(dataset()), iter(dataset())
+        next(whole)
+        stages.tf.train.Checkpoint(iterator=resumed).read(str(FORMATS / "stages-1" / name))
+        assert_identical(as_numpy(islice(resumed, 12)), as_numpy(islice(whole, 12)))
 
 
 def test_a_lock_of_version_1_opens(command, tmp_path):

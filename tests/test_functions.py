@@ -65,7 +65,8 @@ OTHERS = [
     "tf.cond(n % 2 == 0, lambda: x, lambda: tf.reverse(x, [a]))",
     "tf.switch_case(n % 2, [lambda: x, lambda: tf.zeros_like(x)])",
     "tf.while_loop(lambda i, _: i < n, lambda i, y: (i + 1, tf.reverse(y, [a])), (0, x))[1]",
-    "tf.map_fn(lambda y: y[None], x)",
+    # On no elements, an eager `map_fn` loses their shape.
+    "tf.map_fn(lambda y: y[None], x) if x.shape[0] else x",
 ]
 
 

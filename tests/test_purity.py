@@ -132,6 +132,15 @@ def test_state_is_refused_in_every_role_and_for_every_source():
             attempt()
 
 
+def test_the_factory_announces_state_in_its_other_functions(warnings_logged):
+    function, dataset = counting(), Data.from_tensor_slices(IMAGES)
+    one_epoch(dataset, None, batch_dims=[2], batch_fn=function)
+    one_epoch(dataset, None, filter_fn=lambda x: function(x)[0, 0, 0] > 0)
+    assert [message.split()[0] for message in warnings_logged()] == ["batch_fn", "filter_fn"]
+    with pytest.raises(dethost.Error, match="batches have no key"):
+        one_epoch(dataset, None, batch_dims=[2], batch_fn=lambda batch, rng: batch)
+
+
 def statistics_beside_a_constant():
     seen, scale = tf.Variable(0), tf.Variable(2.0)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from dethost import trees
 from dethost.errors import ArgumentError
-from dethost.factory import filling
+from dethost.factory import cardinality, filling
 from dethost.factory.keys import Keys
 from dethost.lazy import tf
 from dethost.transform.calling import Function
@@ -198,19 +198,16 @@ def _checked_ahead(batches: Any, start: Any, count: int, size: int) -> Any:
     An error after the last batch would never reach a loop that counts its steps.
     """
 
-    def hold_back(state: Any, batch: Any) -> Any:
-        number, held = state
-        leaves, mask = batch
+    def hold_back(held: Any, numbered: Any) -> Any:
+        number, (leaves, mask) = numbered
         with filling.check(
             (number < count) | ~mask[0],
             f"There are more examples than {count} batches of {size} hold. Raise cardinality or "
             "pad_up_to_batches.",
         ):
-            return (number + 1, (leaves, mask)), (held[0], tf.identity(held[1]))
+            return (leaves, mask), (held[0], tf.identity(held[1]))
 
-    # Not `enumerate`, which also counts the errors that `ignore_errors` passes over.
-    first = tf.constant(0, tf.int64), start
-    return batches.take(count + 1).scan(first, as_written(hold_back)).skip(1)
+    return cardinality.numbered(batches.take(count + 1)).scan(start, as_written(hold_back)).skip(1)
 
 
 def _last_batch_shape(count: Any, dims: Sequence[int]) -> list[Any]:

@@ -17,7 +17,13 @@ from dethost.lazy import tf
 from dethost.planning.seeds import Seed
 from dethost.planning.shares import batch_count
 from dethost.transform import purity
-from dethost.transform.calling import Function, Preprocess, is_numpy_fn, unpacked
+from dethost.transform.calling import (
+    Function,
+    Preprocess,
+    is_numpy_fn,
+    refuse_key_for_batches,
+    unpacked,
+)
 from dethost.transform.decoders import RecordDecoder, TreeDecoder
 from dethost.transform.graph import ExampleGraph
 from dethost.transform.padding import Padding, as_padding
@@ -162,7 +168,7 @@ def create_dataset(
         batcher = Batcher(graph, keys, as_padding(padding) if padded else padding)
         dataset = _with_count(batcher.batches(elements, dims, drop_remainder, fill), count)
         if batch_fn is not None:
-            dataset = dataset.map(batch_fn, tf.data.AUTOTUNE, deterministic=True)
+            dataset = _map_batches(dataset, batch_fn)
         return _with_options(dataset.prefetch(prefetch) if prefetch else dataset, graph)
 
 
@@ -218,6 +224,19 @@ def _warn_of_state(graph: Any, role: str) -> None:
         logging.warning("%s", message)
 
 
+def _map_batches(dataset: Any, batch_fn: Function) -> Any:
+    refuse_key_for_batches(batch_fn, len(unpacked(dataset.element_spec)))
+    graphs = []
+
+    def call(*batch: Any) -> Any:
+        graphs.append(tf.compat.v1.get_default_graph())
+        return with_autograph(batch_fn, *batch)
+
+    mapped = dataset.map(as_written(call), tf.data.AUTOTUNE, deterministic=True)
+    _warn_of_state(graphs[-1], "batch_fn")
+    return mapped
+
+
 def _usable_slots(buffer_size: int, per_epoch: int) -> int:
     """tf.data allocates every slot at once, but never holds more than 3 epochs and 1 element."""
     return min(buffer_size, 4 * per_epoch) if per_epoch > 0 else buffer_size
@@ -237,12 +256,14 @@ def _select(stream: "Stream", filter_fn: Function | None, cache: bool) -> "Strea
     """Applies the filter and the cache."""
     decoder = stream.decoder
     spec = stream.dataset.element_spec
+    graphs: list[Any] = []
 
     def decode(*element: Any) -> Any:
         return decoder.example(decoder.fields(element_of(element, spec)))
 
     def keep(*element: Any) -> Any:
         assert filter_fn is not None
+        graphs.append(tf.compat.v1.get_default_graph())
         return with_autograph(filter_fn, *unpacked(decode(*element)))
 
     # A cache is there to spare the decoding, so it holds records only where there is none.
@@ -257,6 +278,8 @@ def _select(stream: "Stream", filter_fn: Function | None, cache: bool) -> "Strea
         return dataset
 
     dataset = select(stream.dataset)
+    if graphs:
+        _warn_of_state(graphs[-1], "filter_fn")
     return dataclasses.replace(
         stream,
         dataset=dataset.cache() if cache else dataset,

@@ -54,7 +54,8 @@ def _jax_key(rng: Seed) -> Any:
 def _split_in_three(rng: Seed) -> np.ndarray:
     if is_tensor(rng) and rng.dtype.is_integer:
         return np.asarray(tf.random.experimental.stateless_split(rng, 3))
-    return np.asarray(jax.random.key_data(jax.random.split(_jax_key(rng), 3)))
+    with jax.transfer_guard("allow"):
+        return np.asarray(jax.random.key_data(jax.random.split(_jax_key(rng), 3)))
 
 
 def fold_in(rng: Seed, number: int) -> Any:

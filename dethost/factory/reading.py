@@ -13,7 +13,7 @@ from dethost.factory.records import check_shards_exist, read_records
 from dethost.lazy import tf, tfds
 from dethost.planning.shares import Part, describe
 from dethost.storage import specs
-from dethost.storage.catalog import Catalog
+from dethost.storage.catalog import Catalog, is_stock
 from dethost.transform.decoders import Decoder, RecordDecoder, TreeDecoder
 
 
@@ -57,18 +57,9 @@ def read(builder: Any, request: Request) -> Stream:
             f"tf.data.Dataset, not {builder!r:.80}. For a prepared directory, pass "
             "tfds.builder_from_directory(directory)."
         )
-    if _is_stock(builder):
+    if is_stock(builder):
         return _read_stock(Catalog(builder), request)
     return _read_custom(builder, request)
-
-
-def _is_stock(builder: Any) -> bool:
-    """Whether the builder reads its files as TFDS does, with no override and no mock."""
-    module = tfds.core.DatasetBuilder.__module__
-    methods = [getattr(builder, name, None) for name in ("as_dataset", "_as_dataset")]
-    return isinstance(builder, tfds.core.DatasetBuilder) and all(
-        getattr(method, "__module__", None) == module for method in methods
-    )
 
 
 def _read_stock(catalog: Catalog, request: Request) -> Stream:

@@ -47,7 +47,10 @@ def read_records(catalog: Catalog, parts: Sequence[Part], file_seed: int | None)
         return tf.data.Dataset.from_tensors(b"").take(0)
     is_native = catalog.file_format == "tfrecord" and catalog.url is None
     read = _tfrecords(ranges) if is_native else _through_storage(ranges, catalog.file_format)
-    return interleaved(ranges, read, file_seed, catalog.info.disable_shuffling)
+    records = interleaved(ranges, read, file_seed, catalog.info.disable_shuffling)
+    if cardinality.has_first_stages():
+        return cardinality.checked(records, sum(shard.take for shard in ranges))
+    return records
 
 
 def interleaved(

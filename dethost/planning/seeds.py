@@ -22,7 +22,7 @@ def seed_words(name: str, seed: Seed) -> tuple[int, int]:
     if str(getattr(seed, "dtype", "")).startswith("key<"):
         from dethost.lazy import jax
 
-        seed = jax.random.key_data(seed)
+        seed = jax.device_get(jax.random.key_data(seed))
     if np.ndim(seed) == 0:
         # JAX folds larger integers together, so two different ones could be one seed there.
         return 0, arguments.integer(name, seed, most=2**32 - 1)
