@@ -1,13 +1,14 @@
 """Decoders: from what a stream holds to one example, a whole batch at a time where possible."""
 
 import abc
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from dethost import trees
 from dethost.errors import ArgumentError
 from dethost.lazy import tf, tfds
+from dethost.transform import parsing
 from dethost.transform.columns import Column, Uneven
 from dethost.trees import Tree
 
@@ -67,17 +68,54 @@ def _none_if_absent(spec: Any) -> Any:
     return None if spec == tf.type_spec_from_value(None) else spec
 
 
+@dataclasses.dataclass(frozen=True)
+class WithAbsent:
+    """As `decoders`, it makes a `Maybe` of each feature that a sound record can lack.
+
+    Attributes:
+        decoders: TFDS's decoders.
+        decodes: Whether to decode at all. If not, features come as they are stored.
+    """
+
+    decoders: Any = None
+    decodes: bool = True
+
+
+class Maybe(NamedTuple):
+    """A feature whose `value` is only a stand-in, unless it `is_present`."""
+
+    value: Any
+    is_present: Any
+
+
+def map_maybes(function: Callable[[Maybe], Any], tree: Tree) -> Tree:
+    if isinstance(tree, Maybe):
+        return function(tree)
+    if not isinstance(tree, dict | tuple):
+        return tree
+    return trees.rebuild(tree, [map_maybes(function, x) for _, x in trees.children(tree) or ()])
+
+
+def chosen_features(info: Any, decoders: Any) -> tuple[Any, Any]:
+    """Returns the features that `decoders` leaves in, and the decoders for them."""
+    if isinstance(decoders, WithAbsent):
+        decoders = decoders.decoders
+    if isinstance(decoders, tfds.decode.PartialDecoding):
+        return decoders.extract_features(info.features), decoders.decoders
+    return info.features, decoders
+
+
 class RecordDecoder(Decoder):
-    """For TFDS's serialized examples. It gives what `builder.as_dataset` does."""
+    """For TFDS's serialized examples. It gives what `builder.as_dataset` does.
+
+    It also reads nested sequences of fixed length and empty tensors, which TFDS only writes.
+    """
 
     batchable = True
 
     def __init__(self, info: Any, decoders: Any, as_supervised: bool) -> None:
-        self._features = info.features
-        self._decoders = decoders
-        if isinstance(decoders, tfds.decode.PartialDecoding):
-            self._features = decoders.extract_features(info.features)
-            self._decoders = decoders.decoders
+        self._features, self._decoders = chosen_features(info, decoders)
+        self._decodes = not isinstance(decoders, WithAbsent) or decoders.decodes
         self._supervised_keys = info.supervised_keys if as_supervised else None
         if as_supervised and not self._supervised_keys:
             raise ArgumentError(
@@ -85,33 +123,17 @@ class RecordDecoder(Decoder):
                 "Make the pair in preprocess_fn."
             )
         self._stored = self._features.get_serialized_info()
-        self._parse_specs: dict[str, Any] = {}
-        self._shapes: dict[str, tuple[tuple[int | None, ...], Any]] = {}
-        for path, stored in trees.flatten(self._stored):
-            self._add_fields("/".join(path), stored)
-        self.specs = [tf.TensorSpec(*field) for field in self._shapes.values()]
-
-    def _add_fields(self, key: str, stored: Any) -> None:
-        shape, dtype = tuple(stored.shape), stored.tf_dtype
-        if stored.sequence_rank > 1 and shape.count(None) > 1:
-            inner = shape[stored.sequence_rank :]
-            self._add_field(f"{key}/ragged_flat_values", (None, *inner), dtype)
-            for level in range(stored.sequence_rank - 1):
-                self._add_field(f"{key}/ragged_row_lengths_{level}", (None,), tf.int64)
-        else:
-            self._add_field(key, shape, dtype)
-
-    def _add_field(self, key: str, shape: tuple[int | None, ...], dtype: Any) -> None:
-        spec = self._features.tf_example_spec[key]
-        # Parsed as a batch, TFDS's own spec pads variable lengths to the longest, silently.
-        if isinstance(spec, tf.io.FixedLenSequenceFeature):
-            spec = tf.io.RaggedFeature(spec.dtype, row_splits_dtype=tf.int64)
-        self._parse_specs[key] = spec
-        self._shapes[key] = (shape, dtype)
+        self._fields = parsing.fields_of(self._stored)
+        self._stand_ins: dict[str, bytes] = {}
+        if isinstance(decoders, WithAbsent):
+            self._stand_ins = parsing.stand_ins(self._features)
+        for key, stand_in in self._stand_ins.items():
+            self._fields[key] = self._fields[key]._replace(default=stand_in)
+        self.specs = [tf.TensorSpec(field.shape, field.dtype) for field in self._fields.values()]
+        self.specs += [tf.TensorSpec([], tf.bool) for _ in self._stand_ins]
 
     def columns(self, elements: Any) -> list[Column]:
-        parsed = tf.io.parse_example(elements, self._parse_specs)
-        return [_as_column(parsed[key], *field) for key, field in self._shapes.items()]
+        return parsing.parse(elements, self._fields) + parsing.presence(elements, self._stand_ins)
 
     def fields(self, element: Any) -> list[Any]:
         return [
@@ -122,27 +144,23 @@ class RecordDecoder(Decoder):
         ]
 
     def example(self, fields: Sequence[Any]) -> Tree:
-        by_key = dict(zip(self._shapes, fields, strict=True))
-        stored = [
-            _gather("/".join(path), info, by_key) for path, info in trees.flatten(self._stored)
-        ]
-        stored = trees.unflatten(self._stored, stored)
-        example = self._features.decode_example(stored, decoders=self._decoders)
+        count = len(self._fields)
+        by_key = dict(zip(self._fields, fields[:count], strict=True))
+        example = parsing.assemble(self._stored, by_key)
+        if self._decodes:
+            example = self._features.decode_example(example, decoders=self._decoders)
+        if any(map(parsing.is_rectangular_nest, trees.leaves(self._stored))):
+            example = tf.nest.map_structure(parsing.dense_if_uniform, example)
+        if self._stand_ins:
+            example = _marked(example, dict(zip(self._stand_ins, fields[count:], strict=True)))
         if self._supervised_keys is None:
             return example
         return tf.nest.map_structure(example.__getitem__, self._supervised_keys)
 
 
-def _as_column(parsed: Any, shape: tuple[int | None, ...], dtype: Any) -> Column:
-    if not isinstance(parsed, tf.RaggedTensor):
-        return tf.cast(parsed, dtype)
-    lengths = parsed.row_lengths() // max(1, math.prod(dim for dim in shape if dim is not None))
-    dims = [lengths if dim is None else tf.zeros_like(lengths) + dim for dim in shape]
-    return Uneven(tf.cast(parsed.values, dtype), tf.stack(dims, axis=1))
-
-
-def _gather(key: str, stored: Any, fields: Mapping[str, Any]) -> Any:
-    if key in fields:
-        return fields[key]
-    lengths = [fields[f"{key}/ragged_row_lengths_{n}"] for n in range(stored.sequence_rank - 1)]
-    return tf.RaggedTensor.from_nested_row_lengths(fields[f"{key}/ragged_flat_values"], lengths)
+def _marked(tree: Tree, is_present: dict[str, Any], path: trees.Path = ()) -> Tree:
+    if (key := parsing.key_of(path)) in is_present:
+        return Maybe(tree, is_present[key])
+    if not isinstance(tree, dict):
+        return tree
+    return {name: _marked(child, is_present, (*path, name)) for name, child in tree.items()}

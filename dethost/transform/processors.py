@@ -9,7 +9,16 @@ from dethost.arrays import Words
 from dethost.errors import ArgumentError
 from dethost.transform.calling import Function, Preprocess, is_numpy_fn
 from dethost.transform.columns import RowError, Stacked
-from dethost.transform.forms import ArrayForm, ArraySpec, Failure, Firsts, Form, ObjectForm, Raw
+from dethost.transform.forms import (
+    ArrayForm,
+    ArraySpec,
+    Failure,
+    Firsts,
+    Form,
+    ObjectForm,
+    Raw,
+    RecordForm,
+)
 from dethost.transform.layout import NOTHING_RETURNED
 from dethost.transform.owning import Owner, owned
 from dethost.transform.padding import Padding
@@ -52,10 +61,11 @@ def processor_for(
     if plain and preprocess and is_numpy_fn(function):
         return _Python(plain, preprocess, role)
 
-    from dethost.transform import traced
+    from dethost.transform import absent, traced
 
     if preprocess and is_numpy_fn(function):
-        return _Python(traced.GraphProcessor(form, traced.Settings(role)), preprocess, role)
+        assert isinstance(form, RecordForm)
+        return _Python(absent.AbsentAsNone(form, role), preprocess, role)
     settings = traced.Settings(role, preprocess, padding or Padding(), allow_stateful)
     if isinstance(form, ObjectForm):
         return traced.ObjectProcessor(_Objects().run, firsts, settings)

@@ -28,6 +28,7 @@ from dethost.transform.columns import (
     rows_of,
 )
 from dethost.transform.decoders import RecordDecoder, TreeDecoder, is_fixed, static_shape
+from dethost.transform.diagnosis import Diagnosis
 from dethost.transform.forms import ArrayForm, ArraySpec, Firsts, Form, Raw, RecordForm
 from dethost.transform.graph import ExampleGraph
 from dethost.transform.layout import NOTHING_RETURNED, Layout, layout_like
@@ -224,19 +225,14 @@ class GraphProcessor:
         try:
             self._call(raw, key)
         except _failures() as error:
-            if isinstance(self._form, RecordForm) and not self._decodes(raw[0][0]):
-                problem = f"its record cannot be decoded: {_gist(error)}"
-                raise RowError(row, problem, is_damage=True) from error
+            if isinstance(self._form, RecordForm):
+                self._diagnosis.blame(row, raw[0][0], error, _gist(error))
             raise RowError(row, f"{self._settings.role} failed: {_gist(error)}") from error
 
-    def _decodes(self, record: bytes) -> bool:
+    @functools.cached_property
+    def _diagnosis(self) -> Diagnosis:
         assert isinstance(self._form, RecordForm)
-        try:
-            with on_cpu():
-                self._form.info.features.deserialize_example(record)
-        except _failures():
-            return False
-        return True
+        return Diagnosis(self._form)
 
 
 def _refuse_other_objects(column: Column, name: str) -> None:
