@@ -15,6 +15,7 @@ from dethost.arrays import Ints, Words
 from dethost.errors import ArgumentError, DataError, Error, ExampleError
 from dethost.loader.options import LoaderOptions
 from dethost.loader.shapes import ShapeGuard, row_shapes
+from dethost.loader.undecodable import Undecodable
 from dethost.loader.views import HostView, View
 from dethost.planning.plan import FILLER, Cells, Plan
 from dethost.planning.seeds import example_keys
@@ -88,6 +89,7 @@ class Engine:
         if batch_fn is not None:
             self._batch_fn = batch_function(batch_fn, allow_stateful=options.allow_stateful)
         self._shapes = ShapeGuard(self._outlines, self._played)
+        self._undecodable = Undecodable(source, self._processor, options.max_bad_records)
         self._tolerated: dict[Hashable, set[str]] = {}
         self._lock = threading.Lock()
 
@@ -139,7 +141,13 @@ class Engine:
                 continue
             self.source.refuse_damaged(raw)
             keys = self._keys(np.zeros(1, np.int64), np.array([index]))
-            yield examples_of(self._processor.run(raw, keys))[0]
+            try:
+                processed = self._processor.run(raw, keys)
+            except RowError:
+                if self._undecodable.marked(raw, np.array([index]), keys):
+                    continue
+                raise
+            yield examples_of(processed)[0]
             found = True
         if not found:
             raise DataError("The first records are all damaged. Restore their files.")
@@ -175,6 +183,9 @@ class Engine:
         try:
             leaves, mask, damage = self._rows(reading)
         except RowError as failure:
+            indices, epochs, _ = (array[reading.cells.indices != FILLER] for array in reading.cells)
+            if raw := self._undecodable.marked(reading.raw, indices, self._keys(epochs, indices)):
+                return self.make(dataclasses.replace(reading, raw=raw), view)
             steps, error = self._placed(failure, reading)
             before = self.make(reading.head(steps), view) if steps else Made([])
             return before._replace(error=before.error or error)
