@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -14,14 +15,20 @@ import numpy as np
 from dethost.cli import output
 from dethost.cli.options import default_split
 from dethost.errors import ArgumentError
+from dethost.lazy import tfds
 from dethost.loader.loader import Loader
+from dethost.loader.options import LoaderOptions
 from dethost.planning.shares import RemainderOptions, describe
 from dethost.storage import specs
 from dethost.storage.catalog import Catalog
 from dethost.testing.datasets import write_dataset
+from dethost.transform.runtime import as_written
 from dethost.verify.job import Job
 
-_HOSTS, _BATCH_SIZE, _STEPS, _CUT = 4, 40, 30, 12
+_HOSTS, _BATCH_SIZE, _STEPS = 4, 40, 30
+# Of large examples, a run takes smaller batches and fewer steps, to read about this much.
+_RUN_BYTES = 128 << 20
+_FEWEST_STEPS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,12 +50,23 @@ def run(options: argparse.Namespace) -> int:
         )
         if not job.size:
             raise ArgumentError(f"{describe(parts)} has no examples to play.")
+        job, steps = _scaled(job)
         print(
             f"{catalog.info.full_name} {describe(parts)}: {job.size:,} examples, global batch "
-            f"{_BATCH_SIZE}"
+            f"{job.batch_size}"
         )
         _show_shares(dataclasses.replace(job, seed=None if catalog.info.disable_shuffling else 0))
-        return 0 if _show_loader(job) else 1
+        return 0 if _show_loader(job, steps) else 1
+
+
+def _scaled(job: Job) -> tuple[Job, int]:
+    """Returns the job with a batch size that suits its examples, and the steps to play."""
+    from dethost.verify import playing
+
+    rows = int(_RUN_BYTES / max(playing.example_bytes(job), 1))
+    each = max(1, min(_BATCH_SIZE, rows // _STEPS) // _HOSTS)
+    steps = max(_FEWEST_STEPS, min(_STEPS, rows // (each * _HOSTS)))
+    return dataclasses.replace(job, batch_size=each * _HOSTS), steps
 
 
 def _show_shares(job: Job) -> None:
@@ -67,26 +85,36 @@ def _show_shares(job: Job) -> None:
 def _hosts(job: Job) -> Iterator[tuple[Any, ...]]:
     from dethost.verify import playing
 
+    class NoFeatures(tfds.decode.PartialDecoding):  # type: ignore[misc]
+        def extract_features(self, features: Any) -> Any:
+            return tfds.features.FeaturesDict({})
+
+    # Counting rows takes every record, but none of its features.
+    counting = {"decoders": NoFeatures({}), "preprocess_fn": as_written(lambda _: {"row": 0})}
     for host in range(_HOSTS):
-        batches = list(playing.share_dataset(job, host, _HOSTS).as_numpy_iterator())
-        read = sum(len(playing.real_rows(batch)) for batch in batches)
-        filler = sum(len(batch["fingerprint"]) for batch in batches) - read
+        batches = list(playing.share_dataset(job, host, _HOSTS, **counting).as_numpy_iterator())
+        read = sum(len(batch["row"][batch.get("mask", ...)]) for batch in batches)
+        filler = sum(len(batch["row"]) for batch in batches) - read
         cut = job.cut(_HOSTS)
         yield host, describe(cut.share(host)), len(batches), read, cut.size(host) - read, filler
 
 
-def _show_loader(job: Job) -> bool:
+def _show_loader(job: Job, steps: int) -> bool:
     from dethost.verify import playing
 
-    loader = playing.loader_for(job, num_epochs=None)
-    runs = {f"on {n} host{'s' * (n > 1)}": _run(loader, n, _STEPS, None)[0] for n in (1, 2, 4)}
-    before, state = _run(loader, 4, _CUT, None)
-    after, _ = _run(playing.loader_for(job, num_epochs=None), 2, _STEPS - _CUT, state)
-    runs[f"{_CUT} steps on 4 hosts, resumed on 2"] = before + after
+    # The stored values tell examples apart as well as decoded ones, and far sooner.
+    new_loader = functools.partial(
+        playing.loader_for, job, decodes=False, num_epochs=None, options=LoaderOptions(prefetch=1)
+    )
+    loader, cut = new_loader(), steps * 2 // 5
+    runs = {f"on {n} host{'s' * (n > 1)}": _run(loader, n, steps, None)[0] for n in (1, 2, 4)}
+    before, state = _run(loader, 4, cut, None)
+    after, _ = _run(new_loader(), 2, steps - cut, state)
+    runs[f"{cut} step{'s' * (cut > 1)} on 4 hosts, resumed on 2"] = before + after
     digests = {
         name: hashlib.sha256(np.stack(run).tobytes()).hexdigest()[:16] for name, run in runs.items()
     }
-    print(f"\nThe Loader: a digest of the first {_STEPS} global batches\n")
+    print(f"\nThe Loader: a digest of the first {steps} global batches\n")
     print(output.table(["run", "digest"], digests.items()))
     alike = len(set(digests.values())) == 1
     print(

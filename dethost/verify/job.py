@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dethost import arguments
 from dethost.errors import ArgumentError
@@ -14,7 +14,7 @@ from dethost.storage.catalog import Catalog
 
 
 class HostLoad(NamedTuple):
-    """One host's work over all epochs.
+    """One host's planned work over all epochs.
 
     Attributes:
         share: Its examples, under host shares.
@@ -59,6 +59,17 @@ class Job:
             num_epochs=self.epochs,
             last_batch=self.last_batch,
         )
+
+    @property
+    def loader_settings(self) -> dict[str, Any]:
+        plan = self.plan
+        return {
+            "global_batch_size": self.batch_size,
+            "seed": plan.seed,
+            "shuffle": plan.shuffle,
+            "num_epochs": plan.num_epochs,
+            "last_batch": plan.last_batch,
+        }
 
     def index_of(self, part: Part) -> int:
         """Returns the index at which a run of the spec's examples begins."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dethost.planning.shares import overlaps
-from dethost.verify import plans, shares
+from dethost.verify import given, plans, shares
 from dethost.verify.findings import Finding, Report, folded, listed
 from dethost.verify.job import Job
 
@@ -21,6 +21,8 @@ def check_metadata(job: Job, host_counts: Sequence[int]) -> Report:
     for count in host_counts:
         loads = job.loads(count)
         own = shares.check_shares(job, loads) if job.policy else plans.check_rows(plan, loads)
+        if job.policy is None and not own.findings:
+            own.add(given.check_given(job, loads))
         report.add(on_hosts(own, count))
     counts = f"for --hosts {folded(host_counts)}"
     if job.policy:
@@ -29,6 +31,12 @@ def check_metadata(job: Job, host_counts: Sequence[int]) -> Report:
         report.checked.append(
             f"Enumerated every host's rows, {counts}. Sampled three hosts of each at the first and "
             "the last step, against the global batch."
+        )
+        hosts = "every host"
+        if max(host_counts) > given.MOST_HOSTS:
+            hosts = f"a sample of about {given.MOST_HOSTS} hosts"
+        report.checked.append(
+            f"Ran the Loader on {hosts} through the last steps, and counted the batches."
         )
     has_overlap = any(finding.kind == "overlap" for finding in report.findings)
     if (repeated := overlaps(job.parts)) and not has_overlap:

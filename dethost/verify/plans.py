@@ -6,14 +6,14 @@ import numpy as np
 
 from dethost.arrays import Ints
 from dethost.planning.plan import FILLER, Plan
-from dethost.verify.findings import Finding, Report, listed, unequal_counts
+from dethost.verify.findings import Finding, Report, listed
 from dethost.verify.job import HostLoad
 
 MOST_ENUMERATED = 2**25
 _CHUNK_ROWS = 2**15
 _SAMPLED_STEPS = 64
 _SAMPLED_ROWS = 2**20
-_DEFECT = "This is a defect in dethost. Please report it, with this command."
+DEFECT = "This is a defect in dethost. Please report it, with this command."
 
 
 def sampled_steps(plan: Plan, most: int) -> list[int]:
@@ -52,7 +52,7 @@ def _enumerate(plan: Plan) -> Report:
         message = (
             f"The steps hold {len(real)} examples, not {each} in each of {plan.num_epochs} epochs."
         )
-        report.findings.append(Finding("missing", message, _DEFECT))
+        report.findings.append(Finding("missing", message, DEFECT))
         return report
     for epoch, own in enumerate(real.reshape(-1, each) if each else ()):
         seen = np.bincount(own.clip(0, plan.size), minlength=plan.size + 1)
@@ -61,7 +61,7 @@ def _enumerate(plan: Plan) -> Report:
             message = (
                 f"Epoch {epoch} repeats the indices [{listed(twice)}] and lacks [{listed(never)}]."
             )
-            report.findings.append(Finding("overlap", message, _DEFECT))
+            report.findings.append(Finding("overlap", message, DEFECT))
             break
     return report
 
@@ -82,18 +82,18 @@ def _sample(plan: Plan) -> Report:
             index = int(indices[row])
             if not 0 <= index < plan.size or plan.locate(index, int(epochs[row])) != (step, row):
                 message = f"Index {index} is in row {row} of step {step}, but belongs elsewhere."
-                report.findings.append(Finding("overlap", message, _DEFECT))
+                report.findings.append(Finding("overlap", message, DEFECT))
                 return report
     return report
 
 
 def check_rows(plan: Plan, loads: Sequence[HostLoad]) -> Report:
     """Checks that the hosts' rows, laid end to end, are the global batch."""
-    report = Report(unequal_counts((load.batches for load in loads), _DEFECT))
+    report = Report()
     taken = np.concatenate([np.arange(load.rows.start, load.rows.stop) for load in loads])
     if not np.array_equal(taken, np.arange(plan.schedule.sizes[0])):
         message = f"The rows of {len(loads)} hosts, [{listed(taken)}], are not one whole batch."
-        report.findings.append(Finding("overlap", message, _DEFECT))
+        report.findings.append(Finding("overlap", message, DEFECT))
         return report
     for step in sampled_steps(plan, 2):
         whole = plan.indices(step)
@@ -101,5 +101,5 @@ def check_rows(plan: Plan, loads: Sequence[HostLoad]) -> Report:
             rows = np.array(loads[host].rows)
             if not np.array_equal(plan.cells(step, 1, rows).indices, whole[rows]):
                 message = f"At step {step}, host {host} gets other examples than its rows hold."
-                report.findings.append(Finding("depends on the topology", message, _DEFECT))
+                report.findings.append(Finding("depends on the topology", message, DEFECT))
     return report

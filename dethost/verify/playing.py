@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from absl import logging
 
-from dethost import trees
-from dethost.arrays import Words
-from dethost.errors import Error
+from dethost.arrays import Ints, Words
+from dethost.errors import DataError, Error
 from dethost.factory.dataset import create_dataset
 from dethost.factory.instruction import host_share, plain_instruction
 from dethost.lazy import jax, tf
@@ -16,53 +16,42 @@ from dethost.loader.loader import Loader
 from dethost.planning.plan import FILLER
 from dethost.planning.shares import Part
 from dethost.progress import progress
+from dethost.sources.base import Source
 from dethost.sources.tfds import TfdsSource
-from dethost.transform.runtime import as_written
+from dethost.transform.decoders import WithAbsent
+from dethost.transform.diagnosis import Diagnosis
+from dethost.transform.forms import RecordForm
+from dethost.verify import fingerprints
 from dethost.verify.findings import Finding, Report, listed, named_hosts, unequal_counts
 from dethost.verify.job import Job
 
+_BATCH_ROWS = 256
+_BATCH_BYTES = 32 << 20
 _CURE = "If the data is sound, this is a defect in dethost. Please report it."
 
 
-def fingerprint(example: Any) -> Any:
-    """Returns 8 bytes that stand for all of a decoded example."""
-    parts = []
-    for _, leaf in sorted(trees.flatten(example), key=lambda pair: pair[0]):
-        if isinstance(leaf, tf.data.Dataset):
-            chain = as_written(lambda before, one: _hash(tf.concat([before, fingerprint(one)], 0)))
-            leaf = leaf.reduce(tf.zeros([8], tf.uint8), chain)
-        for tensor in tf.nest.flatten(leaf, expand_composites=True):
-            parts += [_hash(tensor), _hash(tf.shape(tensor, tf.int64))]
-    return _hash(tf.concat(parts, 0))
+def _source(job: Job, decodes: bool) -> TfdsSource:
+    return TfdsSource(
+        job.catalog,
+        plain_instruction(job.parts),
+        decoders=WithAbsent(decodes=decodes),
+        index_dir=job.index_dir,
+    )
 
 
-def _hash(tensor: Any) -> Any:
-    return tf.reshape(tf.fingerprint(tf.reshape(tensor, [1, -1])), [8])
+def loader_for(job: Job, *, decodes: bool = True, **settings: Any) -> Loader:
+    return Loader(
+        _source(job, decodes),
+        preprocess_fn=fingerprints.preprocess_fn(job.seed),
+        **{**job.loader_settings, **settings},
+    )
 
 
-def _preprocess() -> Any:
-    return as_written(lambda example, rng=None: {"fingerprint": fingerprint(example)})
-
-
-def real_rows(batch: Any) -> Words:
-    words: Words = np.ascontiguousarray(batch["fingerprint"]).view("<u8")[:, 0]
-    return words[batch["mask"]] if "mask" in batch else words
-
-
-def loader_for(job: Job, **settings: Any) -> Loader:
-    source = TfdsSource(job.catalog, plain_instruction(job.parts), index_dir=job.index_dir)
-    plan = job.plan
+def share_dataset(job: Job, host: int, host_count: int, **settings: Any) -> Any:
     own: dict[str, Any] = {
-        "global_batch_size": job.batch_size,
-        "seed": plan.seed,
-        "shuffle": plan.shuffle,
-        "num_epochs": plan.num_epochs,
-        "last_batch": plan.last_batch,
+        "preprocess_fn": fingerprints.preprocess_fn(job.seed),
+        "decoders": WithAbsent(),
     }
-    return Loader(source, preprocess_fn=_preprocess(), **{**own, **settings})
-
-
-def share_dataset(job: Job, host: int, host_count: int) -> Any:
     assert job.catalog is not None
     return create_dataset(
         job.catalog,
@@ -71,7 +60,7 @@ def share_dataset(job: Job, host: int, host_count: int) -> Any:
         rng=host_key(job.seed, host),
         shuffle=job.seed is not None,
         num_epochs=job.epochs,
-        preprocess_fn=_preprocess(),
+        **{**own, **settings},
     )
 
 
@@ -85,13 +74,37 @@ def host_key(seed: int | None, host: int) -> Any:
 
 def stored_fingerprints(job: Job) -> Words:
     """Returns each example's fingerprint by index, from one pass in stored order."""
-    loader = loader_for(job, global_batch_size=256, shuffle=False, num_epochs=1, last_batch="pad")
+    rows = int(np.clip(_BATCH_BYTES / max(example_bytes(job), 1), 1, _BATCH_ROWS))
+    loader = loader_for(job, global_batch_size=rows, shuffle=False, num_epochs=1, last_batch="pad")
+    assert isinstance(loader.source.form, RecordForm)
+    diagnosis = Diagnosis(loader.source.form)
     found = [np.zeros(0, np.uint64)]
+    absent: collections.Counter[str] = collections.Counter()
     with progress("Decoding", job.size, " examples") as bar:
-        for batch in loader.iterate(host_id=0, host_count=1):
-            found.append(real_rows(batch))
+        for step, batch in enumerate(loader.iterate(host_id=0, host_count=1)):
+            found.append(fingerprints.real_rows(batch))
             bar.update(len(found[-1]))
+            if len(indices := step * rows + np.flatnonzero(batch["mask"] & ~batch["is_whole"])):
+                absent.update(_absent_features(loader.source, diagnosis, indices))
+    for name, count in absent.items():
+        logging.warning(
+            "The feature %r is None in %d of the examples, which is sound if it is optional.",
+            name,
+            count,
+        )
     return np.concatenate(found)
+
+
+def _absent_features(source: Source, diagnosis: Diagnosis, indices: Ints) -> Iterator[str]:
+    source.refuse_damaged(raw := source.read(indices))
+    for index, record in zip(indices.tolist(), raw[0], strict=True):
+        if problem := diagnosis.foreign(record):
+            raise DataError(f"At {source.describe(index)}: {problem}")
+        yield from diagnosis.absent(record)
+
+
+def example_bytes(job: Job) -> float:
+    return _source(job, decodes=False).example_bytes or 0
 
 
 def play(job: Job, host_count: int) -> Iterator[list[Words]]:
@@ -105,7 +118,7 @@ def play(job: Job, host_count: int) -> Iterator[list[Words]]:
                 batches = loader.iterate(host_id=host, host_count=host_count)
             own = []
             for batch in batches:
-                own.append(real_rows(batch))
+                own.append(fingerprints.real_rows(batch))
                 bar.update(len(own[-1]))
             yield own
 
