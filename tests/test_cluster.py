@@ -156,6 +156,9 @@ def differ_in_shape():
         "trimmed": lambda: play([2, 2, 8, 8], trim),
         "trimmed later": lambda: play([2, 2, 2, 2, 2, 2, 8, 8], trim),
         "trimmed alike": lambda: play([2, 1, 1, 2, 8, 8, 8, 8], trim),
+        "only real": lambda: play(
+            [2, 1, 8, 7], lambda x: trim(x) if x[0].sum() > x[1].sum() else 1 / 0
+        ),
         "rarely": lambda: play([8, 8, 3, 8], rarely),
         "fixed": lambda: play([2, 2, 8, 8], lambda tokens: tokens[:, 1:]),
         "other arrays": lambda: play([2] * 4, None, width=2 + host),
@@ -221,7 +224,7 @@ def test_hosts_that_disagree_all_say_on_what(two_hosts):
 
 def test_hosts_cannot_differ_in_shape_without_an_error(two_hosts):
     for found in two_hosts["differ_in_shape"]:
-        for name, step in [("trimmed", 0), ("trimmed later", 1)]:
+        for name, step in [("trimmed", 0), ("trimmed later", 1), ("only real", 0)]:
             assert re.search(rf"step {step}.*int32\[2\].*host 0.*int32\[8\].*host 1", found[name])
         shapes, (warning,) = found["trimmed alike"]
         assert shapes == [(4, 2), (4, 8)] and "makes every host's rows" in warning

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from absl import logging
 
-from dethost import heap, trees
+from dethost import heap
 from dethost.arrays import Ints, Words
 from dethost.errors import ArgumentError, DataError, Error, ExampleError
+from dethost.loader.finishing import Finisher
 from dethost.loader.options import LoaderOptions
 from dethost.loader.shapes import ShapeGuard, row_shapes
 from dethost.loader.undecodable import Undecodable
@@ -23,12 +24,15 @@ from dethost.sources.base import Source
 from dethost.transform.batch_functions import batch_function
 from dethost.transform.calling import Function
 from dethost.transform.columns import RowError
-from dethost.transform.forms import ArraySpec, Raw
+from dethost.transform.forms import Raw
 from dethost.transform.layout import Layout, layout_like, layout_of, refuse_too_long
-from dethost.transform.padding import Padding, add_mask
+from dethost.transform.padding import Padding
 from dethost.transform.processors import examples_of, processor_for
 from dethost.trees import Tree
 from dethost.workers import stop_if_cancelled
+
+# The padded leaves, the mask, and the messages about each step's damaged records.
+_Rows = tuple[list[np.ndarray], np.ndarray, dict[int, list[str]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +79,8 @@ class Engine:
         options: LoaderOptions,
     ) -> None:
         self.source, self.plan, self.padding, self.options = source, plan, padding, options
-        self.has_mask = plan.allows_filler or options.max_bad_records > 0
+        has_mask = plan.allows_filler or options.max_bad_records > 0
+        self.mask_key = padding.mask_key if has_mask else None
         self._needs_keys = plan.seed is not None and preprocess_fn is not None
         self._processor = processor_for(
             source.form,
@@ -88,7 +93,7 @@ class Engine:
         self._batch_fn = None
         if batch_fn is not None:
             self._batch_fn = batch_function(batch_fn, allow_stateful=options.allow_stateful)
-        self._shapes = ShapeGuard(self._outlines, self._played)
+        self._shapes = ShapeGuard(lambda rows: self._finisher.outlines(rows), self._played)
         self._undecodable = Undecodable(source, self._processor, options.max_bad_records)
         self._tolerated: dict[Hashable, set[str]] = {}
         self._lock = threading.Lock()
@@ -98,7 +103,7 @@ class Engine:
         if not len(self.source):
             return
         with contextlib.suppress(ExampleError, DataError):
-            blank = self.blank_batch(1)
+            blank = self._finisher.blank_batch(1)
             if self._batch_fn is not None:
                 self._batch_fn.check(blank, self.plan.schedule.sizes[0])
 
@@ -107,7 +112,7 @@ class Engine:
         rows = view.rows(batch_size)
         if self._batch_fn is not None and len(self.source):
             with contextlib.suppress(ExampleError, DataError):
-                self._batch_fn.outline(self.blank_batch(len(rows), view))
+                self._batch_fn.outline(self._finisher.blank_batch(len(rows), view))
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -122,8 +127,9 @@ class Engine:
             return layout_like(self._firsts(), self.padding)
 
     @functools.cached_property
-    def _structure(self) -> Tree:
-        return trees.tupled(self.layout.structure)
+    def _finisher(self) -> Finisher:
+        first_row = self._first_row if len(self.source) else None
+        return Finisher(self.layout, self.mask_key, self._batch_fn, first_row)
 
     @contextlib.contextmanager
     def _about_index_zero(self) -> Iterator[None]:
@@ -183,9 +189,6 @@ class Engine:
         try:
             leaves, mask, damage = self._rows(reading)
         except RowError as failure:
-            indices, epochs, _ = (array[reading.cells.indices != FILLER] for array in reading.cells)
-            if raw := self._undecodable.marked(reading.raw, indices, self._keys(epochs, indices)):
-                return self.make(dataclasses.replace(reading, raw=raw), view)
             steps, error = self._placed(failure, reading)
             before = self.make(reading.head(steps), view) if steps else Made([])
             return before._replace(error=before.error or error)
@@ -193,13 +196,12 @@ class Engine:
         made = Made([], None, damage, int(stored) + sum(leaf.nbytes for leaf in leaves))
         heap.trimmer.count(made.nbytes)
         batch_size = self.plan.schedule.size(reading.step)
-        for number in range(reading.count):
+        for number, step in enumerate(range(reading.step, reading.step + reading.count)):
             stop_if_cancelled()
             own = slice(number * reading.width, (number + 1) * reading.width)
             try:
-                batch = self._assembled([leaf[own] for leaf in leaves], mask[own], view)
-                batch = self.finished(batch, reading.step + number)
-                self._check_shapes(batch, reading.step + number, view)
+                batch = self._finisher.finished([x[own] for x in leaves], mask[own], view, step)
+                self._check_shapes(batch, step, view)
                 made.batches.append(view.delivered(batch, batch_size))
             except Exception as error:
                 return made._replace(error=error)
@@ -222,7 +224,7 @@ class Engine:
             leaves, mask, _ = self._rows(reading)
         except RowError as failure:
             raise self._placed(failure, reading)[1] from failure.__cause__
-        return self.finished(self._assembled(leaves, mask, None), step)
+        return self._finisher.finished(leaves, mask, None, step)
 
     def _placed(self, failure: RowError, reading: Reading) -> tuple[int, Error]:
         """Returns how many steps precede a failure, and the error that names it."""
@@ -232,7 +234,17 @@ class Engine:
         example = self.source.describe(reading.cells.indices[failure.row])
         return steps, failure.named(f"At step {reading.step + steps}, {example}")
 
-    def _rows(self, reading: Reading) -> tuple[list[np.ndarray], np.ndarray, dict[int, list[str]]]:
+    def _rows(self, reading: Reading) -> _Rows:
+        try:
+            return self._attempt(reading)
+        except RowError:
+            indices, epochs, _ = (array[reading.cells.indices != FILLER] for array in reading.cells)
+            raw = self._undecodable.marked(reading.raw, indices, self._keys(epochs, indices))
+            if raw is None:
+                raise
+        return self._rows(dataclasses.replace(reading, raw=raw))
+
+    def _attempt(self, reading: Reading) -> _Rows:
         indices, epochs, _ = reading.cells
         mask, raw = indices != FILLER, reading.raw
         damage: dict[int, list[str]] = {}
@@ -258,75 +270,15 @@ class Engine:
             target[real] = rows
         return full, mask, damage
 
-    def _assembled(self, leaves: list[np.ndarray], mask: np.ndarray, view: View | None) -> Tree:
-        if view is not None:
-            leaves, mask = list(map(view.shaped, leaves)), view.shaped(mask)
-        batch = trees.unflatten(self._structure, leaves)
-        return add_mask(batch, mask, self.padding.mask_key) if self.has_mask else batch
-
-    def blank_batch(self, rows: int, view: View | None = None) -> Tree:
-        """Returns a batch as `batch_fn` gets it, without reading one."""
-        leaves = [leaf.filled(rows) for leaf in self.layout.leaves]
-        return self._assembled(leaves, np.ones(rows, bool), view)
-
-    def finished(self, batch: Tree, step: int | None) -> Tree:
-        if self._batch_fn is None:
-            return batch
-        try:
-            return self._batch_fn(batch)
-        except ArgumentError:
-            raise
-        except Exception as error:
-            where = "On a blank batch" if step is None else f"At step {step}"
-            raise ExampleError(f"{where}: batch_fn raised {error!r}") from error
-
-    def _outlines(self, rows: int, view: View | None = None) -> list[Tree]:
-        """Returns what `batch_fn` makes of made-up batches, which are the same on every host."""
-        blank = self.blank_batch(rows, view)
-        outline = blank if self._batch_fn is None else self._batch_fn.outline(blank)
-        if outline is not None:
-            return [outline]
-        found, failures = [], []
-
-        def attempt(row: Callable[[], list[np.ndarray]]) -> None:
-            try:
-                leaves = [leaf.repeat(rows, axis=0) for leaf in row()]
-                with np.errstate(all="ignore"):
-                    found.append(
-                        self.finished(self._assembled(leaves, np.ones(rows, bool), view), None)
-                    )
-            except (ExampleError, DataError) as error:
-                failures.append(error)
-
-        for value in (None, 0, 1):
-            attempt(functools.partial(self.layout.made_up_row, value))
-        if not found and len(self.source):
-            attempt(self._first_row)
-        if not found and view is not None:
-            raise ExampleError(
-                f"{failures[0]}. It was called only to learn the shapes of its result, on blank "
-                "rows and on copies of index 0. Let it take those, or look at loader.batch(0)."
-            ) from failures[0].__cause__
-        return found
-
     def shapes_to_agree_on(self, view: View, step: int) -> list[str] | None:
         """Returns the shapes of a row, if the hosts' batches are joined."""
         hosts = view.joined_rows(self.plan.schedule.size(step))
         if not hosts or not len(self.source):
             return None
-        return sorted(self._shapes.expected(hosts) or row_shapes(self.blank_batch(1)))
+        return sorted(self._shapes.expected(hosts) or row_shapes(self._finisher.blank_batch(1)))
 
     def spec(self, view: View) -> Tree:
-        """Returns the shapes and dtypes of a view's batches. None marks an axis that changes."""
-        sizes = self.plan.schedule.sizes
-        outlines = [each for size in sizes for each in self._outlines(len(view.rows(size)), view)]
-        batches = [each for each in outlines if _ranks(each) == _ranks(outlines[0])]
-        specs = []
-        for arrays in zip(*map(trees.leaves, batches), strict=True):
-            axes = zip(*(array.shape for array in arrays), strict=True)
-            shape = tuple(dims[0] if len(set(dims)) == 1 else None for dims in axes)
-            specs.append(ArraySpec(shape, arrays[0].dtype))
-        return trees.unflatten(batches[0], specs)
+        return self._finisher.spec(view, self.plan.schedule.sizes)
 
     def tolerate(self, messages: list[str], step: int, view: View) -> None:
         """Counts a step's damaged records against the host's allowance, each record once."""
@@ -341,7 +293,3 @@ class Engine:
                     )
                 seen.add(message)
                 logging.warning("At step %d: %s Its row is filler.", step, message)
-
-
-def _ranks(batch: Tree) -> list[tuple[trees.Path, int]]:
-    return [(path, leaf.ndim) for path, leaf in trees.flatten(batch)]

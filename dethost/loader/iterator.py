@@ -91,7 +91,7 @@ class LoaderIterator:
         engine = self._engine
         fields = {
             **settings_of(engine.plan, engine.source.identity),
-            "mask": engine.has_mask and engine.padding.mask_key,
+            "mask": engine.mask_key,
             "filler": engine.padding.filler,
             "padding": [_plain(engine.padding.shapes), _plain(engine.padding.values)],
             "start_step": step if refusal is None else f"an error: {refusal}",

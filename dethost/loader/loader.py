@@ -166,7 +166,7 @@ class Loader:
             host = resolve_host(host_id, host_count)
             view = HostView(host, arguments.batch_dims(batch_dims), bool(with_host_data))
         elif from_jax and batch_dims is None:
-            has_mask = self._engine.has_mask and self._engine.padding.mask_key is not None
+            has_mask = self._engine.mask_key is not None
             view = mesh = MeshView(sharding, bool(with_host_data), self._announced, has_mask)
             from_jax = mesh.spans_all_hosts
         else:

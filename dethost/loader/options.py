@@ -19,8 +19,9 @@ class LoaderOptions:
             thread. By default, one more than there are threads, where batches that are quick to
             make count as one up to 8 MiB, or 32 MiB beside a busy Python thread.
         allow_stateful: Accepts TensorFlow functions with state, whose results cannot be repeated.
-        max_bad_records: How many records with a failing checksum each host turns into logged
-            filler rows, before it stops with a `DataError`. Above 0, batches always have a mask.
+        max_bad_records: How many records that fail their checksum or cannot be decoded each host
+            turns into logged filler rows, before it stops with a `DataError`. Above 0, batches
+            always have a mask.
         check_agreement: Whether the hosts of a job compare their settings before iterating.
         agreement_timeout: The seconds to wait for the other hosts at that comparison.
         max_buffer_bytes: The most that an iterator holds of a `BlockShuffle`'s windows. By

@@ -41,7 +41,10 @@ class ShapeGuard:
         """Returns the shapes that every host expects, or None if they depend on the data."""
         counts = frozenset(map(len, hosts.values()))
         if counts not in self._expected:
-            found = {row_shapes(batch) for count in counts for batch in self._outlines(count)}
+            try:
+                found = {row_shapes(batch) for count in counts for batch in self._outlines(count)}
+            except ExampleError:  # It takes only real batches.
+                found = set()
             self._expected[counts] = found.pop() if len(found) == 1 else None
         return self._expected[counts]
 

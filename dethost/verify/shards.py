@@ -15,7 +15,7 @@ from dethost.storage.catalog import Catalog
 from dethost.storage.records import Records
 from dethost.storage.shards import Damaged
 from dethost.storage.specs import ShardRange
-from dethost.storage.stores import shown, store_for
+from dethost.storage.stores import ForbiddenError, MissingError, shown, store_for
 from dethost.verify.findings import Finding, Report, listed
 
 _RESTORE = "Restore it, or prepare the dataset again."
@@ -38,7 +38,7 @@ def _lookalikes(catalog: Catalog, used: dict[str, ShardRange]) -> list[ShardRang
     lengths = {shard.length for shard in used.values()}
     sizes = {}
     for shard in catalog.shard_ranges(everything):
-        with contextlib.suppress(DataError):
+        with contextlib.suppress(MissingError, ForbiddenError):  # Reading tells of a used one.
             if shard.length in lengths:
                 sizes[shard] = store.stamps([shard.path])[0].size
     wanted = {size for shard, size in sizes.items() if shard.path in used}

@@ -1,0 +1,97 @@
+"""From a step's padded rows to its batch: the structure, the mask and `batch_fn`."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from dethost import trees
+from dethost.errors import ArgumentError, DataError, ExampleError
+from dethost.loader.views import View
+from dethost.transform.batch_functions import BatchFunction
+from dethost.transform.forms import ArraySpec
+from dethost.transform.layout import Layout
+from dethost.transform.padding import add_mask
+from dethost.trees import Tree
+
+Leaves = list[np.ndarray]
+
+
+class Finisher:
+    """Finishes real batches, and made-up ones to learn what real ones will be like."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        mask_key: str | None,
+        batch_fn: BatchFunction | None,
+        first_row: Callable[[], Leaves] | None,
+    ) -> None:
+        self._layout, self._structure = layout, trees.tupled(layout.structure)
+        self._mask_key, self._batch_fn, self._first_row = mask_key, batch_fn, first_row
+
+    def _assembled(self, leaves: Leaves, mask: np.ndarray, view: View | None) -> Tree:
+        if view is not None:
+            leaves, mask = list(map(view.shaped, leaves)), view.shaped(mask)
+        return add_mask(trees.unflatten(self._structure, leaves), mask, self._mask_key)
+
+    def blank_batch(self, rows: int, view: View | None = None) -> Tree:
+        """Returns a batch as `batch_fn` gets it, without reading one."""
+        leaves = [leaf.filled(rows) for leaf in self._layout.leaves]
+        return self._assembled(leaves, np.ones(rows, bool), view)
+
+    def finished(
+        self, leaves: Leaves, mask: np.ndarray, view: View | None, step: int | None
+    ) -> Tree:
+        batch = self._assembled(leaves, mask, view)
+        if self._batch_fn is None:
+            return batch
+        try:
+            return self._batch_fn(batch)
+        except ArgumentError:
+            raise
+        except Exception as error:
+            where = "On a blank batch" if step is None else f"At step {step}"
+            raise ExampleError(f"{where}: batch_fn raised {error!r}") from error
+
+    def outlines(self, rows: int, view: View | None = None) -> list[Tree]:
+        """Returns what `batch_fn` makes of made-up batches, which are the same on every host."""
+        blank = self.blank_batch(rows, view)
+        outline = blank if self._batch_fn is None else self._batch_fn.outline(blank)
+        if outline is not None:
+            return [outline]
+        found, failures = [], []
+
+        def attempt(row: Callable[[], Leaves]) -> None:
+            try:
+                leaves = [leaf.repeat(rows, axis=0) for leaf in row()]
+                with np.errstate(all="ignore"):
+                    found.append(self.finished(leaves, np.ones(rows, bool), view, None))
+            except (ExampleError, DataError) as error:
+                failures.append(error)
+
+        for value in (None, 0, 1):
+            attempt(functools.partial(self._layout.made_up_row, value))
+        if not found and self._first_row is not None:
+            attempt(self._first_row)
+        if not found:
+            raise ExampleError(
+                f"{failures[0]}. It was called only to learn the shapes of its result, on blank "
+                "rows and on copies of index 0. Let it take those, or look at loader.batch(0)."
+            ) from failures[0].__cause__
+        return found
+
+    def spec(self, view: View, batch_sizes: Sequence[int]) -> Tree:
+        """Returns the shapes and dtypes of a view's batches. None marks an axis that changes."""
+        outlines = [x for size in batch_sizes for x in self.outlines(len(view.rows(size)), view)]
+        batches = [each for each in outlines if _ranks(each) == _ranks(outlines[0])]
+        specs = []
+        for arrays in zip(*map(trees.leaves, batches), strict=True):
+            axes = zip(*(array.shape for array in arrays), strict=True)
+            shape = tuple(dims[0] if len(set(dims)) == 1 else None for dims in axes)
+            specs.append(ArraySpec(shape, arrays[0].dtype))
+        return trees.unflatten(batches[0], specs)
+
+
+def _ranks(batch: Tree) -> list[tuple[trees.Path, int]]:
+    return [(path, leaf.ndim) for path, leaf in trees.flatten(batch)]
