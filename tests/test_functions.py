@@ -7,6 +7,7 @@ from helpers import as_numpy, assert_identical, examples, in_order, on_hosts, on
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
+import dethost
 from dethost import ArraySource, SequenceSource
 
 ROWS = 6
@@ -148,3 +149,20 @@ def test_a_row_does_not_depend_on_the_size_of_its_batch(function):
     dataset = tf.data.Dataset.from_tensor_slices(rows)
     shares = as_numpy(one_epoch(dataset, None, batch_dims=[1], preprocess_fn=function))
     assert_identical([np.concatenate(shares)], [loader.batch(0)["y"]])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tf.slice(x, [x[0]], [2]),
+        lambda x: x[x[0] + 1],
+        lambda x: tf.reshape(x, [x[0] + 3]),
+    ],
+)
+def test_a_place_that_one_row_lacks_is_an_error_in_any_batch(function):
+    rows = np.int32([[0, 5, 6], [2, 7, 8]])
+    loader = in_order(
+        ArraySource(rows), 2, preprocess_fn=lambda x: {"y": function(x)[..., None][:1]}
+    )
+    with pytest.raises(dethost.Error, match="index 1"):
+        loader.batch(0)

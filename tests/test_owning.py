@@ -180,6 +180,29 @@ def test_a_step_before_a_failure_is_made_from_unchanged_examples():
     assert [next(batches)["example"].item() for _ in range(149)] == list(range(1, 150))
 
 
+def test_a_row_of_a_large_table_is_copied_without_the_table():
+    import pyarrow
+
+    class Tensor(Exported):
+        untyped_storage = None
+
+        def clone(self):
+            return np.array(self.values)
+
+        def __deepcopy__(self, memo):
+            copied_whole.append(self)
+
+    copied_whole, column = [], pyarrow.array(range(1000))
+    address = numpy_fn(lambda e: (e["row"].buffers()[1].address, e["tensor"]))
+    source = SequenceSource([{"row": column[5:7], "tensor": Tensor()}])
+    addresses, tensors, _ = in_order(source, 1, preprocess_fn=address).batch(0)
+    assert (addresses[0], tensors.tolist(), copied_whole) == (
+        column.buffers()[1].address,
+        [[0]],
+        [],
+    )
+
+
 def test_handles_and_markers_reach_the_function_as_they_are():
     lock, marker = threading.Lock(), object()
     same = numpy_fn(lambda e: [e["lock"] is lock, e["marker"] is marker])

@@ -96,6 +96,7 @@ def test_a_map_that_shrinks_is_an_error_and_no_signal(tmp_path):
     (tmp_path / "x.npy").write_bytes(b"")
     with pytest.raises(dethost.DataError, match="has shrunk"):
         loader.batch(400)
+    assert alone(loader, start_step=400).get_state()["step"] == 400
 
 
 @pytest.mark.parametrize("function", [None, lambda row: row])

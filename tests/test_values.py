@@ -48,6 +48,12 @@ def test_tensorflow_gets_no_object_for_a_string(items, named, source_of):
         loader.batch(2)
 
 
+def test_a_bad_row_in_a_later_piece_of_a_large_batch_is_named():
+    source = ArraySource({"x": np.zeros((40, 1 << 20), np.uint8), "s": objects(*["a"] * 39, None)})
+    with pytest.raises(dethost.Error, match="index 39"):
+        whole(source, 40, preprocess_fn=lambda e: e["s"]).batch(0)
+
+
 def test_objects_that_no_dtype_holds_stay_as_they_are():
     for items in [(2**60 + 1, 0.5), (2**70, 1), (1, "a")]:
         assert whole(ArraySource(objects(*items)), 2).batch(0).tolist() == list(items)

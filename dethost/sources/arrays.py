@@ -1,5 +1,6 @@
 """Arrays in memory, memory maps and HDF5 datasets."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -77,9 +78,11 @@ class ArraySource(Source):
         shapes = dict(zip(self.form.names, (list(x.shape[1:]) for x in self._arrays), strict=True))
         traits = {"features": sample_digest(sorted(map(str, shapes.items())))}
         # Any other array may be slow to ask, or count what it is asked for.
-        if all(isinstance(array, np.ndarray) for array in self._arrays):
-            rows = self.read(np.array(sampled_indices(len(self)), np.int64))
-            traits["sampled rows"] = sample_digest(dict(zip(shapes, map(list, rows), strict=True)))
+        if not all(isinstance(array, np.ndarray) for array in self._arrays):
+            return traits
+        with contextlib.suppress(OSError):  # A state is still wanted after the data is lost.
+            rows = [_sampled_rows(array) for array in self._arrays]
+            traits["sampled rows"] = sample_digest(dict(zip(shapes, rows, strict=True)))
         return traits
 
 
@@ -126,6 +129,12 @@ def _common_dtype(array: np.ndarray) -> np.dtype[Any]:
         if exactly(array, dtype) is not None:
             return dtype
     return np.dtype(object)
+
+
+def _sampled_rows(array: np.ndarray) -> list[Any]:
+    if isinstance(array, np.memmap):
+        _check_whole(array)
+    return [array[index] for index in sampled_indices(len(array))]
 
 
 def _take(array: Any, owner: Owner, indices: Ints) -> np.ndarray:

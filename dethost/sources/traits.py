@@ -9,7 +9,7 @@ from dethost import trees
 from dethost.sources.base import digest
 
 _ROWS = 16
-_ELEMENTS = 1024
+_ELEMENTS = 64
 
 
 def sampled_indices(size: int) -> list[int]:

@@ -43,6 +43,11 @@ def _copied(tree: Tree, originals: list[Any] | None) -> Tree:
         return trees.rebuild(tree, [owned(child, originals) for _, child in branches])
     if isinstance(tree, memoryview):
         return np.array(tree).data
+    # A deep copy of a row of these would copy the whole table that it is a view of.
+    if hasattr(type(tree), "untyped_storage"):  # PyTorch
+        return tree.clone()
+    if type(tree).__module__.startswith("pyarrow"):  # Immutable
+        return tree
     try:
         return copy.deepcopy(tree)
     except Exception:  # A handle, such as an open file, is no data that could be overwritten.
