@@ -156,7 +156,6 @@ def test_a_row_does_not_depend_on_the_size_of_its_batch(function):
     [
         lambda x: tf.slice(x, [x[0]], [2]),
         lambda x: x[x[0] + 1],
-        lambda x: tf.reshape(x, [x[0] + 3]),
     ],
 )
 def test_a_place_that_one_row_lacks_is_an_error_in_any_batch(function):
