@@ -12,6 +12,7 @@ import sys
 import time
 
 import jax
+import jax.experimental
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding
@@ -152,7 +153,12 @@ def differ_in_shape():
     def shares(*widths):
         return [dethost.to_global({str(widths): np.ones((2, n[host]))}, rows) and 0 for n in widths]
 
+    def in_other_precision():
+        with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(bool(host)):
+            return play([2] * 4, lambda tokens: tokens / 3)
+
     attempts = {
+        "other precision": in_other_precision,
         "trimmed": lambda: play([2, 2, 8, 8], trim),
         "trimmed later": lambda: play([2, 2, 2, 2, 2, 2, 8, 8], trim),
         "trimmed alike": lambda: play([2, 1, 1, 2, 8, 8, 8, 8], trim),
@@ -231,6 +237,7 @@ def test_hosts_cannot_differ_in_shape_without_an_error(two_hosts):
         assert found["fixed"] == ([(4, 7)], [])
         for name in ("other arrays", "other functions", "shares"):
             assert re.search("The hosts disagree.*shape.*process 0.*process 1", found[name])
+        assert "jax_enable_x64 is false on process 0" in found["other precision"]
         (warning,) = found["shares later"][1]
         assert "Unless every host's batch changed alike" in warning
     assert "int32[4]" in two_hosts["differ_in_shape"][1]["rarely"]

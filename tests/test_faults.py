@@ -268,6 +268,19 @@ def test_a_shard_regenerated_at_the_same_size_is_not_taken_from_the_cache(tmp_pa
         assert sum(entry["bytes"] == size for entry in server.log) == (0 if is_old else 1)
 
 
+def test_a_shard_replaced_during_a_run_on_a_server_that_tells_nothing(tmp_path):
+    def write(first):
+        write_dataset(tmp_path, {"train": [{"id": first + n} for n in range(4)]})
+
+    with s3_server.serve_files(tmp_path, tells_time=False) as server:
+        write(10)
+        source = TfdsSource(f"{server.url}/small/1.0.0", "train")
+        source.read(np.array([0]))
+        write(20)
+        with pytest.raises(dethost.DataError, match="changed while"):
+            source.read(np.array([1]))
+
+
 def test_a_server_that_tells_no_size(tmp_path, monkeypatch):
     def send_header(self, name, value, send=s3_server.Files.send_header):
         if name != "Content-Length" or "tfrecord" not in self.path:

@@ -11,6 +11,7 @@ import dethost
 from dethost import ArraySource, SequenceSource
 
 ROWS = 6
+WEIGHTS = np.random.default_rng(0).normal(size=(5, 297)).astype(np.float32)
 # In these, `a` is an axis, perhaps counted from the end, and `p` an order of the axes.
 MOVES = [
     "tf.squeeze(x)",
@@ -139,6 +140,8 @@ def test_any_batch_holds_what_eager_calls_give(case, size, is_sequence):
         tf.squeeze,
         # Vector and scalar instructions give these other bits.
         lambda x: tf.exp(tf.cast(x, tf.float32) * 0.14),
+        lambda x: tf.reduce_sum(tf.sin(tf.cast(tf.tile(x, [333, 1]), tf.float32))),
+        lambda x: tf.linalg.matvec(WEIGHTS, tf.cast(tf.tile(x[:, 0], [99]), tf.float32)),
         lambda x: tf.cast(tf.cast(x * 2**25, tf.float32)[:, 0], tf.int16),
     ],
 )

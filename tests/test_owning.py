@@ -35,6 +35,7 @@ BUFFERS = {
     "a dict": (dict, lambda buffer: buffer),
     "a bytearray": (lambda: bytearray(1), lambda buffer: buffer),
     "a memoryview": (lambda: memoryview(bytearray(1)), lambda buffer: buffer),
+    "a view of memory": (lambda: bytearray(1), memoryview),
     "a tensor": (Exported, lambda buffer: buffer),
 }
 
@@ -71,7 +72,7 @@ def values(batches):
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("kind", BUFFERS)
 def test_a_buffer_that_is_filled_again_changes_no_row(kind, count):
-    options = {"options": LoaderOptions(num_threads=6)}
+    options = {"options": LoaderOptions(num_threads=6, prefetch=7)}
     for loader in (
         in_order(SequenceSource(Computed(refilling(kind, count), 24)), 2, **options),
         in_order(
@@ -91,6 +92,25 @@ def test_a_batch_fn_that_fills_its_buffer_again_changes_no_batch(count):
         options=LoaderOptions(num_threads=6),
     )
     assert values(list(alone(loader))) == list(range(24))
+
+
+def test_loaders_that_share_a_function_take_turns_at_its_buffer():
+    record = np.zeros(1, [("a", int)])
+
+    def refill(value):
+        record["a"] = value
+        time.sleep(0.001)
+        return record[0]
+
+    one, other = (
+        alone(in_order(SequenceSource(range(n, n + 60)), 2, preprocess_fn=numpy_fn(refill)))
+        for n in (0, 1000)
+    )
+    for step, (first, second) in enumerate(zip(one, other, strict=True)):
+        assert (first["example"]["a"][1], second["example"]["a"][0]) == (
+            2 * step + 1,
+            1000 + 2 * step,
+        )
 
 
 def test_an_array_that_reads_into_one_buffer():
@@ -129,6 +149,11 @@ class Note:
     words: list
 
 
+class Plain:
+    def __init__(self, words):
+        self.words = words
+
+
 def in_objects(*items):
     return np.fromiter(items, object, len(items))
 
@@ -140,6 +165,7 @@ HOLDERS = {
     "an array of lists": (lambda: {"x": in_objects([0], [0, 0])}, lambda e: e["x"][0]),
     "a deque": (lambda: {"x": collections.deque([0])}, lambda e: e["x"]),
     "a dataclass": (lambda: Note([0]), lambda e: e.words),
+    "a plain class": (lambda: Plain([0]), lambda e: e.words),
     "a namespace": (lambda: types.SimpleNamespace(x=[0]), lambda e: e.x),
 }
 
@@ -204,11 +230,25 @@ def test_a_row_of_a_large_table_is_copied_without_the_table():
 
 
 def test_handles_and_markers_reach_the_function_as_they_are():
-    lock, marker = threading.Lock(), object()
-    same = numpy_fn(lambda e: [e["lock"] is lock, e["marker"] is marker])
-    source = SequenceSource([{"lock": lock, "marker": marker}])
+    class Reader(Note):
+        def __del__(self):
+            closed.append(True)
+
+    closed, marker, reader = [], Plain([]), Reader([])
+    same = numpy_fn(lambda e: [e["reader"] is reader, e["note"].words[0] is marker])
+    source = SequenceSource([{"reader": reader, "note": Note([marker])}])
     loader = in_order(source, 1, preprocess_fn=same, padding=Padding(mask_key=None))
     assert loader.batch(0).tolist() == [[True, True]]
+    assert not closed
+
+
+@pytest.mark.parametrize("kind", [Plain, Note])
+def test_records_may_point_at_their_corpus(kind):
+    corpus = []
+    corpus += [kind(corpus) for _ in range(50)]
+    loader = in_order(SequenceSource(corpus), 2, preprocess_fn=numpy_fn(lambda e: len(e.words)))
+    assert loader.batch(0)["example"].tolist() == [50, 50]
+    assert alone(loader).get_state()["step"] == 0
 
 
 @pytest.mark.parametrize("stateful", [True, False])
@@ -223,6 +263,7 @@ def test_a_buffer_that_python_returns_inside_a_tensorflow_function(stateful, aft
 
     def refill(value):
         buffer[:] = value
+        time.sleep(0.001)
         return buffer
 
     def function(value):

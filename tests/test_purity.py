@@ -170,6 +170,7 @@ PURE = {
     "statistics": statistics_beside_a_constant,
     "nested statistics": lambda: in_a_loop(tf.function(statistics_beside_a_constant())),
     "a table": with_table,
+    "a table made inside": lambda: lambda x: with_table()(x),
     "an inner dataset": lambda: in_a_dataset(lambda x: -x),
     "a seeded inner shuffle": lambda: (
         lambda x: first_of(Data.range(99).shuffle(99, seed=seed_of(x)[1]))
@@ -188,6 +189,23 @@ def test_a_pure_function_is_taken_in_silence_and_repeats(name, warnings_logged):
     loader = in_order(ArraySource(IMAGES), 4, preprocess_fn=PURE[name]())
     assert_identical(on_hosts(loader, 2), on_hosts(loader, 1))
     assert not warnings_logged()
+
+
+def test_doubtful_datasets_get_a_warning(warnings_logged):
+    count = tf.Variable(0.0)
+    reading = Data.range(2).map(lambda _: count + 0)
+
+    def changing(x):
+        count.assign_add(1.0)
+        return x + first_of(reading)
+
+    def racing(x):
+        return x + first_of(Data.range(9).map(tf.negative, 8, deterministic=False))
+
+    for function in (changing, racing):
+        in_order(ArraySource(IMAGES), 2, preprocess_fn=function)
+    first, second = warnings_logged()
+    assert "reads a variable" in first and "deterministic=False" in second
 
 
 def test_what_cannot_be_judged_gets_one_warning(tmp_path, warnings_logged):

@@ -79,14 +79,17 @@ def test_a_lazy_array_of_objects_is_looked_at_row_by_row(function):
 
 
 def test_large_integers_are_never_rounded():
-    hashes = [2**63 + 5, 3]
-    assert whole(SequenceSource([hashes]), 1).batch(0).tolist() == [hashes]
+    for hashes in ([2**63 + 5, 3], [2**63 + 5, -3], [2**60 + 1, 0.5]):
+        assert whole(SequenceSource([hashes]), 1).batch(0).tolist() == [hashes]
+    assert whole(SequenceSource([[1e300, 1]]), 1).batch(0).dtype == np.float64
     with pytest.raises(dethost.Error, match="index 1.*dtype int64"):
         whole(SequenceSource([0.5, 2**53 + 1]), 2).batch(0)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
-@pytest.mark.parametrize("odd", [np.float32([1.5]), np.int32([[1]]), ["a"], [[1], [2, 3]]])
+@pytest.mark.parametrize(
+    "odd", [np.float32([1.5]), np.float32([2]), np.int32([[1]]), ["a"], [[1], [2, 3]]]
+)
 def test_a_ragged_row_of_another_kind_is_named_at_its_own_step(function, odd):
     rows = objects(*(np.int32([n] * (n % 3)) for n in range(200)))
     rows[150] = odd
@@ -358,3 +361,16 @@ def test_the_spec_leaves_open_what_depends_on_the_data(trim):
     loader = whole(ArraySource(np.tri(4, dtype=np.int32)), 2, batch_fn=trim)
     assert loader.element_spec.shape == (2, None)
     assert [batch.shape for batch in loader.as_dataset().take(2)] == [(2, 2), (2, 4)]
+
+
+def test_the_spec_of_a_tokenizing_batch_fn_fits_its_batches():
+    split = numpy_fn(lambda texts: np.array([[len(w) for w in text.split()] for text in texts]))
+    loader = whole(ArraySource(np.array(["a bb", "ccc d"])), 2, batch_fn=split)
+    assert (loader.element_spec.shape, loader.element_spec.dtype) == ((2, None), np.int64)
+
+
+def test_masked_values_get_a_warning(warnings_logged):
+    ArraySource(np.ma.array([1, 2]))
+    assert not warnings_logged()
+    ArraySource(np.ma.array([1, -999], mask=[0, 1]))
+    assert "array.filled" in warnings_logged()[0]

@@ -70,9 +70,13 @@ class Finisher:
             except (ExampleError, DataError) as error:
                 failures.append(error)
 
+        # No string can be made up that is like the real ones.
+        has_objects = any(leaf.dtype == object for leaf in self._layout.leaves)
+        if has_objects and self._first_row is not None:
+            attempt(self._first_row)
         for value in (None, 0, 1):
             attempt(functools.partial(self._layout.made_up_row, value))
-        if not found and self._first_row is not None:
+        if not found and not has_objects and self._first_row is not None:
             attempt(self._first_row)
         if not found:
             raise ExampleError(

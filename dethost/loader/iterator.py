@@ -96,6 +96,7 @@ class LoaderIterator:
             "padding": [_plain(engine.padding.shapes), _plain(engine.padding.values)],
             "start_step": step if refusal is None else f"an error: {refusal}",
             "the shape of a row": shapes,
+            "jax_enable_x64": shapes and settings.current()[0],
         }
         try:
             agreement.compare(fields, engine.options.agreement_timeout)

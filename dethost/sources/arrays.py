@@ -13,13 +13,13 @@ import numpy as np
 from absl import logging
 
 from dethost import trees
-from dethost.arrays import Ints, runs
+from dethost.arrays import Ints, objects, runs
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.sources.base import Source, as_name
 from dethost.sources.traits import sample_digest, sampled_indices
 from dethost.transform.columns import NUMBERS, as_array, exactly, holds_only
 from dethost.transform.forms import ArrayForm, ArraySpec, Raw
-from dethost.transform.owning import Owner, owned
+from dethost.transform.owning import Owner, owned, owner_of
 from dethost.trees import Tree
 
 # h5py selects scattered rows in time that grows with the square of their number.
@@ -52,7 +52,7 @@ class ArraySource(Source):
                 f"{lengths}."
             )
         self._specs = [_spec_of(array) for array in self._arrays]
-        self._owners = [Owner() for _ in named]
+        self._owners = list(map(owner_of, self._arrays))
         self.form = ArrayForm(trees.structure_of(tree), self._specs)
         self.example_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in self._arrays)
 
@@ -87,6 +87,12 @@ class ArraySource(Source):
 
 
 def _as_rows(name: str, leaf: Any) -> Any:
+    if hasattr(leaf, "filled") and np.ma.is_masked(leaf):
+        logging.warning(
+            "The array %r has masked values, and batches hold what lies under the mask. Pass "
+            "array.filled(value), or np.ma.getmaskarray(array) as a feature beside array.data.",
+            name,
+        )
     has_rows = isinstance(getattr(leaf, "dtype", None), np.dtype) and getattr(leaf, "shape", None)
     # JAX's arrays lie on devices, and a pandas Series looks up labels rather than places.
     if has_rows and not hasattr(leaf, "addressable_shards") and not hasattr(leaf, "iloc"):
@@ -148,7 +154,9 @@ def _take(array: Any, owner: Owner, indices: Ints) -> np.ndarray:
             if plain.flags.c_contiguous and plain.flags.aligned
             else plain[indices]
         )
-        return np.asarray(owned(rows)) if rows.dtype == object else rows
+        if rows.dtype != object:
+            return rows
+        return objects([owned(item) for item in rows.flat]).reshape(rows.shape)
     # HDF5 wants indices that rise, and reads a slice in one go.
     distinct, order = np.unique(indices, return_inverse=True)
     stretches = [run for _, run in runs(distinct - np.arange(len(distinct)))]

@@ -11,7 +11,7 @@ from dethost.errors import ArgumentTypeError, DataError
 from dethost.sources.base import Source, as_name
 from dethost.sources.traits import sample_digest, sampled_indices
 from dethost.transform.forms import Failure, ObjectForm, Raw
-from dethost.transform.owning import Owner
+from dethost.transform.owning import owner_of
 from dethost.workers import stop_if_cancelled
 
 
@@ -40,7 +40,7 @@ class SequenceSource(Source):
         self._sequence = sequence
         self._size = arguments.integer("len(sequence)", len(sequence), most=arguments.MAX_SIZE)
         self._name = as_name(name, "sequence")
-        self._owner = Owner()
+        self._owner = owner_of(sequence)
 
     def __len__(self) -> int:
         return self._size

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -38,6 +39,7 @@ class TfRecordReader:
         self._finder = Indexes(store, index_dir)
         self._indexes: dict[int, Index] = {}
         self._has_announced = False
+        self._served: set[int] = set()
         self._sizes = np.array([shard.stamp.size for shard in shards], np.int64)
         self._bases = np.cumsum([0, *(shard.length + 1 for shard in shards)])
         small = self._bases[-1] <= _MOST_ENTRIES_IN_MEMORY
@@ -69,6 +71,8 @@ class TfRecordReader:
                     )
                 self._rebuild(shard)
             data, bad, unexplained = self._attempt(shards, records)
+        if self._store.is_remote:
+            self._served.update(shards[~bad].tolist())
         for row in np.flatnonzero(bad).tolist():
             data[row] = self._shards[shards[row]].damaged(records[row], "its checksum fails")
         return data
@@ -166,7 +170,8 @@ class TfRecordReader:
     def _rebuild(self, number: int) -> None:
         shard = self._shards[number]
         # A new index would vouch for new data, in the middle of a run.
-        if self._store.stamps([shard.path]) != [shard.stamp]:
+        is_in_doubt = number in self._served and shard.stamp.settled == math.inf
+        if is_in_doubt or self._store.stamps([shard.path]) != [shard.stamp]:
             raise changed(shard.path)
         with self._lock:
             self._adopt(number, self._finder.build(shard))

@@ -9,12 +9,19 @@ import numpy as np
 from dethost import trees
 from dethost.errors import ArgumentError
 from dethost.lazy import tf
-from dethost.transform.calling import Function, is_numpy_fn, refuse_key_for_batches, takes, unpacked
+from dethost.transform.calling import (
+    Function,
+    code_of,
+    is_numpy_fn,
+    refuse_key_for_batches,
+    takes,
+    unpacked,
+)
 from dethost.transform.columns import as_array
 from dethost.transform.decoders import is_fixed
 from dethost.transform.forms import ArraySpec
 from dethost.transform.graph import as_tensors
-from dethost.transform.owning import Owner
+from dethost.transform.owning import owner_of
 from dethost.transform.runtime import on_cpu, with_autograph
 from dethost.transform.traced import Settings, tensor_spec, to_numpy
 from dethost.trees import Tree
@@ -55,7 +62,7 @@ def _returned(result: Tree) -> Tree:
 
 class _Python:
     def __init__(self, function: Function) -> None:
-        self._function, self._owner = function, Owner()
+        self._function, self._owner = function, owner_of(code_of(function))
 
     def check(self, row: Tree, batch_size: int) -> None:
         _check_parameters(self._function, row)

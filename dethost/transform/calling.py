@@ -82,6 +82,13 @@ def refuse_key_for_batches(function: Function, count: int) -> None:
         )
 
 
+def code_of(function: Any) -> Any:
+    """Returns what holds a function's state: the unwrapped function, or a method's object."""
+    while isinstance(function, functools.partial | NumpyFunction):
+        function = function.func if isinstance(function, functools.partial) else function.function
+    return function.__self__ if inspect.ismethod(function) else function
+
+
 def _binds_rng(function: Any) -> bool:
     while isinstance(function, functools.partial | NumpyFunction):
         if isinstance(function, functools.partial) and "rng" in function.keywords:
@@ -95,7 +102,7 @@ class Preprocess:
 
     def __init__(self, function: Function, *, seeded: bool, like_clu: bool = False) -> None:
         """`like_clu` also gives the feature to a function whose `rng` has a default."""
-        self._function = function
+        self.function = function
         self._seeded, self._like_clu = seeded, like_clu
         signature = signature_of(function)
         parameters = dict(signature.parameters) if signature else {}
@@ -119,9 +126,9 @@ class Preprocess:
             example = tuple(example)
         keywords = {"rng": make_key()} if self._as_parameter else {}
         if not self._as_feature or not isinstance(example, Mapping):
-            return call(self._function, *unpacked(example), **keywords)
+            return call(self.function, *unpacked(example), **keywords)
         if "rng" in example and self._has_parameter:
-            return call(self._function, example, **keywords)
+            return call(self.function, example, **keywords)
         if "rng" in example:
             raise ArgumentError(
                 "The examples have a feature 'rng', which the example's key would replace. Give "
@@ -129,7 +136,7 @@ class Preprocess:
             )
         # Another object than the parameter, which the function may return on purpose.
         key = copy.copy(keywords["rng"]) if keywords else make_key()
-        result = call(self._function, {**example, "rng": key}, **keywords)
+        result = call(self.function, {**example, "rng": key}, **keywords)
         if isinstance(result, Mapping) and not (keywords and result.get("rng") is keywords["rng"]):
             result = {name: value for name, value in result.items() if name != "rng"}
         return result if self._like_clu else _without_key(result, key, example)

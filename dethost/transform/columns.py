@@ -78,11 +78,13 @@ def as_array(leaf: Any) -> np.ndarray:
     array = np.asarray(leaf)
     if array.dtype.kind in "SUT":
         return np.asarray(leaf, object)
-    if array.dtype == np.float64 and isinstance(leaf, list) and (abs(array) >= 2**63).any():
-        # NumPy makes floats of a list of integers such as hashes, some above 2**63 and some not.
+    if array.dtype == np.float64 and isinstance(leaf, list) and (abs(array) >= 2**53).any():
+        # NumPy rounds large integers, such as hashes, that stand beside floats or each other.
         whole = np.asarray(leaf, object)
-        if all(isinstance(number, int | np.integer) for number in whole.flat):
-            return whole.astype(np.uint64) if array.min() >= 0 else whole
+        if holds_only(whole, (int, np.integer)) and array.min() >= 0:
+            return whole.astype(np.uint64)
+        if ((whole != array) & (array == array)).any():
+            return whole
     return array
 
 

@@ -1,10 +1,13 @@
-"""Copies, so that users' code and dethost never hold the same mutable object."""
+"""Copies, so that users' code and dethost never hold the same mutable data."""
 
 import collections
 import copy
+import dataclasses
 import os
 import threading
-from collections.abc import Callable, Iterator
+import types
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,6 @@ from dethost.arrays import objects
 from dethost.trees import Tree
 
 _IMMUTABLE = (int, float, str, bytes, np.number, np.bool_, type(None))
-_PLAINLY_IMMUTABLE = frozenset([int, float, bool, str, bytes])
 _RESULTS_REMEMBERED = 2
 CALLS_TO_NOTICE = _RESULTS_REMEMBERED + 1
 # Not for ever, since a stored example also comes again when its index does.
@@ -22,52 +24,99 @@ _CALLS_IN_TURNS = 64
 
 
 def owned(tree: Tree, originals: list[Any] | None = None) -> Tree:
-    """Returns a deep copy, and adds the mutable objects that it copied to `originals`."""
-    # A bare `object()` is a marker, which is known by its identity.
-    if isinstance(tree, _IMMUTABLE) or type(tree) is object:
-        return tree
-    result = _copied(tree, originals)
-    if originals is not None and result is not tree and not isinstance(tree, tuple):
-        originals.append(tree)
-    return result
+    """Returns a copy of an example or a batch, and adds what it copied to `originals`."""
+    copier = _Copier([] if originals is None else originals)
+    is_record = _is_shared(type(tree)) and getattr(tree, "__dict__", None)
+    if is_record and not hasattr(tree, "__del__") and trees.children(tree) is None:
+        copier.originals.append(tree)
+        return copier.of_fields(tree)
+    return copier.of(tree)
 
 
-def _copied(tree: Tree, originals: list[Any] | None) -> Tree:
-    if isinstance(tree, np.ndarray):
-        if tree.dtype != object:
-            return tree.copy("K")
-        return objects(_each_owned(tree.ravel().tolist(), originals)).reshape(tree.shape)
-    if type(tree) is list:
-        return _each_owned(tree, originals)
-    if (branches := trees.children(tree)) is not None:
-        return trees.rebuild(tree, [owned(child, originals) for _, child in branches])
-    if isinstance(tree, memoryview):
-        return np.array(tree).data
-    # A deep copy of a row of these would copy the whole table that it is a view of.
-    if hasattr(type(tree), "untyped_storage"):  # PyTorch
-        return tree.clone()
-    if type(tree).__module__.startswith("pyarrow"):  # Immutable
-        return tree
+def _is_shared(kind: Any) -> bool:
+    """Whether values are immutable, or are things with an identity, which a copy would not have."""
+    if issubclass(kind, _IMMUTABLE) or kind.__module__.startswith("pyarrow"):
+        return True
+    is_data = kind.__eq__ is not object.__eq__ or hasattr(kind, "__array__")
+    return not is_data or hasattr(kind, "__del__")
+
+
+class _Copier:
+    def __init__(self, originals: list[Any]) -> None:
+        self.originals = originals
+        # Records may point at each other, and at the list that holds them.
+        self._done: dict[int, Any] = {}
+
+    def of(self, value: Any) -> Any:
+        if isinstance(value, _IMMUTABLE):
+            return value
+        if id(value) in self._done:
+            return self._done[id(value)]
+        result = self._copy(value)
+        if result is not value and not isinstance(value, tuple):
+            self.originals.append(value)
+        return result
+
+    def _copy(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return value.copy("K")
+        if isinstance(value, np.ndarray):
+            return objects(self._of_list(value.ravel().tolist())).reshape(value.shape)
+        if type(value) is list:
+            return self._of_list(value)
+        if (branches := trees.children(value)) is not None:
+            return trees.rebuild(value, [self.of(child) for _, child in branches])
+        if _is_shared(type(value)):
+            return value
+        if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
+            return self.of_fields(value)
+        return _of_value(value)
+
+    def _of_list(self, items: list[Any]) -> list[Any]:
+        kinds = set(map(type, items))
+        if all(map(_is_shared, kinds)) and trees.children(items[0] if items else 0) is None:
+            return items.copy()
+        result: list[Any] = []
+        if self._done:
+            self._done[id(items)] = result
+            self.originals.append(items)  # Keeps its id taken.
+        result.extend(self.of(item) for item in items)
+        return result
+
+    def of_fields(self, record: Any) -> Any:
+        try:
+            twin = copy.copy(record)
+        except Exception:  # It is a handle, and no data.
+            return record
+        if twin is not record:
+            self._done[id(record)] = twin
+            names = getattr(record, "__dict__", None) or getattr(record, "__dataclass_fields__", ())
+            for name in [name for name in names if hasattr(record, name)]:
+                object.__setattr__(twin, name, self.of(getattr(record, name)))
+        return twin
+
+
+def _of_value(value: Any) -> Any:
+    if isinstance(value, memoryview):
+        return np.array(value).data
+    # A deep copy of a PyTorch row would copy the whole table that it is a view of.
+    if hasattr(type(value), "untyped_storage"):
+        return value.clone()
     try:
-        return copy.deepcopy(tree)
-    except Exception:  # A handle, such as an open file, is no data that could be overwritten.
-        return tree
-
-
-def _each_owned(items: list[Any], originals: list[Any] | None) -> list[Any]:
-    if _PLAINLY_IMMUTABLE.issuperset(map(type, items)):
-        return items.copy()
-    return [owned(item, originals) for item in items]
+        return copy.copy(value) if isinstance(value, set | frozenset) else copy.deepcopy(value)
+    except Exception:  # A handle, such as an open HDF5 dataset.
+        return value
 
 
 class Owner:
-    """Calls one function of a user's, and copies each result before that function runs again.
+    """Calls some code of a user's, and copies each result before that code runs again.
 
     Threads call it at once, except while it returns objects that it has just returned. Then they
     take turns, since one would refill the buffer that another is copying.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, code: Any) -> None:
+        self._code = code
         self._turns_left = 0
         self._locks: dict[int, threading.RLock] = {}
         # Each with the objects themselves, so that no new one can come to lie at their address.
@@ -84,8 +133,8 @@ class Owner:
     def _call(self, function: Callable[..., Any], *args: Any) -> Tree:
         originals: list[Any] = []
         result = owned(function(*args), originals)
-        places = dict(_places(originals))
-        if any(not places.keys().isdisjoint(before) for before in self._recent.copy()):
+        places = {_place(value): value for value in originals}
+        if not all(map(places.keys().isdisjoint, self._recent.copy())):
             self._turns_left = _CALLS_IN_TURNS
         elif self._turns_left > 0:
             self._turns_left -= 1
@@ -93,10 +142,21 @@ class Owner:
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Owner, ()
+        return owner_of, (self._code,)
 
 
-def _places(originals: list[Any]) -> Iterator[tuple[int, Any]]:
-    for value in originals:
-        is_view = isinstance(value, np.ndarray) and value.base is not None
-        yield value.__array_interface__["data"][0] if is_view else id(value), value
+_owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
+
+
+def owner_of(code: Any) -> Owner:
+    """Returns the one owner of a function or a sequence, however many loaders use it."""
+    return _owners.setdefault(id(code), Owner(code))
+
+
+def _place(value: Any) -> int:
+    """Returns a number that two objects share if they are one buffer."""
+    if isinstance(value, np.void) and value.base is not None:
+        return id(value.base)
+    if isinstance(value, memoryview) or (isinstance(value, np.ndarray) and value.base is not None):
+        return int(np.asarray(value).__array_interface__["data"][0])
+    return id(value)

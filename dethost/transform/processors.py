@@ -7,7 +7,7 @@ import numpy as np
 
 from dethost.arrays import Words
 from dethost.errors import ArgumentError
-from dethost.transform.calling import Function, Preprocess, is_numpy_fn
+from dethost.transform.calling import Function, Preprocess, code_of, is_numpy_fn
 from dethost.transform.columns import RowError, Stacked
 from dethost.transform.forms import (
     ArrayForm,
@@ -20,7 +20,7 @@ from dethost.transform.forms import (
     RecordForm,
 )
 from dethost.transform.layout import NOTHING_RETURNED
-from dethost.transform.owning import Owner, owned
+from dethost.transform.owning import owned, owner_of
 from dethost.transform.padding import Padding
 from dethost.trees import Tree
 from dethost.workers import stop_if_cancelled
@@ -96,7 +96,7 @@ class _Python:
 
     def __init__(self, decode: Processor, preprocess: Preprocess, role: str) -> None:
         self._decode, self._preprocess, self._role = decode, preprocess, role
-        self._owner = Owner()
+        self._owner = owner_of(code_of(preprocess.function))
 
     def run(self, raw: Raw, keys: Words) -> Processed:
         results = []

@@ -23,10 +23,12 @@ _READS = re.compile(
 _HARMLESS = re.compile(
     r"Assert|CheckNumerics(V2)?|Print(V2)?|(Eager)?PyFunc|If|Case|While|StatefulPartitionedCall"
     r"|Empty|DeepCopy|DisableCopyOnRead|StatelessRandomGetAlg|VarHandleOp|HashTableV2"
+    r"|LookupTableImportV2|InitializeTable(FromTextFile)?V2"
     r"|AnonymousIteratorV3|IteratorV2|Dummy(MemoryCache|SeedGenerator)|DatasetToSingleElement"
     r"|(Cache|Generator|GlobalShuffle|GroupByReducer|List|Random|Range|Reduce|Shuffle|Tensor"
     r"|TensorSlice)Dataset(V\d)?"
 )
+_IN_DATASET = "dataset:"
 _EACH_PASS = ("reshuffle_each_iteration", "rerandomize_each_iteration")
 _USE_THE_KEY = (
     "Give preprocess_fn a parameter `rng`, and use a stateless op with it, such as "
@@ -72,7 +74,10 @@ def judge(graph: Any, role: str) -> Verdict:
         )
     elif any(use.op == "Timestamp" and use.is_live for use in uses):
         problem = "the stateful op Timestamp"
-    if unknown := {use.op for use in uses if use.is_stateful and not _is_known(use)}:
+    unknown = {use.op for use in uses if use.is_stateful and not _is_known(use)}
+    if written and any(name.startswith(_IN_DATASET) for use in uses for name in use.resources):
+        unknown.add("a dataset that reads a variable, while it changes one")
+    if unknown and not problem:
         doubt = (
             f"{role} uses {_listed(unknown)}, which may hold state. If its results depend on "
             "earlier calls, batches cannot be repeated."
@@ -127,7 +132,7 @@ def _uses_in_dataset(graph: Any, dataset: Any) -> Iterator[_Use]:
     live = _ancestors(definition.node, outputs)
     nodes = [node for node in definition.node if node.name in live and node.op != "_Retval"]
     resources = {
-        node.name: frozenset([node.name])
+        node.name: frozenset([_IN_DATASET + node.name])
         for node in nodes
         if node.op == "VarHandleOp" or node.op.startswith("MutableHashTable")
     }
@@ -169,6 +174,8 @@ class _Walk:
                 resources[node.name] = taken[0]
             for function in (functions := self._called_by(node)):
                 yield from self._inside(function, taken, node.name in live)
+            if "deterministic" in node.attr and node.attr["deterministic"].s == b"false":
+                yield _Use("a dataset with deterministic=False", frozenset(), True, False, True)
             if node.op != "Identity" and node.op not in self._functions:
                 own = frozenset[str]().union(*([] if functions else taken))
                 is_stateful = self._graph.op_def_for_type(node.op).is_stateful
