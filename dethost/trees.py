@@ -14,13 +14,14 @@ Tree: TypeAlias = Any
 Path: TypeAlias = tuple[Any, ...]
 
 _LEAVES = (np.ndarray, np.generic, int, float, str, bytes)
+_MAPPINGS = (dict, Mapping)  # Asking for an abstract class is slow.
 
 
 def children(tree: Tree) -> list[tuple[Any, Tree]] | None:
     """Returns the keys and subtrees of a branch, or None for a leaf."""
     if isinstance(tree, _LEAVES):
         return None
-    if isinstance(tree, Mapping):
+    if isinstance(tree, _MAPPINGS):
         return list(tree.items())
     if isinstance(tree, tuple):
         return list(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
@@ -60,7 +61,13 @@ def flatten(tree: Tree, path: Path = ()) -> list[tuple[Path, Any]]:
     branches = children(tree)
     if branches is None:
         return [(path, tree)]
-    return [leaf for key, child in branches for leaf in flatten(child, (*path, key))]
+    found = []
+    for key, child in branches:
+        if isinstance(child, _LEAVES):
+            found.append(((*path, key), child))
+        else:
+            found += flatten(child, (*path, key))
+    return found
 
 
 def leaves(tree: Tree) -> list[Any]:
@@ -69,7 +76,7 @@ def leaves(tree: Tree) -> list[Any]:
 
 def rebuild(branch: Tree, values: list[Tree]) -> Tree:
     """Makes a branch of the same kind and keys from other subtrees."""
-    if isinstance(branch, Mapping):
+    if isinstance(branch, _MAPPINGS):
         return dict(zip(branch, values, strict=True))
     if hasattr(branch, "_fields"):
         return type(branch)(*values)

@@ -195,14 +195,15 @@ def test_no_consumer_can_change_the_source(source_of):
     assert note == Note([0])
 
 
-def test_a_step_before_a_failure_is_made_from_unchanged_examples():
+@pytest.mark.parametrize("source_of", [ArraySource, SequenceSource])
+def test_a_step_before_a_failure_is_made_from_unchanged_examples(source_of):
     @numpy_fn
     def bump(example):
         example += 1
         assert example[0] != 150
         return example
 
-    batches = alone(in_order(ArraySource(np.arange(200)[:, None]), 1, preprocess_fn=bump))
+    batches = alone(in_order(source_of(np.arange(200)[:, None]), 1, preprocess_fn=bump))
     assert [next(batches)["example"].item() for _ in range(149)] == list(range(1, 150))
 
 

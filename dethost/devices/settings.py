@@ -2,18 +2,19 @@
 
 import contextlib
 import importlib
+import operator
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 _NAMES = ("enable_x64", "threefry_partitionable", "default_prng_impl", "default_matmul_precision")
-_OPTIONS = tuple(f"jax_{name}" for name in _NAMES)
+_values_of = operator.attrgetter(*(f"jax_{name}" for name in _NAMES))
 
 
 def current() -> list[Any]:
     """Returns this thread's settings, without importing JAX."""
     config = getattr(sys.modules.get("jax"), "config", None)
-    return [getattr(config, option) for option in _OPTIONS] if config else []
+    return list(_values_of(config)) if config else []
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ from dethost.sources.base import Source
 from dethost.transform.batch_functions import batch_function
 from dethost.transform.calling import Function
 from dethost.transform.columns import RowError
-from dethost.transform.forms import Raw
+from dethost.transform.forms import ObjectForm, Raw
 from dethost.transform.layout import Layout, layout_like, layout_of, refuse_too_long
 from dethost.transform.padding import Padding
 from dethost.transform.processors import examples_of, processor_for
@@ -190,7 +190,7 @@ class Engine:
             leaves, mask, damage = self._rows(reading)
         except RowError as failure:
             steps, error = self._placed(failure, reading)
-            before = self.make(reading.head(steps), view) if steps else Made([])
+            before = self.make(self._head(reading, steps, view), view) if steps else Made([])
             return before._replace(error=before.error or error)
         stored = len(reading.cells.indices) * (self.source.example_bytes or 0)
         made = Made([], None, damage, int(stored) + sum(leaf.nbytes for leaf in leaves))
@@ -206,6 +206,11 @@ class Engine:
             except Exception as error:
                 return made._replace(error=error)
         return made
+
+    def _head(self, reading: Reading, steps: int, view: View) -> Reading:
+        if isinstance(self.source.form, ObjectForm):  # A numpy_fn may have changed its examples.
+            return self.read(reading.step, steps, view)
+        return reading.head(steps)
 
     def _check_shapes(self, batch: Tree, step: int, view: View) -> None:
         if self._batch_fn is None:

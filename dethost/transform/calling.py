@@ -144,6 +144,8 @@ class Preprocess:
 
 def _without_key(tree: Tree, key: Any, example: Mapping[Any, Any]) -> Tree:
     """Takes the key out again wherever the function has passed the example on, as in `(e, 1)`."""
+    if all(leaf is not key for _, leaf in trees.flatten(tree)):
+        return tree
     if isinstance(tree, Mapping) and tree.get("rng") is key and not example.keys().isdisjoint(tree):
         tree = {name: value for name, value in tree.items() if name != "rng"}
     branches = trees.children(tree)

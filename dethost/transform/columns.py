@@ -65,7 +65,8 @@ def column_of(rows: Sequence[np.ndarray]) -> Column:
     """Joins arrays of one dtype and rank."""
     shapes = [row.shape for row in rows]
     if len(set(shapes)) == 1:
-        return np.stack(rows)
+        # The second is quicker, but would nest arrays of objects.
+        return np.stack(rows) if rows[0].dtype.kind == "O" else np.array(rows)
     return Uneven(np.concatenate(rows, axis=None), np.array(shapes, np.int64))
 
 
@@ -78,7 +79,7 @@ def as_array(leaf: Any) -> np.ndarray:
     array = np.asarray(leaf)
     if array.dtype.kind in "SUT":
         return np.asarray(leaf, object)
-    if array.dtype == np.float64 and isinstance(leaf, list) and (abs(array) >= 2**53).any():
+    if isinstance(leaf, list) and array.dtype == np.float64 and (abs(array) >= 2**53).any():
         # NumPy rounds large integers, such as hashes, that stand beside floats or each other.
         whole = np.asarray(leaf, object)
         if holds_only(whole, (int, np.integer)) and array.min() >= 0:
@@ -90,8 +91,10 @@ def as_array(leaf: Any) -> np.ndarray:
 
 def exactly(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray | None:
     """Returns the array in another dtype, or None if that would change a value."""
-    if array.dtype == dtype or not array.size:
-        return array.astype(dtype, copy=False)
+    if array.dtype == dtype:
+        return array
+    if not array.size:
+        return array.astype(dtype)
     if dtype.kind == "O" or (array.dtype == object and not holds_only(array, NUMBERS)):
         return None
     try:

@@ -98,16 +98,17 @@ class Layout(NamedTuple):
     def arrays(self, examples: Iterable[Tree]) -> list[list[np.ndarray]]:
         """Returns the leaves of each Python example, in this layout's order and dtypes."""
         nodes, rows = trees.registered_nodes(self.structure), []
+        paths = {leaf.path for leaf in self.leaves}
         for row, example in enumerate(examples):
-            rows.append(self._arrays(row, example))
+            rows.append(self._arrays(row, example, paths))
             if nodes and (own := trees.registered_nodes(example)) != nodes:
                 problem = f"its classes and static fields are {own}, but index 0 has {nodes}."
                 raise RowError(row, f"{problem} A batch can hold only one value of a static field.")
         return rows
 
-    def _arrays(self, row: int, example: Tree) -> list[np.ndarray]:
+    def _arrays(self, row: int, example: Tree, paths: set[Path]) -> list[np.ndarray]:
         values = dict(trees.flatten(example))
-        if len(values) != len(self.leaves) or not all(leaf.path in values for leaf in self.leaves):
+        if values.keys() != paths:
             own, first = list(map(trees.name_of, values)), [leaf.rule.name for leaf in self.leaves]
             raise RowError(row, f"it has the features {own}, but index 0 has {first}.")
         arrays = []

@@ -1,6 +1,5 @@
 """Copies, so that users' code and dethost never hold the same mutable data."""
 
-import collections
 import copy
 import dataclasses
 import os
@@ -17,8 +16,9 @@ from dethost.arrays import objects
 from dethost.trees import Tree
 
 _IMMUTABLE = (int, float, str, bytes, np.number, np.bool_, type(None))
-_RESULTS_REMEMBERED = 2
-CALLS_TO_NOTICE = _RESULTS_REMEMBERED + 1
+_COMMON_SCALARS = frozenset([int, float, bool, str, bytes, np.int32, np.int64, np.float32])
+# A result is compared with the two before it.
+CALLS_TO_NOTICE = 3
 # Not for ever, since a stored example also comes again when its index does.
 _CALLS_IN_TURNS = 64
 
@@ -26,7 +26,7 @@ _CALLS_IN_TURNS = 64
 def owned(tree: Tree, originals: list[Any] | None = None) -> Tree:
     """Returns a copy of an example or a batch, and adds what it copied to `originals`."""
     copier = _Copier([] if originals is None else originals)
-    is_record = _is_shared(type(tree)) and getattr(tree, "__dict__", None)
+    is_record = getattr(tree, "__dict__", None) and _is_shared(type(tree))
     if is_record and not hasattr(tree, "__del__") and trees.children(tree) is None:
         copier.originals.append(tree)
         return copier.of_fields(tree)
@@ -48,18 +48,21 @@ class _Copier:
         self._done: dict[int, Any] = {}
 
     def of(self, value: Any) -> Any:
-        if isinstance(value, _IMMUTABLE):
+        kind = type(value)
+        if kind in _COMMON_SCALARS:
             return value
-        if id(value) in self._done:
+        if isinstance(value, np.ndarray) and value.dtype.kind != "O":
+            result = value.copy("K")
+        elif kind is dict:
+            result = dict(zip(value, map(self.of, value.values()), strict=True))
+        elif id(value) in self._done:
             return self._done[id(value)]
-        result = self._copy(value)
-        if result is not value and not isinstance(value, tuple):
-            self.originals.append(value)
+        elif (result := self._copy(value)) is value or isinstance(value, tuple):
+            return result
+        self.originals.append(value)
         return result
 
     def _copy(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray) and value.dtype != object:
-            return value.copy("K")
         if isinstance(value, np.ndarray):
             return objects(self._of_list(value.ravel().tolist())).reshape(value.shape)
         if type(value) is list:
@@ -74,7 +77,9 @@ class _Copier:
 
     def _of_list(self, items: list[Any]) -> list[Any]:
         kinds = set(map(type, items))
-        if all(map(_is_shared, kinds)) and trees.children(items[0] if items else 0) is None:
+        if kinds <= _COMMON_SCALARS or (
+            all(map(_is_shared, kinds)) and trees.children(items[0]) is None
+        ):
             return items.copy()
         result: list[Any] = []
         if self._done:
@@ -120,8 +125,7 @@ class Owner:
         self._turns_left = 0
         self._locks: dict[int, threading.RLock] = {}
         # Each with the objects themselves, so that no new one can come to lie at their address.
-        self._recent: collections.deque[dict[int, Any]]
-        self._recent = collections.deque([{}] * _RESULTS_REMEMBERED, _RESULTS_REMEMBERED)
+        self._recent: tuple[dict[int, Any], dict[int, Any]] = {}, {}
 
     def call(self, function: Callable[..., Any], *args: Any) -> Tree:
         if self._turns_left <= 0:
@@ -133,12 +137,13 @@ class Owner:
     def _call(self, function: Callable[..., Any], *args: Any) -> Tree:
         originals: list[Any] = []
         result = owned(function(*args), originals)
-        places = {_place(value): value for value in originals}
-        if not all(map(places.keys().isdisjoint, self._recent.copy())):
+        places = dict(zip(map(_place, originals), originals, strict=True))
+        last, earlier = self._recent
+        self._recent = places, last
+        if not (places.keys().isdisjoint(last) and places.keys().isdisjoint(earlier)):
             self._turns_left = _CALLS_IN_TURNS
         elif self._turns_left > 0:
             self._turns_left -= 1
-        self._recent.append(places)
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -155,8 +160,8 @@ def owner_of(code: Any) -> Owner:
 
 def _place(value: Any) -> int:
     """Returns a number that two objects share if they are one buffer."""
-    if isinstance(value, np.void) and value.base is not None:
-        return id(value.base)
-    if isinstance(value, memoryview) or (isinstance(value, np.ndarray) and value.base is not None):
-        return int(np.asarray(value).__array_interface__["data"][0])
-    return id(value)
+    if isinstance(value, np.ndarray):
+        return id(value) if value.base is None else int(value.__array_interface__["data"][0])
+    if isinstance(value, memoryview):
+        return _place(np.asarray(value))
+    return id(value.base if isinstance(value, np.void) and value.base is not None else value)

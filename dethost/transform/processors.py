@@ -104,8 +104,9 @@ class _Python:
         for row, (example, key) in enumerate(zip(examples, keys.tolist(), strict=True)):
             stop_if_cancelled()
             try:
-                # A function that changes its argument must not change the next epoch's.
-                own, make_key = owned(example), functools.partial(_generator, key)
+                # The function may change its argument. A sequence's example is a copy already.
+                own = example if isinstance(self._decode, _Objects) else owned(example)
+                make_key = functools.partial(_generator, key)
                 results.append(self._owner.call(self._preprocess, own, make_key))
             except Exception as error:
                 if isinstance(error, ArgumentError):
