@@ -49,6 +49,7 @@ class _Copier:
 
     def of(self, value: Any) -> Any:
         kind = type(value)
+        result: Any
         if kind in _COMMON_SCALARS:
             return value
         if isinstance(value, np.ndarray) and value.dtype.kind != "O":
