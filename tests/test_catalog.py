@@ -151,6 +151,8 @@ def test_unreadable_class_names_are_not_hidden(small, fail_on, warnings_logged):
 
 
 class Counting(tfds.core.GeneratorBasedBuilder):
+    # TFDS looks for metadata beside the class, and older versions fail to find a test file.
+    pkg_dir_path = tfds.core.Path(__file__).parent
     VERSION = tfds.core.Version("1.0.0")
 
     def _info(self):
