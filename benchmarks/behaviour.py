@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from benchmarks import pipelines as p
-from benchmarks.data import prepared
 from benchmarks.harness import (
     consume,
     in_turn,
@@ -20,7 +19,7 @@ from benchmarks.harness import (
     spread,
     table,
 )
-from dethost.lazy import jax
+from dethost.util.lazy import jax
 
 _TOOLS = {"Loader": p.loader, "`create_dataset`": p.create_dataset, "clu": p.clu}
 
@@ -62,8 +61,8 @@ def _one_host(work: p.Workload, batch_size: int, hosts: int) -> p.Batches:
 def _cost_of_a_run(hosts: int) -> tuple[float, float]:
     loader = p.FASHION.loader(global_batch_size=512, num_epochs=8)
     loader.batch(0, host_id=0, host_count=hosts)
-    read, counts = loader.source.read, []
-    loader.source.read = lambda indices: counts.append(len(indices)) or read(indices)
+    read, counts = loader.source.read_within, []
+    loader.source.read_within = lambda at, most: counts.append(len(at)) or read(at, most)
     started = time.process_time()
     consume(loader.iterate(host_id=0, host_count=hosts), len(loader))
     return sum(counts), time.process_time() - started
@@ -148,7 +147,7 @@ def waiting(runs: int) -> None:
 
 def _evict(work: p.Workload) -> None:
     os.sync()
-    for path in prepared(work.dataset).glob("*.tfrecord-*"):
+    for path in work.directory.glob("*.tfrecord-*"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from dethost.lazy import tfds
 from dethost.testing import write_dataset
+from dethost.util.lazy import tfds
 
 ROOT = pathlib.Path(tempfile.gettempdir()) / "dethost-benchmarks"
 TEXT_LENGTH = 128
@@ -65,24 +65,34 @@ def _fashion() -> dict[str, Any]:
     }
 
 
+def token_rows() -> np.ndarray:
+    return np.random.default_rng(0).integers(0, 32_000, (200_000, 128), np.int32)
+
+
 def _tokens() -> dict[str, Any]:
-    rows = np.random.default_rng(0).integers(0, 32_000, (200_000, 128), np.int32)
     return {
-        "splits": {"train": ({"tokens": row} for row in rows)},
+        "splits": {"train": ({"tokens": row} for row in token_rows())},
         "features": {"tokens": tfds.features.Tensor(shape=(128,), dtype=np.int32)},
     }
 
 
-def _wordnet() -> dict[str, Any]:
-    vocabulary: dict[str, int] = {}
-    glosses = [
-        [vocabulary.setdefault(word, len(vocabulary) + 1) for word in line.split("|")[1].split()]
+def glosses() -> list[str]:
+    return [
+        line.split("|")[1].strip()
         for path in sorted(_installed("/usr/share/wordnet", "wordnet-base").glob("data.*"))
         for line in path.read_text().splitlines()
         if "|" in line
     ]
+
+
+def _wordnet() -> dict[str, Any]:
+    vocabulary: dict[str, int] = {}
+    numbered = [
+        [vocabulary.setdefault(word, len(vocabulary) + 1) for word in gloss.split()]
+        for gloss in glosses()
+    ]
     return {
-        "splits": {"train": ({"tokens": np.int32(gloss)} for gloss in glosses)},
+        "splits": {"train": ({"tokens": np.int32(gloss)} for gloss in numbered)},
         "features": {"tokens": tfds.features.Tensor(shape=(None,), dtype=np.int32)},
     }
 
@@ -110,13 +120,14 @@ RECIPES: dict[str, Callable[[], dict[str, Any]]] = {
 }
 
 
-def prepared(name: str, file_format: str = "tfrecord") -> pathlib.Path:
+def prepared(name: str, file_format: str = "tfrecord", shards: int = 16) -> pathlib.Path:
     """Returns the directory of a dataset, which is written on first use."""
-    directory = ROOT / file_format / name / "1.0.0"
+    folder = ROOT / f"{file_format}-{shards}"
+    directory = folder / name / "1.0.0"
     if not (directory / "dataset_info.json").exists():
         shutil.rmtree(directory, ignore_errors=True)
         recipe = RECIPES[name]()
-        write_dataset(ROOT / file_format, name=name, shards=4, file_format=file_format, **recipe)
+        write_dataset(folder, name=name, shards=shards, file_format=file_format, **recipe)
     return directory
 
 

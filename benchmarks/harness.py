@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
-from dethost import trees
+from dethost.util import trees
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")

@@ -9,7 +9,7 @@ import numpy as np
 import dethost
 from benchmarks.data import fashion_arrays
 from benchmarks.harness import fresh, spread, table
-from dethost.lazy import jax, tf
+from dethost.util.lazy import jax, tf
 
 _SIZE, _BATCH, _EPOCHS, _HOSTS = 60_000, 256, 5, 4
 _STEPS = _SIZE * _EPOCHS // _BATCH

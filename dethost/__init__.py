@@ -3,8 +3,10 @@
 import importlib
 from typing import Any
 
+from dethost.batching.calling import numpy_fn
+from dethost.batching.padding import Padding
 from dethost.devices.agreement import shared_seed
-from dethost.devices.shares import to_global
+from dethost.devices.joining import to_global
 from dethost.errors import DataError, Error
 from dethost.factory.dataset import create_dataset, pad_dataset
 from dethost.factory.distributed import create_distributed_dataset
@@ -19,8 +21,6 @@ from dethost.sources.arrays import ArraySource
 from dethost.sources.base import Source
 from dethost.sources.sequences import SequenceSource
 from dethost.sources.tfds import TfdsSource
-from dethost.transform.calling import numpy_fn
-from dethost.transform.padding import Padding
 
 __version__ = "0.1.0"
 

@@ -40,5 +40,9 @@ class ForkError(ArgumentError):
         )
 
 
+class WorkerError(Error):
+    """A worker process has died, or could not load the pipeline."""
+
+
 class AgreementError(Error):
     """The hosts of a job have different settings, or one of them did not arrive."""

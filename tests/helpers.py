@@ -4,12 +4,11 @@ import pathlib
 import subprocess
 import sys
 import textwrap
-import types
 
 import numpy as np
 
 import dethost
-from dethost import trees
+from dethost.util import trees
 
 SMALL = {"train": 1003, "test": 17, "validation": 3}
 
@@ -104,11 +103,6 @@ class Recorded:
 
 def shard_paths(builder, split="train"):
     return [pathlib.Path(path) for path in builder.info.splits[split].filepaths]
-
-
-def contention(*, high, lasting):
-    """Stands in for `gil.contention`."""
-    return types.SimpleNamespace(is_high=lambda: high, is_lasting=lambda: lasting)
 
 
 def run_python(code, *arguments, check=True, timeout=120, **options):

@@ -6,10 +6,16 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn, TextIO
 
-from dethost.cli import demo, index, locate, plan, verify
+from dethost.cli import demo_command, index_command, locate_command, plan_command, verify_command
 from dethost.errors import Error
 
-_COMMANDS = {"demo": demo, "plan": plan, "verify": verify, "locate": locate, "index": index}
+_COMMANDS = {
+    "demo": demo_command,
+    "plan": plan_command,
+    "verify": verify_command,
+    "locate": locate_command,
+    "index": index_command,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -8,10 +8,10 @@ import numpy as np
 from dethost.cli import output
 from dethost.errors import ArgumentError
 from dethost.factory.keys import Keys
-from dethost.factory.records import interleaved
-from dethost.lazy import tf
-from dethost.planning.plan import FILLER
-from dethost.storage.specs import ShardRange
+from dethost.factory.record_stream import interleaved
+from dethost.formats.specs import ShardRange
+from dethost.planning.order import FILLER
+from dethost.util.lazy import tf
 from dethost.verify.job import HostLoad, Job
 
 _COLOURS = {"real": "#4477aa", "filler": "#eecc66", "dropped": "#cc3311"}

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dethost.errors import AgreementError
-from dethost.lazy import jax
+from dethost.util.lazy import jax
 
 # Fixed, since an allgather of unequal lengths aborts the process. Later versions must keep them.
 _FIELDS, _DIGEST_BYTES, _TEXT_BYTES = 24, 16, 176

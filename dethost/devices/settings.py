@@ -1,4 +1,4 @@
-"""JAX's settings that are local to a thread and change values, carried to other threads."""
+"""JAX's settings that are local to a thread and change values, carried to threads and workers."""
 
 import contextlib
 import importlib
@@ -15,6 +15,12 @@ def current() -> list[Any]:
     """Returns this thread's settings, without importing JAX."""
     config = getattr(sys.modules.get("jax"), "config", None)
     return list(_values_of(config)) if config else []
+
+
+def as_environment() -> dict[str, str]:
+    """Returns the variables that give a new process this thread's settings."""
+    pairs = zip(_NAMES, current(), strict=False)
+    return {f"JAX_{name.upper()}": str(value) for name, value in pairs if value is not None}
 
 
 @contextlib.contextmanager

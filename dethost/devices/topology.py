@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from dethost import arguments
-from dethost.lazy import jax
+from dethost.util import arguments
+from dethost.util.lazy import jax
 
 
 def resolve_host(host_id: Any, host_count: Any) -> tuple[int, int]:

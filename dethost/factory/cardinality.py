@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from dethost import arguments
-from dethost.lazy import tf
-from dethost.transform.runtime import as_written
+from dethost.graphs.runtime import as_written
+from dethost.util import arguments
+from dethost.util.lazy import tf
 
 
 def has_first_stages() -> bool:

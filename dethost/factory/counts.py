@@ -7,9 +7,9 @@ from typing import Any
 
 from absl import logging
 
-from dethost import arguments
 from dethost.errors import ArgumentError
 from dethost.planning.shares import batch_count, describe_hosts
+from dethost.util import arguments
 
 _CURE = "Plan the split with remainder_options='pad'"
 

@@ -7,27 +7,27 @@ from typing import TYPE_CHECKING, Any
 
 from absl import logging
 
-from dethost import arguments
-from dethost.errors import ArgumentError
-from dethost.factory import counts
-from dethost.factory.batching import Batcher, Fill, element_of
-from dethost.factory.cardinality import checked, repeated
-from dethost.factory.keys import Keys
-from dethost.lazy import tf
-from dethost.planning.seeds import Seed
-from dethost.planning.shares import batch_count
-from dethost.transform import purity
-from dethost.transform.calling import (
+from dethost.batching.calling import (
     Function,
     Preprocess,
     is_numpy_fn,
     refuse_key_for_batches,
     unpacked,
 )
-from dethost.transform.decoders import RecordDecoder, TreeDecoder
-from dethost.transform.graph import ExampleGraph
-from dethost.transform.padding import Padding, as_padding
-from dethost.transform.runtime import as_written, on_cpu, with_autograph
+from dethost.batching.padding import Padding, as_padding
+from dethost.errors import ArgumentError
+from dethost.factory import counts
+from dethost.factory.cardinality import checked, repeated
+from dethost.factory.keys import Keys
+from dethost.factory.last_stages import Batcher, Fill, element_of
+from dethost.graphs import purity
+from dethost.graphs.decoders import RecordDecoder, TreeDecoder
+from dethost.graphs.graph import ExampleGraph
+from dethost.graphs.runtime import as_written, on_cpu, with_autograph
+from dethost.planning.seeds import Seed
+from dethost.planning.shares import batch_count
+from dethost.util import arguments
+from dethost.util.lazy import tf
 
 if TYPE_CHECKING:
     from dethost.factory.reading import Stream

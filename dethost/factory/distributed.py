@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from dethost import arguments
+from dethost.batching.calling import Function
+from dethost.batching.padding import Padding
 from dethost.errors import ArgumentError
 from dethost.factory.dataset import create_dataset
 from dethost.factory.keys import fold_in
-from dethost.lazy import tf
 from dethost.planning.seeds import Seed
-from dethost.transform.calling import Function
-from dethost.transform.padding import Padding
+from dethost.util import arguments
+from dethost.util.lazy import tf
 
 
 def create_distributed_dataset(

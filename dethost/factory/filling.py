@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from dethost.batching.columns import Column, Uneven
+from dethost.batching.padding import Rule
 from dethost.errors import ArgumentError
-from dethost.lazy import tf
-from dethost.transform.columns import Column, Uneven
-from dethost.transform.decoders import static_shape
-from dethost.transform.graph import fill_value
-from dethost.transform.padding import Rule
+from dethost.graphs.decoders import static_shape
+from dethost.graphs.graph import fill_value
+from dethost.util.lazy import tf
 
 
 def check(condition: Any, *message: Any) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 
 from tensorflow_datasets.core import splits as tfds_splits
 
+from dethost.formats import specs
 from dethost.planning.shares import Cut, Part, RemainderOptions, share_sizes
-from dethost.storage import specs
 
 
 class HostShare(tfds_splits.AbstractSplit):  # type: ignore[misc]

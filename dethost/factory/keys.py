@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from dethost.lazy import jax, tf
 from dethost.planning.seeds import Seed, seed_words
+from dethost.util.lazy import jax, tf
 
 
 class Keys:

@@ -7,11 +7,11 @@ from typing import Any
 
 from absl import logging
 
-from dethost import arguments
 from dethost.devices.topology import resolve_host
 from dethost.errors import ArgumentError, ArgumentTypeError
+from dethost.formats import specs
 from dethost.planning.shares import Cut, RemainderOptions, as_policy
-from dethost.storage import specs
+from dethost.util import arguments
 
 
 def get_read_instruction_for_host(

@@ -9,12 +9,12 @@ from typing import Any
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.factory import cardinality
 from dethost.factory.instruction import Planned, plain_instruction
-from dethost.factory.records import check_shards_exist, read_records
-from dethost.lazy import tf, tfds
+from dethost.factory.record_stream import check_shards_exist, read_records
+from dethost.formats import specs
+from dethost.formats.catalog import Catalog, is_stock
+from dethost.graphs.decoders import Decoder, RecordDecoder, TreeDecoder
 from dethost.planning.shares import Part, describe
-from dethost.storage import specs
-from dethost.storage.catalog import Catalog, is_stock
-from dethost.transform.decoders import Decoder, RecordDecoder, TreeDecoder
+from dethost.util.lazy import tf, tfds
 
 
 @dataclasses.dataclass(frozen=True)

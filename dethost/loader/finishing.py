@@ -5,16 +5,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dethost import trees
+from dethost.batching.batch_functions import BatchFunction
+from dethost.batching.forms import ArraySpec
+from dethost.batching.layout import Layout
+from dethost.batching.padding import add_mask
 from dethost.errors import ArgumentError, DataError, ExampleError
-from dethost.loader.views import View
-from dethost.transform.batch_functions import BatchFunction
-from dethost.transform.forms import ArraySpec
-from dethost.transform.layout import Layout
-from dethost.transform.padding import add_mask
-from dethost.trees import Tree
+from dethost.loader.views import View, shaped
+from dethost.util import trees
+from dethost.util.trees import Tree
 
 Leaves = list[np.ndarray]
+Dims = tuple[int, ...]
 
 
 class Finisher:
@@ -30,20 +31,20 @@ class Finisher:
         self._layout, self._structure = layout, trees.tupled(layout.structure)
         self._mask_key, self._batch_fn, self._first_row = mask_key, batch_fn, first_row
 
-    def _assembled(self, leaves: Leaves, mask: np.ndarray, view: View | None) -> Tree:
-        if view is not None:
-            leaves, mask = list(map(view.shaped, leaves)), view.shaped(mask)
+    def _assembled(self, leaves: Leaves, mask: np.ndarray, batch_dims: Dims) -> Tree:
+        if batch_dims:
+            leaves, mask = [shaped(leaf, batch_dims) for leaf in leaves], shaped(mask, batch_dims)
         return add_mask(trees.unflatten(self._structure, leaves), mask, self._mask_key)
 
-    def blank_batch(self, rows: int, view: View | None = None) -> Tree:
+    def blank_batch(self, rows: int, batch_dims: Dims = ()) -> Tree:
         """Returns a batch as `batch_fn` gets it, without reading one."""
         leaves = [leaf.filled(rows) for leaf in self._layout.leaves]
-        return self._assembled(leaves, np.ones(rows, bool), view)
+        return self._assembled(leaves, np.ones(rows, bool), batch_dims)
 
     def finished(
-        self, leaves: Leaves, mask: np.ndarray, view: View | None, step: int | None
+        self, leaves: Leaves, mask: np.ndarray, batch_dims: Dims, step: int | None
     ) -> Tree:
-        batch = self._assembled(leaves, mask, view)
+        batch = self._assembled(leaves, mask, batch_dims)
         if self._batch_fn is None:
             return batch
         try:
@@ -54,9 +55,9 @@ class Finisher:
             where = "On a blank batch" if step is None else f"At step {step}"
             raise ExampleError(f"{where}: batch_fn raised {error!r}") from error
 
-    def outlines(self, rows: int, view: View | None = None) -> list[Tree]:
+    def outlines(self, rows: int, batch_dims: Dims = ()) -> list[Tree]:
         """Returns what `batch_fn` makes of made-up batches, which are the same on every host."""
-        blank = self.blank_batch(rows, view)
+        blank = self.blank_batch(rows, batch_dims)
         outline = blank if self._batch_fn is None else self._batch_fn.outline(blank)
         if outline is not None:
             return [outline]
@@ -66,7 +67,7 @@ class Finisher:
             try:
                 leaves = [leaf.repeat(rows, axis=0) for leaf in row()]
                 with np.errstate(all="ignore"):
-                    found.append(self.finished(leaves, np.ones(rows, bool), view, None))
+                    found.append(self.finished(leaves, np.ones(rows, bool), batch_dims, None))
             except (ExampleError, DataError) as error:
                 failures.append(error)
 
@@ -87,7 +88,8 @@ class Finisher:
 
     def spec(self, view: View, batch_sizes: Sequence[int]) -> Tree:
         """Returns the shapes and dtypes of a view's batches. None marks an axis that changes."""
-        outlines = [x for size in batch_sizes for x in self.outlines(len(view.rows(size)), view)]
+        counts = [len(view.rows(size)) for size in batch_sizes]
+        outlines = [each for count in counts for each in self.outlines(count, view.batch_dims)]
         batches = [each for each in outlines if _ranks(each) == _ranks(outlines[0])]
         specs = []
         for arrays in zip(*map(trees.leaves, batches), strict=True):

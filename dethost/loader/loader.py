@@ -5,10 +5,14 @@ from typing import Any
 
 from absl import logging
 
-from dethost import arguments, trees
+from dethost.batching.calling import Function
+from dethost.batching.padding import Padding, as_padding
 from dethost.devices.topology import resolve_host
 from dethost.errors import ArgumentError, ArgumentTypeError
-from dethost.lazy import tf
+from dethost.graphs import callbacks
+from dethost.graphs.runtime import on_cpu
+from dethost.graphs.tracing import tensor_spec
+from dethost.loader.checks import Checks
 from dethost.loader.engine import Engine
 from dethost.loader.iterator import LoaderIterator
 from dethost.loader.options import LoaderOptions
@@ -16,13 +20,10 @@ from dethost.loader.views import HostView, MeshView, View
 from dethost.planning.blocks import BlockShuffle
 from dethost.planning.plan import Plan
 from dethost.planning.seeds import Seed
-from dethost.sources.base import Source
-from dethost.transform import callbacks
-from dethost.transform.calling import Function
-from dethost.transform.padding import Padding, as_padding
-from dethost.transform.runtime import on_cpu
-from dethost.transform.traced import tensor_spec
-from dethost.trees import Tree
+from dethost.sources.base import Source, reader_of
+from dethost.util import arguments, trees
+from dethost.util.lazy import tf
+from dethost.util.trees import Tree
 
 
 class Loader:
@@ -39,7 +40,8 @@ class Loader:
     True
 
     Args:
-        source: The examples: a `TfdsSource`, an `ArraySource` or a `SequenceSource`.
+        source: The examples: a `TfdsSource`, an `ArraySource`, a `SequenceSource`, or a `Source`
+            of your own.
         global_batch_size: The rows of a step over all hosts, or a schedule of them by step.
         seed: An integer or a JAX key, the same on every host.
         shuffle: True, False or a `BlockShuffle`.
@@ -50,7 +52,7 @@ class Loader:
             as the feature `"rng"`.
         batch_fn: Transforms a host's whole batch, mask included.
         padding: Shapes for variable-length features, and the form of filler and mask.
-        options: Threads, look-ahead and checks.
+        options: Threads, workers, look-ahead and checks.
 
     Attributes:
         plan: The `Plan` that says which example stands in each row.
@@ -72,16 +74,17 @@ class Loader:
     ) -> None:
         if not isinstance(source, Source):
             raise ArgumentTypeError(
-                "source must be a TfdsSource, an ArraySource or a SequenceSource, not "
-                f"{source!r:.80}."
+                "source must be a TfdsSource, an ArraySource, a SequenceSource or a subclass of "
+                f"dethost.Source, not {source!r:.80}."
             )
         if not isinstance(options, LoaderOptions | None):
             raise ArgumentTypeError(f"options must be LoaderOptions or None, not {options!r:.80}.")
         arguments.function("preprocess_fn", preprocess_fn)
         arguments.function("batch_fn", batch_fn)
         self.source = source
+        reader = reader_of(source)
         self.plan = Plan(
-            len(source),
+            len(reader),
             global_batch_size=global_batch_size,
             seed=seed,
             shuffle=shuffle,
@@ -89,7 +92,7 @@ class Loader:
             last_batch=last_batch,
         )
         self._engine = Engine(
-            source,
+            [reader],
             self.plan,
             preprocess_fn,
             batch_fn,
@@ -97,8 +100,9 @@ class Loader:
             options or LoaderOptions(),
         )
         self._engine.check_settings()
+        self._checks = Checks(self._engine)
         self._announced: set[str] = set()
-        if source.is_remote and self.plan.shuffle is True:
+        if reader.is_remote and self.plan.shuffle is True:
             logging.warning(
                 "A full shuffle of remote data takes a request for each record. "
                 "shuffle=BlockShuffle() is the faster choice."
@@ -118,21 +122,23 @@ class Loader:
     @property
     def element_spec(self) -> Tree:
         """The global batch's structure, with a `.shape` and a `.dtype` for each leaf."""
-        return self._engine.spec(HostView((0, 1)))
+        return self._spec(HostView((0, 1)))
+
+    def _spec(self, view: View) -> Tree:
+        return self._engine.finisher.spec(view, self.plan.schedule.sizes)
 
     def batch(
         self, step: int, *, host_id: int | None = None, host_count: int | None = None
     ) -> Tree:
-        """Returns a host's rows of one step, as NumPy arrays. It never talks to other hosts.
+        """Returns a host's rows of one step, as NumPy arrays. It needs no other host or process.
 
         The host id and count default to JAX's.
         """
         view, step = HostView(resolve_host(host_id, host_count)), self.plan.checked_step(step)
-        made = self._engine.make(self._engine.read(step, 1, view), view)
-        if made.error is not None:
-            raise made.error
-        self._engine.tolerate(made.damage.get(step, []), step, view)
-        return made.batches[0]
+        batch = self._engine.batch(step, view.rows(self.plan.schedule.size(step)))
+        self._checks.check_shapes(batch, view)
+        self._checks.count_damage(batch, view)
+        return batch.tree
 
     def iterate(
         self,
@@ -174,7 +180,10 @@ class Loader:
                 "sharding= already says which rows this host reads and how they are laid out. "
                 "Leave out host_id, host_count and batch_dims."
             )
-        return LoaderIterator(self._engine, view, start_step, agree=from_jax)
+        return self._iterator(view, start_step, agree=from_jax)
+
+    def _iterator(self, view: View, step: int, *, agree: bool) -> LoaderIterator:
+        return LoaderIterator(self._engine, view, step, agree=agree, checks=self._checks)
 
     def as_dataset(
         self,
@@ -191,12 +200,12 @@ class Loader:
         view = HostView(resolve_host(host_id, host_count), arguments.batch_dims(batch_dims))
         from_jax = host_id is None and host_count is None
         # tf.data starts passes from its own threads, where the hosts could not meet in order.
-        step = LoaderIterator(self._engine, view, start_step, agree=from_jax).step
+        step = self._iterator(view, start_step, agree=from_jax).step
         steps = self.plan.num_steps
         with on_cpu():
             dataset = callbacks.from_iterators(
-                lambda: LoaderIterator(self._engine, view, step, agree=False),
-                trees.map_leaves(tensor_spec, self._engine.spec(view)),
+                lambda: self._iterator(view, step, agree=False),
+                trees.map_leaves(tensor_spec, self._spec(view)),
             )
             count = tf.data.INFINITE_CARDINALITY if steps is None else steps - step
             return dataset.apply(tf.data.experimental.assert_cardinality(count))

@@ -1,125 +1,136 @@
-"""Making the next batches on threads, while the consumer works on this one."""
+"""Deciding which steps to make ahead, within a bound in bytes."""
 
 import collections
-import contextlib
-import functools
-import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from dethost import gil
-from dethost.devices import settings
-from dethost.loader.engine import Engine, Made, Reading
+from dethost.batching.owning import CALLS_TO_NOTICE
+from dethost.loader.engine import Batch, Engine, Outcome, Task
+from dethost.loader.executor import Executor
 from dethost.loader.views import View
-from dethost.loader.windows import WindowBuffer
-from dethost.planning.blocks import BlockShuffle
-from dethost.transform.owning import CALLS_TO_NOTICE
-from dethost.workers import Workers, result_of
+from dethost.util.threads import result_of
 
-# A task has a fixed cost, so steps that are quick to make are made together, up to these limits.
-_TASK_ROWS = 16_384
+# A task has a fixed cost, so small steps are made together, up to these limits.
 _TASK_BYTES = 8 << 20
-_TASK_SECONDS = 0.1
-# Beside a busy Python thread, that cost is a wait for the GIL after each NumPy call.
-_CONTENDED_SIZE = 4
-_CONTENDED_SECONDS = 4
+_TASK_ROWS = 16_384
+_SLOW_TASK_ROWS = 1024
+# A task ends early once it holds this many times what it was expected to.
+_LEEWAY = 2
 
 
-class _Cost(NamedTuple):
-    seconds: float
-    thread_seconds: float
-    is_contended: bool
+class _Pending(NamedTuple):
+    future: Future[Outcome]
+    planned_steps: int
+    planned_bytes: float
 
+    def _outcome(self) -> Outcome | None:
+        is_there = self.future.done() and not self.future.cancelled()
+        return self.future.result() if is_there and not self.future.exception() else None
 
-def window_buffer(engine: Engine, view: View) -> WindowBuffer | None:
-    plan, source = engine.plan, engine.source
-    if not isinstance(plan.shuffle, BlockShuffle) or source.example_bytes is None:
-        return None
-    rows = view.rows(plan.schedule.sizes[0])
-    return WindowBuffer(source, plan, rows, engine.options.buffer_bytes)
+    @property
+    def steps(self) -> int:
+        outcome = self._outcome()
+        return len(outcome.batches) if outcome and not outcome.error else self.planned_steps
+
+    @property
+    def nbytes(self) -> float:
+        outcome = self._outcome()
+        return outcome.nbytes if outcome else self.planned_bytes
 
 
 class Lookahead:
-    """The batches from one step on. It must not be used after an error."""
+    """The batches from one step on, in order. It must not be used after an error.
 
-    def __init__(self, engine: Engine, view: View, step: int) -> None:
-        self._engine, self._view, self._next_step = engine, view, step
-        self.jax_settings = settings.current()
-        self._windows = window_buffer(engine, view)
-        self._pending: collections.deque[Future[tuple[Made, _Cost]]] = collections.deque()
-        self._steps_per_task = 1
-        # The first tasks run one at a time, so that a function that reuses a buffer is noticed.
+    It sizes tasks by the bytes of the latest one, and never by the clock.
+    """
+
+    def __init__(self, engine: Engine, view: View, step: int, executor: Executor) -> None:
+        self._order, self._view, self._executor = engine.order, view, executor
+        self._prefetch, self._budget = engine.options.prefetch, engine.options.prefetch_bytes
+        self._task_bytes = min(_TASK_BYTES, self._budget / (_LEEWAY * (executor.capacity + 1)))
+        self._first_step = step
+        # The step after those of the current outcome.
+        self._end = step
+        self._current = Outcome()
+        self._ready: collections.deque[Batch] = collections.deque()
+        self._pending: dict[int, _Pending] = {}
+        self._row_bytes = 0.0
         self._taken = 0
-        prefetch, threads = engine.options.prefetch, engine.options.threads
-        self._depth = threads + 1 if prefetch is None else min(prefetch, threads + 1)
-        # The consumer's own task counts too, since it holds batches not yet handed out.
-        self._most_steps = _TASK_ROWS if prefetch is None else max(1, prefetch // (self._depth + 1))
-        self._makers = self._reader = self._fetcher = None
-        if self._depth:
-            self._makers = Workers(min(threads, self._depth))
-            if self._windows:
-                self._reader, self._fetcher = Workers(1), Workers(1)
-        self._resources = contextlib.ExitStack()
-        self._resources.enter_context(engine.source.kept_open())
 
-    def take(self) -> Made:
-        if self._makers is None:
-            return self._engine.make(self._next_read()(), self._view)
-        self._fill(self._makers, 1)
-        made, cost = result_of(self._pending.popleft())
-        if made.error is None:
-            self._adapt(made, cost)
-            self._taken += 1
-            self._fill(self._makers, self._depth if self._taken >= CALLS_TO_NOTICE else 1)
-        return made
+    def has_next(self) -> bool:
+        """Whether `next` would give a batch without waiting."""
+        if self._ready or self._current.error or self._end not in self._pending:
+            return bool(self._ready)
+        future = self._pending[self._end].future
+        return future.done() and not future.exception() and bool(future.result().batches)
 
-    def _fill(self, makers: Workers, depth: int) -> None:
-        while len(self._pending) < depth and self._next_step != self._engine.plan.num_steps:
-            self._pending.append(makers.submit(functools.partial(self._task, self._next_read())))
+    def next(self, held: int = 0) -> Batch:
+        """`held` counts the batches that the caller keeps ahead too."""
+        while not self._ready:
+            if self._current.error is not None:
+                raise self._current.error
+            self._take()
+            if self._current.error is None:
+                self._look_ahead(held)
+        return self._ready.popleft()
 
-    def _adapt(self, made: Made, cost: _Cost) -> None:
-        steps = len(made.batches)
-        rows = steps * len(self._view.rows(self._engine.plan.schedule.size(self._next_step)))
-        room = min(_TASK_ROWS / rows, _TASK_BYTES / max(made.nbytes, 1))
-        growth = min(room, _TASK_SECONDS / cost.seconds, 2)
-        if cost.is_contended:
-            time_left = min(_CONTENDED_SECONDS / cost.seconds, _TASK_SECONDS / cost.thread_seconds)
-            if gil.contention.is_lasting():  # Not sooner, as the heaps never quite shrink again.
-                room *= _CONTENDED_SIZE
-            growth = min(room, time_left, 8)
-        # Growing only as batches are consumed keeps a short loop from reading far ahead.
-        self._steps_per_task = max(1, min(int(steps * growth), self._most_steps))
+    def _take(self) -> None:
+        if self._end not in self._pending:
+            self._submit(self._end, self._steps_for(self._end))
+        self._current = outcome = result_of(self._pending.pop(self._end).future)
+        if steps := len(outcome.batches):
+            self._row_bytes = outcome.nbytes / (steps * self._width(self._end))
+        self._ready.extend(outcome.batches)
+        outcome.batches.clear()  # A batch must not live longer than its consumer keeps it.
+        self._end += steps
+        self._taken += 1
 
-    def _next_read(self) -> Callable[[], Reading]:
-        engine, view, step = self._engine, self._view, self._next_step
-        ends = (engine.plan.num_steps, engine.plan.schedule.next_change(step))
-        count = min([self._steps_per_task, *(end - step for end in ends if end is not None)])
-        self._next_step += count
-        windows = self._windows
-        through = functools.partial(windows.read, fetcher=self._fetcher) if windows else None
-        read = functools.partial(engine.read, step, count, view, through)
-        return functools.partial(result_of, self._reader.submit(read)) if self._reader else read
+    def _look_ahead(self, held: int) -> None:
+        # The first tasks run one at a time, so that a function that reuses a buffer is noticed.
+        tasks = self._executor.capacity if self._taken >= CALLS_TO_NOTICE else 1
+        last = self._order.num_steps
+        if self._prefetch is not None:
+            furthest = self._end - len(self._ready) + 1 + self._prefetch - held
+            last = furthest if last is None else min(last, furthest)
+            tasks = max(tasks, self._prefetch) if tasks > 1 else 1
+        room = self._budget - self._current.nbytes - sum(p.nbytes for p in self._pending.values())
+        step = self._end
+        for _ in range(tasks):
+            if last is not None and step >= last:
+                return
+            if step not in self._pending:
+                count = self._steps_for(step)
+                room -= self._bytes_of(step, count)
+                if (room < 0 and step > self._end) or (last is not None and step + count > last):
+                    return
+                self._submit(step, count)
+            step += self._pending[step].steps
 
-    def _task(self, read: Callable[[], Reading]) -> tuple[Made, _Cost]:
-        started, thread_started = time.perf_counter(), time.thread_time()
-        with settings.applied(self.jax_settings):
-            reading = read()
-            if self._reader:  # Waiting for a window says nothing of the time that a step takes.
-                started = time.perf_counter()
-            made = self._engine.make(reading, self._view)
-        return made, _Cost(
-            seconds=max(time.perf_counter() - started, 1e-9),
-            thread_seconds=max(time.thread_time() - thread_started, 1e-9),
-            is_contended=gil.contention.is_high(),  # Here, since it may wait for the GIL.
-        )
+    def _width(self, step: int) -> int:
+        return len(self._view.rows(self._order.schedule.size(step)))
 
-    def close(self) -> None:
-        pools = [pool for pool in (self._fetcher, self._reader, self._makers) if pool]
-        for pool in pools:
-            pool.stop()
-        for pool in pools:
-            pool.join()
-        self._pending.clear()
-        self._windows = None
-        self._resources.close()
+    def _bytes_of(self, step: int, count: int) -> float:
+        return count * self._width(step) * self._row_bytes
+
+    def _steps_for(self, step: int) -> int:
+        capacity, taken = self._executor.capacity, self._end - self._first_step
+        # Growing only as batches are taken keeps a short loop from reading far ahead.
+        if self._executor.has_slow_rows:
+            limits = [_SLOW_TASK_ROWS // self._width(step), 1 + taken // (2 * capacity)]
+        else:
+            limits = [_TASK_ROWS // self._width(step), 1 + 2 * taken]
+        limits.append(int(self._task_bytes / max(self._bytes_of(step, 1), 1)))
+        if self._prefetch is not None:
+            limits.append(self._prefetch // (capacity + 1))
+        if self._order.num_steps is not None:  # The last steps are shared among all threads.
+            limits.append((self._order.num_steps - step) // capacity)
+        ends = [self._order.schedule.next_change(step), *self._pending]
+        limits += [end - step for end in ends if end is not None and end > step]
+        return max(1, min(limits))
+
+    def _submit(self, step: int, count: int) -> None:
+        rows = self._view.rows(self._order.schedule.size(step))
+        expected = self._bytes_of(step, count)
+        most_bytes = _LEEWAY * max(expected, self._task_bytes)
+        future = self._executor.submit(Task(step, count, rows, self._view.batch_dims, most_bytes))
+        self._pending[step] = _Pending(future, count, expected)

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 
-from dethost import arguments
+from dethost.util import arguments
 
 _MOST_DEFAULT_THREADS = 16
 
@@ -13,11 +13,10 @@ class LoaderOptions:
     """How a `Loader` does its work. None of this changes the order.
 
     Attributes:
-        num_threads: The threads that make batches. By default, one more than there are cores,
-            up to 16.
-        prefetch: The most batches to make ahead. With 0, each is made on demand in the calling
-            thread. By default, one more than there are threads, where batches that are quick to
-            make count as one up to 8 MiB, or 32 MiB beside a busy Python thread.
+        num_threads: The threads that make batches, if there are no workers. By default, one more
+            than there are cores, up to 16.
+        prefetch: The most batches to make ahead. With 0, each is made on demand. By default, one
+            more than there are threads, where small batches count as one up to 8 MiB.
         allow_stateful: Accepts TensorFlow functions with state, whose results cannot be repeated.
         max_bad_records: How many records that fail their checksum or cannot be decoded each host
             turns into logged filler rows, before it stops with a `DataError`. Above 0, batches
@@ -26,6 +25,11 @@ class LoaderOptions:
         agreement_timeout: The seconds to wait for the other hosts at that comparison.
         max_buffer_bytes: The most that an iterator holds of a `BlockShuffle`'s windows. By
             default, 2 GiB.
+        num_workers: The processes that make an iterator's batches, so that Python code uses
+            several cores. With 0, threads of this process make them.
+        max_prefetch_bytes: The most memory for the batches that an iterator makes ahead, and for
+            what is read to make them. One batch is made ahead even if it is larger. By default,
+            384 MiB.
     """
 
     num_threads: int | None = None
@@ -35,6 +39,8 @@ class LoaderOptions:
     check_agreement: bool = True
     agreement_timeout: float = 300
     max_buffer_bytes: int | None = None
+    num_workers: int = 0
+    max_prefetch_bytes: int | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -45,6 +51,10 @@ class LoaderOptions:
             "max_bad_records": arguments.integer("max_bad_records", self.max_bad_records),
             "max_buffer_bytes": arguments.optional_integer(
                 "max_buffer_bytes", self.max_buffer_bytes, least=1
+            ),
+            "num_workers": arguments.integer("num_workers", self.num_workers, most=1024),
+            "max_prefetch_bytes": arguments.optional_integer(
+                "max_prefetch_bytes", self.max_prefetch_bytes, least=1
             ),
             "agreement_timeout": arguments.seconds("agreement_timeout", self.agreement_timeout),
         }
@@ -59,3 +69,7 @@ class LoaderOptions:
     @property
     def buffer_bytes(self) -> int:
         return self.max_buffer_bytes or 2 << 30
+
+    @property
+    def prefetch_bytes(self) -> int:
+        return self.max_prefetch_bytes or 384 << 20

@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 from absl import logging
 
-from dethost import trees
-from dethost.arrays import Ints
 from dethost.errors import ExampleError
-from dethost.trees import Tree
+from dethost.util import trees
+from dethost.util.trees import Tree
+from dethost.util.vectors import Ints
 
 Shapes: TypeAlias = frozenset[str]
 
@@ -51,7 +51,7 @@ class ShapeGuard:
     def check(self, batch: Tree, step: int, hosts: Mapping[int, Ints]) -> None:
         """Raises if another host gives other shapes to the same global arrays."""
         own = row_shapes(batch)
-        if len(hosts) < 2 or own == self.expected(hosts):
+        if own == self.expected(hosts):
             return
         played = {f"host {n}": row_shapes(self._play(step, rows)) for n, rows in hosts.items()}
         (first, one), *others = {**played, "this host": own}.items()

@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dethost import trees
-from dethost.arrays import Ints
-from dethost.devices.arrays import Placement, split_off_objects
+from dethost.devices.placement import Placement, split_off_objects
 from dethost.errors import ArgumentError
 from dethost.planning.plan import host_rows
-from dethost.trees import Tree
+from dethost.util import trees
+from dethost.util.trees import Tree
+from dethost.util.vectors import Ints
 
 
 class View(Protocol):
@@ -26,8 +26,9 @@ class View(Protocol):
     def joined_rows(self, batch_size: int) -> Mapping[int, Ints]:
         """Returns the rows of the hosts whose batches become one global array, if any."""
 
-    def shaped(self, rows: np.ndarray) -> np.ndarray:
-        """Gives one leaf the leading axes that `batch_fn` sees."""
+    @property
+    def batch_dims(self) -> tuple[int, ...]:
+        """The leading axes that `batch_fn` sees, if they are not just the rows."""
 
     def delivered(self, batch: Tree, batch_size: int) -> Any: ...
 
@@ -53,20 +54,18 @@ class HostView:
     def joined_rows(self, batch_size: int) -> Mapping[int, Ints]:
         return {}
 
-    def shaped(self, rows: np.ndarray) -> np.ndarray:
-        return rows.reshape(*self.batch_dims, *rows.shape[1:]) if self.batch_dims else rows
-
     def delivered(self, batch: Tree, batch_size: int) -> Any:
         if not self.with_host_data:
             return batch
         numbers, text = split_off_objects(batch)
-        return numbers, host_data(text, self.shaped(self.rows(batch_size)))
+        return numbers, host_data(text, shaped(self.rows(batch_size), self.batch_dims))
 
 
 class MeshView:
     """The rows that this host's devices hold, as global `jax.Array`s."""
 
     host = "mesh"
+    batch_dims = ()
 
     def __init__(
         self, sharding: Any, with_host_data: bool, announced: set[str], has_mask: bool
@@ -83,14 +82,15 @@ class MeshView:
     def joined_rows(self, batch_size: int) -> Mapping[int, Ints]:
         return self._placement.rows_of_hosts(batch_size)
 
-    def shaped(self, rows: np.ndarray) -> np.ndarray:
-        return rows
-
     def delivered(self, batch: Tree, batch_size: int) -> Any:
         arrays = self._placement.place(batch, batch_size)
         if not self._with_host_data:
             return arrays
         return arrays, host_data(split_off_objects(batch)[1], self.rows(batch_size).copy())
+
+
+def shaped(rows: np.ndarray, batch_dims: tuple[int, ...]) -> np.ndarray:
+    return rows.reshape(*batch_dims, *rows.shape[1:]) if batch_dims else rows
 
 
 def host_data(text: Tree, rows: np.ndarray) -> dict[str, Any]:

@@ -5,13 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dethost.arrays import Ints, runs
+from dethost.batching.stored import Stored
 from dethost.errors import ArgumentError
+from dethost.loader.engine import Engine, Input, Task
+from dethost.loader.rows import Reading
+from dethost.loader.views import View
 from dethost.planning.blocks import BlockEpoch, BlockShuffle
-from dethost.planning.plan import FILLER, Cells, Plan
-from dethost.sources.base import Source
-from dethost.transform.forms import Raw
-from dethost.workers import Workers, result_of
+from dethost.planning.order import FILLER
+from dethost.planning.plan import Cells, Plan
+from dethost.sources.reader import Reader
+from dethost.util.threads import Threads, result_of
+from dethost.util.vectors import Ints, runs
 
 # The window in use, and the next one.
 _HELD = 2
@@ -19,21 +23,21 @@ _HELD = 2
 
 class _Window(NamedTuple):
     indices: Ints
-    raw: Raw
+    stored: Stored
 
 
 class WindowBuffer:
     """Holds the current window of each of a host's lanes. Steps must come in order."""
 
-    def __init__(self, source: Source, plan: Plan, rows: Ints, limit: int) -> None:
+    def __init__(self, reader: Reader, plan: Plan, rows: Ints, limit: int) -> None:
         assert isinstance(plan.shuffle, BlockShuffle)
-        self._source, self._plan, self._shuffle, self._limit = source, plan, plan.shuffle, limit
+        self._reader, self._plan, self._shuffle, self._limit = reader, plan, plan.shuffle, limit
         self._width = len(rows)
         self._lanes = np.unique(rows // (plan.schedule.sizes[0] // (self._shuffle.lanes or 1)))
         self._held: dict[tuple[int, int], Future[_Window]] = {}
         span = (self._shuffle.block_size or 1) * (self._shuffle.window or 1)
         longest_lane = -(-plan.size // (self._shuffle.lanes or 1))
-        self._check(len(self._lanes) * min(span, longest_lane), source.example_bytes or 0)
+        self._check(len(self._lanes) * min(span, longest_lane), reader.example_bytes or 0)
 
     def _check(self, examples: int, each: float) -> None:
         needed = int(_HELD * examples * each)
@@ -49,15 +53,18 @@ class WindowBuffer:
             + (f", or use {fitting}, which is another order." if fitting else ".")
         )
 
-    def read(self, cells: Cells, fetcher: Workers | None) -> Raw:
-        """Returns the real rows of `cells`. A `fetcher` reads the next window meanwhile."""
+    def read(self, task: Task, fetcher: Threads) -> Input:
+        """Reads a task's real rows. If `fetcher` has a thread, that reads the next window."""
+        cells = self._plan.cells(task.step, task.count, task.rows)
         real = np.flatnonzero(cells.indices != FILLER)
-        if not len(real):
-            return self._source.read(real)
+        readings = [Reading(0, real, self._stored(cells, real, fetcher))] if len(real) else []
+        return Input(self._plan.draws_of(cells), readings)
+
+    def _stored(self, cells: Cells, real: Ints, fetcher: Threads) -> Stored:
         indices, offsets = cells.indices[real], cells.offsets[real]
         in_last_step = real // self._width == real[-1] // self._width
         was_held = set(self._held)
-        places, pieces, kept = [], [], []
+        places, parts, kept = [], [], []
         for epoch, run in runs(cells.epochs[real]):
             order = self._plan.block_epoch(epoch)
             windows = order.windows(offsets[run])
@@ -65,37 +72,42 @@ class WindowBuffer:
                 key, rows = (epoch, number), run.start + np.flatnonzero(windows == number)
                 # Earlier windows are over, unless the last step still draws from them.
                 self._held = {k: held for k, held in self._held.items() if k >= key or k in kept}
-                window = result_of(self._window(key, order, None))
+                window = result_of(self._window(key, order, Threads(0)))
                 found = np.searchsorted(window.indices, indices[rows])
                 places.append(rows)
-                pieces.append([array[found] for array in window.raw])
-                kept += [key] * bool(in_last_step[rows].any())
+                parts.append(window.stored.take(found))
+                if in_last_step[rows].any():
+                    kept.append(key)
                 del window
         # Not on a resume's first read, whose window may be the only one ever needed.
         if fetcher and was_held and len(self._held) < _HELD:
             self._fetch_after(key, order, fetcher)
-        back = np.concatenate(places).argsort()
-        return [np.concatenate(arrays)[back] for arrays in zip(*pieces, strict=True)]
+        return Stored.joined(parts).take(np.concatenate(places).argsort())
 
-    def _fetch_after(self, key: tuple[int, int], order: BlockEpoch, fetcher: Workers) -> None:
+    def _fetch_after(self, key: tuple[int, int], order: BlockEpoch, fetcher: Threads) -> None:
         epoch, number = key
         if number + 1 < order.window_count:
             self._window((epoch, number + 1), order, fetcher)
         elif epoch + 1 != self._plan.num_epochs:
             self._window((epoch + 1, 0), self._plan.block_epoch(epoch + 1), fetcher)
 
-    def _window(
-        self, key: tuple[int, int], order: BlockEpoch, fetcher: Workers | None
-    ) -> Future[_Window]:
+    def _window(self, key: tuple[int, int], order: BlockEpoch, on: Threads) -> Future[_Window]:
         def load() -> _Window:
             indices = order.window_indices(self._lanes, key[1])
-            self._check(len(indices), self._source.stored_bytes(indices) / max(len(indices), 1))
-            return _Window(indices, self._source.read(indices))
+            self._check(len(indices), self._reader.stored_bytes(indices) / max(len(indices), 1))
+            return _Window(indices, self._reader.read(indices))
 
-        if key not in self._held and fetcher:
-            self._held[key] = fetcher.submit(load)
-        elif key not in self._held:
-            loaded: Future[_Window] = Future()
-            loaded.set_result(load())
-            self._held[key] = loaded
+        if key not in self._held:
+            self._held[key] = on.submit(load)
         return self._held[key]
+
+
+def window_buffer(engine: Engine, view: View) -> WindowBuffer | None:
+    """Returns a buffer where the order has windows, and refuses those that are too large."""
+    plan, reader = engine.order, engine.readers[0]
+    if not isinstance(plan, Plan) or not isinstance(plan.shuffle, BlockShuffle):
+        return None
+    if reader.example_bytes is None:
+        return None
+    rows = view.rows(plan.schedule.sizes[0])
+    return WindowBuffer(reader, plan, rows, engine.options.buffer_bytes)

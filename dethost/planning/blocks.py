@@ -5,11 +5,11 @@ import math
 
 import numpy as np
 
-from dethost import arguments
-from dethost.arrays import Ints
 from dethost.errors import ArgumentError
 from dethost.planning.permutation import derive, permute
 from dethost.planning.seeds import Purpose, epoch_keys
+from dethost.util import arguments
+from dethost.util.vectors import Ints
 
 _HOSTS_SERVED = 64
 _BLOCK_SIZE = 128

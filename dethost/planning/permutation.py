@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dethost.arrays import Ints, Words
+from dethost.util.vectors import Ints, Words
 
 _ROUNDS = 8
 # A Feistel network is measurably biased on few items, so those are sorted by a hash instead.

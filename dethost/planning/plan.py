@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dethost import arguments
-from dethost.arrays import Ints, runs
 from dethost.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from dethost.planning.blocks import BlockEpoch, BlockShuffle
+from dethost.planning.order import FILLER, Draws
 from dethost.planning.permutation import permute
 from dethost.planning.schedule import Schedule
-from dethost.planning.seeds import Purpose, Seed, as_seed, epoch_keys
+from dethost.planning.seeds import Purpose, Seed, as_seed, epoch_keys, example_keys
 from dethost.planning.shares import batch_count
+from dethost.util import arguments
+from dethost.util.vectors import Ints, Words, runs
 
 LAST_BATCH_MODES = ("carry", "drop", "pad")
-FILLER = -1
 
 
 class Cells(NamedTuple):
@@ -143,6 +143,20 @@ class Plan:
         indices = np.full(len(real), FILLER, np.int64)
         indices[real] = self._order(offsets[real], epochs[real])
         return Cells(indices, epochs, offsets)
+
+    def draws(self, step: int, count: int, rows: Ints) -> Draws:
+        return self.draws_of(self.cells(step, count, rows))
+
+    def draws_of(self, cells: Cells) -> Draws:
+        indices, epochs, _ = cells
+        keys = self.keys(epochs[:1] if epochs[0] == epochs[-1] else epochs, indices)
+        return Draws(np.zeros(len(indices), np.int64), indices, keys)
+
+    def keys(self, epochs: Ints, indices: Ints) -> Words:
+        return example_keys(self.seed or 0, epochs, indices)
+
+    def first_key(self, index: int) -> Words:
+        return self.keys(np.zeros(1, np.int64), np.array([index]))
 
     def _order(self, offsets: Ints, epochs: Ints) -> Ints:
         if not self.shuffle or not len(offsets):

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from dethost import arguments
 from dethost.errors import ArgumentError
+from dethost.util import arguments
 
 
 class Schedule:

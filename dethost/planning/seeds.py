@@ -5,10 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dethost import arguments
-from dethost.arrays import Ints, Words
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.planning.permutation import derive
+from dethost.util import arguments
+from dethost.util.vectors import Ints, Words
 
 Seed: TypeAlias = Any
 
@@ -20,7 +20,7 @@ def seed_words(name: str, seed: Seed) -> tuple[int, int]:
     ((0, 7), (0, 7))
     """
     if str(getattr(seed, "dtype", "")).startswith("key<"):
-        from dethost.lazy import jax
+        from dethost.util.lazy import jax
 
         seed = jax.device_get(jax.random.key_data(seed))
     if np.ndim(seed) == 0:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dethost import arguments
+from dethost.util import arguments
 
 
 class RemainderOptions(enum.Enum):

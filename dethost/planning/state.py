@@ -1,27 +1,35 @@
 """An iterator's state: a step, and what the order up to it depends on."""
 
+import copy
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-from dethost import arguments
 from dethost.errors import ArgumentError, FormatError
 from dethost.planning.blocks import BlockShuffle
 from dethost.planning.plan import Plan
 from dethost.planning.schedule import Schedule
+from dethost.util import arguments
 
 State: TypeAlias = dict[str, Any]
 
 VERSION = 1
-_MUST_EQUAL = ("dataset", "split", "selection", "size", "seed", "shuffle", "last_batch")
+# The format keeps an identity of these fields at its top, and any other whole under the first.
+_IDENTITY = ("dataset", "split", "selection")
+_MUST_EQUAL = (*_IDENTITY, "size", "seed", "shuffle", "last_batch")
+_ABSENT = "absent"
+_DEEPEST = 32
 
 
 def settings_of(plan: Plan, identity: Mapping[str, Any]) -> State:
     """Returns all that the order depends on, as JSON values."""
     shuffle, sizes = plan.shuffle, plan.schedule.value
+    if not identity.keys() <= set(_IDENTITY):
+        identity = {_IDENTITY[0]: identity}
     return {
-        **identity,
+        **dict.fromkeys(_IDENTITY),
+        **copy.deepcopy(identity),
         "size": plan.size,
         "seed": plan.seed,
         "shuffle": dataclasses.asdict(shuffle) if isinstance(shuffle, BlockShuffle) else shuffle,
@@ -43,7 +51,7 @@ def changed_traits(state: Any, traits: Mapping[str, Any]) -> list[str]:
     """Describes the traits that both the state and the source have, and that differ."""
     saved = _parse(state, []).get("traits")
     shared = [name for name in traits if isinstance(saved, Mapping) and name in saved]
-    before = {name: _plain(saved[name]) for name in shared} if saved else {}
+    before = saved or {}
     return [
         f"{name} ({before[name]!r:.80}, now {traits[name]!r})"
         for name in shared
@@ -69,15 +77,32 @@ def restored_step(state: Any, plan: Plan, identity: Mapping[str, Any]) -> int:
         # First, since a BlockShuffle's defaults follow from the batch size.
         _check_schedule(schedule, plan, step)
     for field in _MUST_EQUAL:
-        if saved[field] != current[field]:
+        for name, before, now in _differences(field, saved[field], current[field]):
             raise ArgumentError(
-                f"The state was saved with {field}={saved[field]!r:.200}, but this loader has "
-                f"{field}={current[field]!r}, so its batches are others. Make the loader as it "
-                "was, or begin a new order with iterate(start_step=...)."
+                f"The state was saved with {name}={before:.200}, but this loader has "
+                f"{name}={now:.200}, so its batches are others. Make the loader as it was, or "
+                "begin a new order with iterate(start_step=...)."
             )
     _check_schedule(schedule, plan, step)
     _check_epochs(saved["num_epochs"], plan, step)
     return plan.checked_step(step, "The state's step", may_be_end=True)
+
+
+def _differences(name: str, saved: Any, current: Any) -> Iterator[tuple[str, str, str]]:
+    """Yields the innermost places at which two JSON values differ, with both values in words."""
+    if saved == current:
+        return
+    if isinstance(saved, list) and isinstance(current, list):
+        saved, current = dict(enumerate(saved)), dict(enumerate(current))
+    if not (isinstance(saved, dict) and isinstance(current, dict)):
+        yield name, repr(saved), repr(current)
+        return
+    for key in {**saved, **current}:
+        if key in saved and key in current:
+            yield from _differences(f"{name}/{key}", saved[key], current[key])
+        else:
+            before, now = (repr(x[key]) if key in x else _ABSENT for x in (saved, current))
+            yield f"{name}/{key}", before, now
 
 
 def _parse(state: Any, fields: list[str]) -> Mapping[str, Any]:
@@ -95,8 +120,12 @@ def _parse(state: Any, fields: list[str]) -> Mapping[str, Any]:
     return plain
 
 
-def _plain(value: Any) -> Any:
-    """Undoes a checkpoint library's conversion of numbers to arrays."""
+def _plain(value: Any, depth: int = 0) -> Any:
+    """Undoes a checkpoint library's conversion of numbers to arrays, and of lists to tuples."""
+    if isinstance(value, Mapping) and depth < _DEEPEST:
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) and depth < _DEEPEST:
+        return [_plain(item, depth + 1) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
 

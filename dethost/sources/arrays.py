@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import mmap
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -12,34 +11,37 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from dethost import trees
-from dethost.arrays import Ints, objects, runs
+from dethost.batching.columns import NUMBERS, as_array, exactly, holds_only
+from dethost.batching.forms import ArrayForm, ArraySpec
+from dethost.batching.owning import Owner, owned, owner_of
+from dethost.batching.processors import Processor
+from dethost.batching.stored import Stored
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
-from dethost.sources.base import Source, as_name
+from dethost.graphs.traced import GraphProcessor
+from dethost.graphs.tracing import Settings
+from dethost.sources.base import NativeSource, as_name
 from dethost.sources.traits import sample_digest, sampled_indices
-from dethost.transform.columns import NUMBERS, as_array, exactly, holds_only
-from dethost.transform.forms import ArrayForm, ArraySpec, Raw
-from dethost.transform.owning import Owner, owned, owner_of
-from dethost.trees import Tree
+from dethost.util import trees
+from dethost.util.pickling import ByPath, refuse_shrunk
+from dethost.util.trees import Tree
+from dethost.util.vectors import Ints, objects, runs
 
 # h5py selects scattered rows in time that grows with the square of their number.
 _SCATTERED_ROWS = 256
 _SHORTEST_SLICE = 8
 
 
-class ArraySource(Source):
+class ArraySource(NativeSource):
     """Examples that are the rows of arrays. Only the rows of a batch are ever loaded.
 
-    >>> len(ArraySource({"image": np.zeros((60, 28, 28)), "label": np.zeros(60)}))
-    60
+    >>> ArraySource({"x": np.eye(3), "label": np.arange(3)})[1]
+    {'x': array([0., 1., 0.]), 'label': np.int64(1)}
 
     Args:
         tree: An array, or dicts and tuples of them, all of one length. Each is a NumPy array, a
             memory map, an h5py dataset, or anything else with `shape`, `dtype` and indexing.
         name: What a state calls this dataset, so that it is not restored onto another.
     """
-
-    form: ArrayForm
 
     def __init__(self, tree: Tree, *, name: str | None = None) -> None:
         self._name = as_name(name, "arrays")
@@ -51,31 +53,50 @@ class ArraySource(Source):
                 "ArraySource needs arrays of one length, a row for each example, but got "
                 f"{lengths}."
             )
-        self._specs = [_spec_of(array) for array in self._arrays]
         self._owners = list(map(owner_of, self._arrays))
-        self.form = ArrayForm(trees.structure_of(tree), self._specs)
+        self._form = ArrayForm(trees.structure_of(tree), list(map(_spec_of, self._arrays)))
+        self.runs_python = any(array.dtype == object for array in self._arrays)
         self.example_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in self._arrays)
 
     def __len__(self) -> int:
         return len(self._arrays[0])
 
-    def read(self, indices: Ints) -> Raw:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_arrays": list(map(ByPath, self._arrays)), "_owners": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _arrays=[held.value for held in state["_arrays"]])
+        self._owners = list(map(owner_of, self._arrays))
+
+    def read(self, indices: Ints) -> Stored:
         try:
-            raw = [_take(*pair, indices) for pair in zip(self._arrays, self._owners, strict=True)]
+            taken = [_take(*pair, indices) for pair in zip(self._arrays, self._owners, strict=True)]
         except Exception as error:  # Also StopIteration, which would pass for the data's end.
             raise DataError(f"The arrays of {self._name!r} cannot be read: {error!r}") from error
-        return [
+        arrays = [
             rows if rows.dtype == object else rows.astype(spec.dtype, copy=False)
-            for rows, spec in zip(raw, self._specs, strict=True)
+            for rows, spec in zip(taken, self._form.specs, strict=True)
         ]
+        return Stored(arrays, {})
+
+    def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
+        fits = not self.runs_python and self.stored_bytes(indices) <= most_bytes
+        return self.read(indices) if fits else None
+
+    @property
+    def decoder(self) -> Processor:
+        return self._form
+
+    def fused(self, settings: Settings) -> Processor | None:
+        return GraphProcessor(self._form, settings) if settings.preprocess else None
 
     @property
     def identity(self) -> dict[str, Any]:
-        return {"dataset": self._name, "split": None, "selection": None}
+        return {"dataset": self._name}
 
     @functools.cached_property
     def traits(self) -> dict[str, Any]:
-        shapes = dict(zip(self.form.names, (list(x.shape[1:]) for x in self._arrays), strict=True))
+        shapes = dict(zip(self._form.names, (list(x.shape[1:]) for x in self._arrays), strict=True))
         traits = {"features": sample_digest(sorted(map(str, shapes.items())))}
         # Any other array may be slow to ask, or count what it is asked for.
         if not all(isinstance(array, np.ndarray) for array in self._arrays):
@@ -138,15 +159,13 @@ def _common_dtype(array: np.ndarray) -> np.dtype[Any]:
 
 
 def _sampled_rows(array: np.ndarray) -> list[Any]:
-    if isinstance(array, np.memmap):
-        _check_whole(array)
+    refuse_shrunk(array)
     return [array[index] for index in sampled_indices(len(array))]
 
 
 def _take(array: Any, owner: Owner, indices: Ints) -> np.ndarray:
     if isinstance(array, np.ndarray):
-        if isinstance(array, np.memmap):
-            _check_whole(array)
+        refuse_shrunk(array)
         # `take` is faster, but first copies an array that is not contiguous.
         plain = np.asarray(array)
         rows: np.ndarray = (
@@ -166,17 +185,8 @@ def _take(array: Any, owner: Owner, indices: Ints) -> np.ndarray:
     else:
         starts = range(0, len(distinct), _SCATTERED_ROWS)
         wanted = [distinct[start : start + _SCATTERED_ROWS] for start in starts]
-    pieces = [owner.call(operator.getitem, array, each) for each in wanted or [slice(0, 0)]]
-    rows = np.concatenate(pieces)
+    parts = [owner.call(operator.getitem, array, each) for each in wanted or [slice(0, 0)]]
+    rows = np.concatenate(parts)
     if len(rows) != len(distinct):
         raise ValueError(f"{len(distinct)} rows were asked for, and {len(rows)} came")
     return rows[order]
-
-
-def _check_whole(array: "np.memmap[Any, Any]") -> None:
-    """Reading a map whose file has shrunk would kill the process with SIGBUS."""
-    whole: Any = array
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
-    if isinstance(whole.base, mmap.mmap) and whole.base.size() < whole.offset + whole.nbytes:
-        raise OSError(f"{array.filename} has shrunk since it was mapped")

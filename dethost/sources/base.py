@@ -1,74 +1,58 @@
-"""What every source can do."""
+"""The class that all sources have in common."""
 
 import abc
-import contextlib
-import functools
-import hashlib
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from dethost.arrays import Ints
-from dethost.errors import ArgumentTypeError, DataError, OutOfRangeError
-from dethost.progress import progress
-from dethost.storage.shards import Damaged
-from dethost.transform.calling import Function
-from dethost.transform.columns import RowError, Stacked
-from dethost.transform.forms import Form, Raw, RecordForm
-from dethost.transform.processors import Processed, examples_of, processor_for
-
-_SCAN_ROWS = 256
-_PROBED_ROWS = 1000
+from dethost.batching.calling import Function
+from dethost.batching.processors import examples_of
+from dethost.errors import ArgumentTypeError, OutOfRangeError
+from dethost.sources import finding
+from dethost.sources.custom import CustomReader
+from dethost.sources.reader import Reader, naming_rows, processed
+from dethost.sources.selection import Selection
+from dethost.util import arguments
+from dethost.util.trees import Tree
+from dethost.util.vectors import Ints
 
 
 class Source(abc.ABC):
-    """Examples by index: the base of `TfdsSource`, `ArraySource` and `SequenceSource`."""
+    """A finite, numbered list of examples. To write your own, give a subclass these two methods.
 
-    form: Form
-    is_remote = False
-    # The average size of what `read` returns for one example, where it is known.
+    >>> class Squares(Source):
+    ...     def __len__(self):
+    ...         return 100
+    ...     def __getitem__(self, index):
+    ...         return {"square": index**2}
+    >>> list(Squares().select([7, 2]))
+    [{'square': 49}, {'square': 4}]
+
+    A subclass may also have `__getitems__(indices)`, which returns a list of the examples at
+    ascending, distinct indices, and may set these attributes.
+
+    Attributes:
+        identity: Strings, numbers, lists and dicts that say which data this is, so that a state is
+            not restored onto other data. By default, the name of the class.
+        example_bytes: An example's average size. With it, a `BlockShuffle` reads whole windows.
+        is_remote: Whether a read costs a request, so that a full shuffle gets a warning.
+    """
+
+    identity: Any = None
     example_bytes: float | None = None
+    is_remote: bool = False
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
-    def read(self, indices: Ints) -> Raw: ...
+    def __getitem__(self, index: int) -> Tree:
+        """Returns one example in NumPy and Python values: the same each time, on any thread."""
 
-    @property
-    @abc.abstractmethod
-    def identity(self) -> dict[str, Any]:
-        """What a state remembers of this source: `dataset`, `split` and `selection`."""
-
-    @property
-    def traits(self) -> dict[str, Any]:
-        """Signs of the content that are cheap to get. A state warns when they have changed."""
-        return {}
-
-    def stored_bytes(self, indices: Ints) -> float:
-        return len(indices) * (self.example_bytes or 0)
-
-    def kept_open(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def describe(self, index: int) -> str:
-        return f"index {index}"
-
-    def firsts(self) -> Iterator[Raw]:
-        for index in range(min(len(self), _PROBED_ROWS)):
-            yield self.read(np.array([index]))
-
-    def damaged(self, raw: Raw) -> dict[int, Damaged]:
-        """Returns the rows of a read whose checksum failed."""
-        if not isinstance(self.form, RecordForm) or Damaged not in set(map(type, raw[0])):
-            return {}
-        return {row: record for row, record in enumerate(raw[0]) if isinstance(record, Damaged)}
-
-    def refuse_damaged(self, raw: Raw) -> None:
-        for record in self.damaged(raw).values():
-            raise DataError(record.message)
+    def __iter__(self) -> Iterator[Tree]:
+        # Not `map`, which would take a StopIteration from `__getitem__` for the end.
+        return (self[index] for index in range(len(self)))
 
     def select(self, indices: Any) -> "Source":
         """Returns a source of these examples, in this order, numbered from 0 again.
@@ -77,7 +61,7 @@ class Source(abc.ABC):
         >>> len(dethost.ArraySource(np.arange(10)).select([7, 2, 2]))
         3
         """
-        return _Selection(self, _as_indices(indices, len(self)))
+        return _Selected(reader_of(self), indices)
 
     def find(self, predicate: Function) -> Ints:
         """Returns the indices of the examples for which `predicate` is true.
@@ -92,99 +76,52 @@ class Source(abc.ABC):
         Args:
             predicate: A TensorFlow function or a `numpy_fn`, from one example to one boolean.
         """
-        if not callable(predicate):
-            raise ArgumentTypeError(f"predicate must be a function, not {predicate!r:.80}.")
-        processor = processor_for(self.form, predicate, self.firsts, role="the predicate")
-        found = [np.zeros(0, np.int64)]
-        with self.kept_open(), progress("Finding", len(self), " examples") as bar:
-            for start in range(0, len(self), _SCAN_ROWS):
-                indices = np.arange(start, min(start + _SCAN_ROWS, len(self)))
-                self.refuse_damaged(raw := self.read(indices))
-                try:
-                    processed = processor.run(raw, np.zeros(len(indices), np.uint64))
-                    found.append(indices[_verdicts(processed)])
-                except RowError as error:
-                    where = (
-                        self.describe(indices[error.row]) if error.row >= 0 else f"index {start} on"
-                    )
-                    raise error.named(f"At {where}") from error.__cause__
-                bar.update(len(indices))
-        return np.concatenate(found)
+        return finding.find(reader_of(self), predicate)
 
     def filter(self, predicate: Function) -> "Source":
         """Returns `select(find(predicate))`: a source with a length like any other."""
         return self.select(self.find(predicate))
 
 
-def _verdicts(processed: Processed) -> np.ndarray:
-    if isinstance(processed, Stacked) and len(processed.columns) == 1:
-        (column,) = processed.columns
-        if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype == bool:
-            return column
-    verdicts = examples_of(processed)
-    for row, verdict in enumerate(verdicts):
-        if (
-            isinstance(verdict, tuple | list)
-            or np.ndim(verdict)
-            or np.asarray(verdict).dtype.kind not in "biu"
-        ):
-            raise RowError(row, f"the predicate must return one boolean, not {verdict!r:.80}.")
-    return np.array(verdicts, bool)
+class NativeSource(Reader, Source):
+    """A source that is its own reader, as dethost's are."""
+
+    def __getitem__(self, index: int) -> Tree:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Tree]:
+        checked = np.array([self._checked(index) for index in indices], np.int64)
+        if not len(checked):
+            return []
+        with naming_rows(self, checked):
+            return list(examples_of(processed(self.decoder, self.read(checked))))
+
+    def _checked(self, index: Any) -> int:
+        if isinstance(index, slice | list):
+            raise ArgumentTypeError(
+                f"A source takes one index, not {index!r:.80}. For several, use select, as in "
+                "source.select(range(3, 8))."
+            )
+        number = arguments.integer("A source's index", index, least=-(2**63))
+        if not -len(self) <= number < len(self):
+            raise OutOfRangeError(
+                f"There is no index {number}: the source has {len(self)} examples, numbered from 0."
+            )
+        return number % len(self)
 
 
-def _as_indices(indices: Any, size: int) -> Ints:
-    array = np.array(list(indices) if isinstance(indices, Iterator) else indices)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise ArgumentTypeError(
-            f"select needs a flat sequence of integers, not {array.dtype} values of shape "
-            f"{array.shape}. For a boolean mask, pass np.flatnonzero(mask)."
-        )
-    for index in itertools.islice(array[(array < 0) | (array >= size)], 1):
-        raise OutOfRangeError(
-            f"select got the index {index}, but the source has {size} examples, numbered from 0."
-        )
-    return array.astype(np.int64)
+class _Selected(Selection, NativeSource):
+    pass
+
+
+def reader_of(source: Source) -> Reader:
+    """Returns what reads the examples that `source[i]` gives, also where a subclass changes it."""
+    if isinstance(source, NativeSource) and type(source).__getitem__ is NativeSource.__getitem__:
+        return source
+    return CustomReader(source)
 
 
 def as_name(name: Any, default: str) -> str:
     if not isinstance(name, str | None):
         raise ArgumentTypeError(f"name must be a string or None, not {name!r:.80}.")
     return default if name is None else name
-
-
-def digest(content: Any) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
-
-
-class _Selection(Source):
-    def __init__(self, source: Source, indices: Ints) -> None:
-        self._source, self._indices = source, indices
-        self.form, self.is_remote = source.form, source.is_remote
-        self.example_bytes = source.example_bytes
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def select(self, indices: Any) -> Source:
-        return _Selection(self._source, self._indices[_as_indices(indices, len(self))])
-
-    def read(self, indices: Ints) -> Raw:
-        return self._source.read(self._indices[indices])
-
-    @functools.cached_property
-    def identity(self) -> dict[str, Any]:
-        own = digest(self._indices.astype("<i8", copy=False))
-        return {**self._source.identity, "selection": f"{len(self)} of {len(self._source)}, {own}"}
-
-    @property
-    def traits(self) -> dict[str, Any]:
-        return self._source.traits
-
-    def stored_bytes(self, indices: Ints) -> float:
-        return self._source.stored_bytes(self._indices[indices])
-
-    def kept_open(self) -> contextlib.AbstractContextManager[None]:
-        return self._source.kept_open()
-
-    def describe(self, index: int) -> str:
-        return f"index {index} (before selection, {self._source.describe(self._indices[index])})"

@@ -1,33 +1,28 @@
 """Anything with `len()` and `[i]`."""
 
 import functools
-import operator
 from collections.abc import Mapping
 from typing import Any
 
-from dethost import arguments
-from dethost.arrays import Ints, objects
-from dethost.errors import ArgumentTypeError, DataError
-from dethost.sources.base import Source, as_name
+from dethost.batching.owning import owner_of
+from dethost.errors import ArgumentTypeError
+from dethost.sources.base import NativeSource, as_name
+from dethost.sources.examples import ExampleReader
 from dethost.sources.traits import sample_digest, sampled_indices
-from dethost.transform.forms import Failure, ObjectForm, Raw
-from dethost.transform.owning import owner_of
-from dethost.workers import stop_if_cancelled
+from dethost.util.pickling import ByPath
 
 
-class SequenceSource(Source):
+class SequenceSource(ExampleReader, NativeSource):
     """Examples from a list, a Hugging Face or PyTorch dataset, a Grain source, or the like.
 
-    >>> len(SequenceSource([{"text": "a"}, {"text": "b"}], name="letters"))
-    2
+    >>> SequenceSource([{"text": "a"}, {"text": "b"}], name="letters")[1]
+    {'text': 'b'}
 
     Args:
         sequence: Anything with `len()` and `[i]`. It must give the same example for `i` every
             time, also when several threads ask at once.
         name: What a state calls this dataset, so that it is not restored onto another.
     """
-
-    form = ObjectForm()
 
     def __init__(self, sequence: Any, *, name: str | None = None) -> None:
         is_columns = isinstance(sequence, Mapping) and sequence and 0 not in sequence
@@ -37,32 +32,23 @@ class SequenceSource(Source):
                 f"SequenceSource needs examples with len() and [i], not {sequence!r:.80}. Make a "
                 "list of a generator, and use ArraySource for a dict of arrays."
             )
-        self._sequence = sequence
-        self._size = arguments.integer("len(sequence)", len(sequence), most=arguments.MAX_SIZE)
-        self._name = as_name(name, "sequence")
-        self._owner = owner_of(sequence)
+        super().__init__(sequence, "sequence", as_name(name, "sequence"))
 
-    def __len__(self) -> int:
-        return self._size
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_sequence": ByPath(self._sequence), "_owner": None}
 
-    def read(self, indices: Ints) -> Raw:
-        if len(self._sequence) != self._size:
-            raise DataError(
-                f"The sequence {self._name!r} had {self._size} examples, and now has "
-                f"{len(self._sequence)}. Leave it unchanged while it is being read."
-            )
-        return [objects(list(map(self._example, indices.tolist())))]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _sequence=state["_sequence"].value)
+        self._owner = owner_of(self._sequence)
 
-    def _example(self, index: int) -> Any:
-        stop_if_cancelled()
-        try:
-            return self._owner.call(operator.getitem, self._sequence, index)
-        except Exception as error:
-            return Failure(error)
+    def _reads_many(self) -> bool:
+        # With a format or transform, or in another class, an example may depend on its neighbours.
+        is_hugging_face = type(self._sequence).__module__ == "datasets.arrow_dataset"
+        return is_hugging_face and self._sequence.format["type"] is None
 
     @property
     def identity(self) -> dict[str, Any]:
-        return {"dataset": self._name, "split": None, "selection": None}
+        return {"dataset": self._name}
 
     @functools.cached_property
     def traits(self) -> dict[str, Any]:

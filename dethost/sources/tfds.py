@@ -1,26 +1,37 @@
 """A split of a prepared TFDS dataset."""
 
 import contextlib
+import functools
 import os
+import types
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from absl import logging
 
-from dethost.arrays import Ints
+from dethost.batching.processors import Processor
+from dethost.batching.stored import Failure, Stored
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
+from dethost.formats import specs
+from dethost.formats.catalog import Catalog, overrides
+from dethost.formats.records import Records
+from dethost.graphs.absent import AbsentAsNone
+from dethost.graphs.decoders import RecordForm
+from dethost.graphs.diagnosis import Diagnosis
+from dethost.graphs.traced import GraphProcessor
+from dethost.graphs.tracing import Settings
 from dethost.planning.shares import Part, describe
-from dethost.sources.base import Source, digest
-from dethost.storage import specs
-from dethost.storage.catalog import Catalog, overrides
-from dethost.storage.records import Records
-from dethost.storage.stores import MissingError, refuse_chain, shown, store_for
-from dethost.transform.forms import Raw, RecordForm
+from dethost.sources.base import NativeSource
+from dethost.sources.traits import digest
+from dethost.storage.opening import refuse_chain, store_for
+from dethost.storage.stores import MissingError, shown
+from dethost.util.vectors import Ints
 
 _LONGEST_SPLIT_NAME = 200
 
 
-class TfdsSource(Source):
+class TfdsSource(NativeSource):
     """A split of a prepared TFDS dataset, stored as TFRecord, ArrayRecord or Parquet.
 
     Index `i` is the spec's `i`-th example in stored order, in every format. The shards are read
@@ -76,7 +87,9 @@ class TfdsSource(Source):
                 own_methods,
             )
         self._splits = info.splits
-        self.form = RecordForm(info, decoders, bool(as_supervised))
+        # Not TFDS's own info, which would open its folder again when it is unpickled.
+        needed = {name: getattr(info, name) for name in ("name", "features", "supervised_keys")}
+        self._form = RecordForm(types.SimpleNamespace(**needed), decoders, bool(as_supervised))
         self.is_remote = self._records.is_remote
         listed = [info.splits[name] for name in {part.split for part in self._parts}]
         if all(split.num_bytes for split in listed):
@@ -87,16 +100,39 @@ class TfdsSource(Source):
         self.example_bytes = int(total) / max(count, 1)
 
     def __len__(self) -> int:
-        return self._records.layout.size
+        return self._records.shard_map.size
 
-    def read(self, indices: Ints) -> Raw:
-        return [self._records.read(indices)]
+    def __getstate__(self) -> dict[str, Any]:
+        # TFDS's splits and graphs stay behind, and the traits are all that the former are for.
+        state = {**vars(self), "traits": self.traits, "_splits": None}
+        return {name: x for name, x in state.items() if name not in ("decoder", "diagnosis")}
+
+    def read(self, indices: Ints) -> Stored:
+        return _stored(*self._records.read(indices))
+
+    def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
+        found = self._records.read_within(indices, most_bytes)
+        return None if found is None else _stored(*found)
+
+    @functools.cached_property
+    def decoder(self) -> Processor:
+        return AbsentAsNone(self._form)
+
+    def fused(self, settings: Settings) -> Processor:
+        return GraphProcessor(self._form, settings)
+
+    @functools.cached_property
+    def diagnosis(self) -> Diagnosis:
+        return Diagnosis(self._form)
+
+    def is_damaged(self, stored: Stored, row: int) -> bool:
+        return self.diagnosis.is_damaged(stored.arrays[0][row])
 
     @property
     def identity(self) -> dict[str, Any]:
-        return {"dataset": self._name, "split": canonical(self._parts), "selection": None}
+        return {"dataset": self._name, "split": canonical(self._parts)}
 
-    @property
+    @functools.cached_property
     def traits(self) -> dict[str, Any]:
         """Tells datasets of one identity apart, whatever their place, format and shard count."""
         names = dict.fromkeys(part.split for part in self._parts if part.size)
@@ -121,10 +157,14 @@ class TfdsSource(Source):
         return self._records.kept_open()
 
     def describe(self, index: int) -> str:
-        return f"index {index} ({self._records.layout.describe(index)})"
+        return f"index {index} ({self._records.shard_map.describe(index)})"
 
     def __repr__(self) -> str:
         return f"TfdsSource({self._name!r}, {canonical(self._parts)!r})"
+
+
+def _stored(records: np.ndarray, damage: dict[int, str]) -> Stored:
+    return Stored([records], {row: Failure(text, is_damage=True) for row, text in damage.items()})
 
 
 def _has_no_shard(catalog: Catalog, shard_path: str) -> bool:

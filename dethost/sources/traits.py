@@ -1,18 +1,22 @@
 """A digest of a few examples, by which a state notices other data of the same name and size."""
 
 import dataclasses
+import hashlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from dethost import trees
-from dethost.sources.base import digest
+from dethost.util import trees
 
 _ROWS = 16
 _ELEMENTS = 64
 # An example may point back at its dataset.
 _DEPTH = 5
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def sampled_indices(size: int) -> list[int]:

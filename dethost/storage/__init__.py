@@ -1,1 +1,1 @@
-"""Stored records by number, and the metadata that says where they are."""
+"""Bytes by range, from this machine or a URL, and the cache."""

@@ -1,32 +1,35 @@
-"""Many reads of one file in a few system calls, through Linux's `io_submit`.
+"""Many reads in a few system calls, through Linux's `io_submit`.
 
-With `os.pread`, threads spend a third of their time on handing each other the GIL between small
-records. This is only a shortcut: wherever it fails, the caller reads in the plain way.
+With `os.pread`, threads hand each other the GIL after every small record. This is only a shortcut:
+wherever it fails, the caller reads in the plain way.
 """
 
 import ctypes
 import errno
 import platform
 import sys
-from collections.abc import Sequence
 
 import numpy as np
+
+from dethost.storage.stores import Ranges
 
 _IS_KNOWN = (sys.platform, platform.machine(), sys.maxsize) == ("linux", "x86_64", 2**63 - 1)
 _SETUP, _DESTROY, _GET_EVENTS, _SUBMIT = 206, 207, 208, 209
 # `struct iocb` and `struct io_event` of <linux/aio_abi.h>. The opcode 0 is a read.
 _REQUEST = np.dtype(
     {
-        "names": ["descriptor", "address", "length", "start"],
-        "formats": ["u4", "u8", "u8", "i8"],
-        "offsets": [20, 24, 32, 40],
+        "names": ["number", "descriptor", "address", "length", "start"],
+        "formats": ["i8", "u4", "i8", "i8", "i8"],
+        "offsets": [0, 20, 24, 32, 40],
         "itemsize": 64,
     }
 )
-_EVENT = np.dtype({"names": ["result"], "formats": ["i8"], "offsets": [16], "itemsize": 32})
+_EVENT = np.dtype(
+    {"names": ["number", "result"], "formats": ["i8", "i8"], "offsets": [0, 16], "itemsize": 32}
+)
 _FEWEST_READS = 32
 # Few, since the contexts of all processes share the limit fs.aio-max-nr.
-_READS_AT_ONCE = 256
+_READS_AT_ONCE = 1024
 
 try:
     _libc = ctypes.CDLL(None, use_errno=True)
@@ -51,36 +54,64 @@ def _context() -> int | None:
         return None if _call(_SETUP, _READS_AT_ONCE, ctypes.addressof(new)) else new.value
 
 
-def read(descriptor: int, starts: Sequence[int], lengths: Sequence[int]) -> memoryview | None:
-    """Returns the ranges laid end to end, or None if they were not all read whole."""
-    if not _IS_KNOWN or len(starts) < _FEWEST_READS:
-        return None
-    sizes = np.array(lengths, np.int64)
-    content = np.empty(sizes.sum(), np.uint8)
-    requests = np.zeros(len(sizes), _REQUEST)
-    requests["descriptor"], requests["start"], requests["length"] = descriptor, starts, sizes
-    requests["address"] = content.ctypes.data + sizes.cumsum() - sizes
-    events = np.zeros(len(sizes), _EVENT)
-    if (context := _context()) is None:
-        return None
-    is_done = False
-    try:
-        is_done = _perform(context, requests, events)
-    finally:
-        if is_done:
-            _idle_contexts.append(context)
-        else:  # This waits for reads in flight, which would otherwise write to freed memory.
-            _call(_DESTROY, context)
-    # No read gives more than its length, so the sum vouches for each.
-    return content.data if is_done and events["result"].sum() == len(content) else None
+def suits(ranges: Ranges) -> bool:
+    return _IS_KNOWN and len(ranges.starts) >= _FEWEST_READS
 
 
-def _perform(context: int, requests: np.ndarray, events: np.ndarray) -> bool:
-    pointers = requests.ctypes.data + _REQUEST.itemsize * np.arange(len(requests), dtype=np.int64)
-    for first in range(0, len(requests), _READS_AT_ONCE):
-        count = min(_READS_AT_ONCE, len(requests) - first)
-        if _call(_SUBMIT, context, count, pointers[first:].ctypes.data) != count:
+class Reads:
+    """The requests for some ranges.
+
+    Each file gets one more, for two bytes from its last one on. Exactly one byte comes back if the
+    file still has its size.
+    """
+
+    def __init__(self, ranges: Ranges) -> None:
+        ends = np.append(np.flatnonzero(np.diff(ranges.files)) + 1, len(ranges.files))
+        files = ranges.files[ends - 1]
+        self.files: list[int] = files.tolist()
+        self._bounds: list[int] = [0, *(ends + np.arange(1, len(ends) + 1)).tolist()]
+        self._counts = np.diff(self._bounds)
+        stops = ranges.lengths.cumsum()
+        self._buffer = np.empty(stops[-1] + 2, np.uint8)
+        self._due = np.insert(ranges.lengths, ends, 1)
+        self._requests = requests = np.zeros(len(self._due), _REQUEST)
+        requests["number"] = numbers = np.arange(len(requests))
+        requests["start"] = np.insert(ranges.starts, ends, ranges.sizes[files] - 1)
+        requests["length"] = np.insert(ranges.lengths, ends, 2)
+        places = np.insert(stops - ranges.lengths, ends, stops[-1])
+        requests["address"] = self._buffer.ctypes.data + places
+        self._pointers = requests.ctypes.data + _REQUEST.itemsize * numbers
+        self._events = np.zeros(len(requests), _EVENT)
+
+    def perform(self, first_file: int, descriptors: list[int]) -> bool:
+        """Reads from the files that stand in `files` from `first_file` on."""
+        end_file = first_file + len(descriptors)
+        start, stop = self._bounds[first_file], self._bounds[end_file]
+        counts = self._counts[first_file:end_file]
+        self._requests["descriptor"][start:stop] = np.array(descriptors, np.uint32).repeat(counts)
+        if (context := _context()) is None:
             return False
-        if _call(_GET_EVENTS, context, count, count, events[first:].ctypes.data, 0) != count:
-            return False
-    return True
+        is_done = False
+        try:
+            is_done = all(
+                self._submit(context, first, min(_READS_AT_ONCE, stop - first))
+                for first in range(start, stop, _READS_AT_ONCE)
+            )
+        finally:
+            if is_done:
+                _idle_contexts.append(context)
+            else:  # This waits for reads in flight, which would otherwise write to freed memory.
+                _call(_DESTROY, context)
+        return is_done
+
+    def _submit(self, context: int, first: int, count: int) -> bool:
+        pointers, events = self._pointers[first:].ctypes.data, self._events[first:].ctypes.data
+        return (
+            _call(_SUBMIT, context, count, pointers) == count
+            and _call(_GET_EVENTS, context, count, count, events, 0) == count
+        )
+
+    def content(self) -> bytes | None:
+        """Returns the ranges laid end to end, or None unless each request got what was due."""
+        is_whole = np.array_equal(self._events["result"], self._due[self._events["number"]])
+        return bytes(self._buffer.data[:-2]) if is_whole else None

@@ -7,8 +7,9 @@ import time
 
 import platformdirs
 
-from dethost import arguments
-from dethost.storage.stores import PARTIAL, LocalStore, Ranges, Stamp, Store, changed, is_url, shown
+from dethost.storage.local import PARTIAL, LocalStore
+from dethost.storage.stores import Ranges, Stamp, Store, changed, is_url, shown
+from dethost.util import arguments
 
 _ABANDONED_SECONDS = 3600
 _DOWNLOAD_CHUNK = 8 << 20
@@ -68,7 +69,7 @@ def local_copy(store: Store, url: str, stamp: Stamp, owner: str = "") -> str:
     def download(start: int) -> bytes:
         starts = range(start, min(stamp.size, start + 8 * _DOWNLOAD_CHUNK), _DOWNLOAD_CHUNK)
         lengths = [min(_DOWNLOAD_CHUNK, stamp.size - each) for each in starts]
-        content = store.read([Ranges(url, stamp.size, starts, lengths)])
+        content = store.read(Ranges.of(url, stamp.size, starts, lengths))
         if store.stamps([url]) != [stamp]:
             raise changed(url)
         return content

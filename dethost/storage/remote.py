@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import fsspec.asyn
 
-from dethost import arguments
 from dethost.errors import DataError
 from dethost.storage.clients import REQUESTS_AT_ONCE, Client, ShortBodyError
 from dethost.storage.stores import (
@@ -22,7 +21,8 @@ from dethost.storage.stores import (
     changed,
     unreadable,
 )
-from dethost.workers import result_of
+from dethost.util import arguments
+from dethost.util.threads import result_of
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class RemoteStore:
     def stamps(self, paths: Sequence[str]) -> list[Stamp]:
         return self._run(lambda path: self._request(path, lambda: self._client.stamp(path)), paths)
 
-    def read(self, files: Sequence[Ranges]) -> bytes:
+    def read(self, ranges: Ranges) -> bytes:
         async def fetch(path: str, size: int, start: int, length: int) -> bytes:
             body = await self._client.files._cat_file(path, start=start, end=start + length)
             if len(body) == length:
@@ -63,11 +63,9 @@ class RemoteStore:
         async def read(job: tuple[str, int, int, int]) -> bytes:
             return await self._request(job[0], functools.partial(fetch, *job), under_way)
 
-        jobs = [
-            (file.path, file.size, start, length)
-            for file in files
-            for start, length in zip(file.starts, file.lengths, strict=True)
-        ]
+        paths = [ranges.paths[file] for file in ranges.files.tolist()]
+        numbers = ranges.sizes[ranges.files], ranges.starts, ranges.lengths
+        jobs = list(zip(paths, *(column.tolist() for column in numbers), strict=True))
         under_way = sum(sorted(length for *_, length in jobs)[-REQUESTS_AT_ONCE:])
         return b"".join(self._run(read, jobs))
 

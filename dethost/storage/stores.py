@@ -1,16 +1,13 @@
-"""Bytes from files, on this machine or behind a URL."""
+"""What every store promises, and the errors that it gives."""
 
-import contextlib
-import os
 import re
-import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from dethost.errors import ArgumentError, DataError
-from dethost.storage.calls import file_calls
+import numpy as np
 
-PARTIAL = ".partial"
+from dethost.errors import DataError
+from dethost.util.vectors import Ints
 
 OnForbidden = Callable[[DataError], None] | None
 
@@ -37,12 +34,24 @@ class Stamp(NamedTuple):
 
 
 class Ranges(NamedTuple):
-    """Byte ranges of a file that had `size` bytes when it was first seen."""
+    """Byte ranges of some files. Those of one file stand together.
 
-    path: str
-    size: int
-    starts: Sequence[int]
-    lengths: Sequence[int]
+    Attributes:
+        paths: The files. Not all of them need have a range.
+        sizes: The bytes that each file had when it was first seen.
+        files: For each range, the place of its file in `paths`.
+    """
+
+    paths: Sequence[str]
+    sizes: Ints
+    files: Ints
+    starts: Ints
+    lengths: Ints
+
+    @classmethod
+    def of(cls, path: str, size: int, starts: Sequence[int], lengths: Sequence[int]) -> "Ranges":
+        columns = [size], [0] * len(starts), starts, lengths
+        return cls([path], *(np.array(column, np.int64) for column in columns))
 
 
 class Store(Protocol):
@@ -52,7 +61,7 @@ class Store(Protocol):
 
     def stamps(self, paths: Sequence[str]) -> list[Stamp]: ...
 
-    def read(self, files: Sequence[Ranges]) -> bytes:
+    def read(self, ranges: Ranges) -> bytes:
         """Returns all the ranges laid end to end. None is ever short."""
 
     def read_optional(
@@ -72,23 +81,6 @@ class Store(Protocol):
 
 def is_url(path: str) -> bool:
     return re.match(r"(\w+::)*[A-Za-z][\w+.-]+://", path) is not None
-
-
-def refuse_chain(path: str) -> None:
-    if is_url(path) and (inner := re.search(r".*::([A-Za-z][\w+.-]+://.*)", path)):
-        raise ArgumentError(
-            f"{shown(path)} chains file systems with '::', which dethost does not support. Give "
-            f"a plain URL such as {shown(inner[1])}, or copy the files to a local folder."
-        )
-
-
-def store_for(path: str) -> Store:
-    if not is_url(path):
-        return LocalStore()
-    refuse_chain(path)
-    from dethost.storage.remote import RemoteStore
-
-    return RemoteStore(path)
 
 
 def shown(text: str) -> str:
@@ -113,80 +105,3 @@ def changed(path: str) -> DataError:
         f"{shown(path)} changed while it was being read. Restore it, or restart the job on the "
         "new data."
     )
-
-
-class LocalStore:
-    """Holds no file open between calls, so any number of shards fits any descriptor limit.
-
-    It never maps a file, since reading a mapped file that has shrunk kills the process.
-    """
-
-    is_remote = False
-
-    def stamps(self, paths: Sequence[str]) -> list[Stamp]:
-        stamps = []
-        for path in paths:
-            try:
-                status = os.stat(path)
-            except OSError as error:
-                raise unreadable(path, error) from error
-            stamps.append(Stamp(status.st_size, status.st_mtime_ns % 2**64, status.st_ctime_ns))
-        return stamps
-
-    def read(self, files: Sequence[Ranges]) -> bytes:
-        pieces: list[bytes | memoryview] = []
-        for path, size, starts, lengths in files:
-            calls = file_calls()
-            try:
-                descriptor = calls.open(path)
-                try:
-                    own = calls.read(descriptor, starts, lengths)
-                    size_now = calls.size(descriptor)
-                finally:
-                    calls.close(descriptor)
-            except OSError as error:
-                raise unreadable(path, error) from error
-            if size_now != size or sum(map(len, own)) != sum(lengths):
-                raise changed(path)
-            pieces += own
-        return b"".join(pieces)
-
-    def read_optional(
-        self, paths: Sequence[str], on_forbidden: OnForbidden = None, expected_bytes: int = 0
-    ) -> list[bytes | None]:
-        return [_contents(path, on_forbidden) for path in paths]
-
-    def children(self, folder: str) -> dict[str, bool]:
-        try:
-            with os.scandir(folder) as entries:
-                return {entry.name: entry.is_symlink() or entry.is_dir() for entry in entries}
-        except NotADirectoryError:
-            return {}
-        except OSError as error:
-            raise unreadable(folder, error) from error
-
-    def write(self, path: str, chunks: Iterable[bytes]) -> None:
-        partial = f"{path}.{uuid.uuid4().hex[:12]}{PARTIAL}"
-        try:
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-            with open(partial, "wb") as file:
-                file.writelines(chunks)
-            os.replace(partial, path)
-        except OSError as error:
-            raise DataError(f"{path} cannot be written: {error}") from error
-        finally:
-            with contextlib.suppress(OSError):
-                os.remove(partial)
-
-
-def _contents(path: str, on_forbidden: OnForbidden) -> bytes | None:
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        if on_forbidden and isinstance(error, PermissionError):
-            on_forbidden(unreadable(path, error))
-            return None
-        raise unreadable(path, error) from error

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dethost import arguments
+from dethost.util import arguments
 from dethost.verify import sharding, streams
 from dethost.verify.batches import MakeBatches, unless_it_exits
 from dethost.verify.findings import Finding

@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from dethost import arguments
 from dethost.errors import ArgumentTypeError, Error
+from dethost.util import arguments
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dethost import arguments
 from dethost.errors import ArgumentError
-from dethost.lazy import tf, tfds
-from dethost.storage import specs
+from dethost.formats import specs
+from dethost.util import arguments
+from dethost.util.lazy import tf, tfds
 
 
 def write_dataset(

@@ -11,8 +11,8 @@ import traceback
 
 import cloudpickle
 
-from dethost.lazy import jax
-from dethost.storage.stores import LocalStore
+from dethost.storage.local import LocalStore
+from dethost.util.lazy import jax
 
 
 def _end_with_parent() -> None:

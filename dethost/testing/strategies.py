@@ -14,7 +14,7 @@ from dethost.planning.plan import LAST_BATCH_MODES, Plan
 from dethost.planning.shares import Part, RemainderOptions
 from dethost.testing.assertions import fail_on
 from dethost.verify.findings import Finding, listed
-from dethost.verify.shares import check_coverage
+from dethost.verify.share_checks import check_coverage
 
 __all__ = [
     "Topology",

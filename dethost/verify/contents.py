@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from absl import logging
 
-from dethost.lazy import jax
+from dethost.util.lazy import jax
 
 # An array, None, or a dict, tuple or list of copies. An array of objects holds only digests.
 Copy: TypeAlias = Any

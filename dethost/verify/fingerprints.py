@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from dethost import trees
-from dethost.arrays import Words
-from dethost.lazy import tf
-from dethost.transform.decoders import Maybe, map_maybes
-from dethost.transform.runtime import as_written
+from dethost.graphs.decoders import Maybe, map_maybes
+from dethost.graphs.runtime import as_written
+from dethost.util import trees
+from dethost.util.lazy import tf
+from dethost.util.vectors import Words
 
 
 def fingerprint(example: Any) -> Any:

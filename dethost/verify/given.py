@@ -8,24 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from dethost.arrays import Ints
+from dethost.batching.forms import ArrayForm, ArraySpec
+from dethost.batching.stored import Stored
 from dethost.errors import Error
 from dethost.loader.loader import Loader
 from dethost.loader.options import LoaderOptions
-from dethost.planning.plan import FILLER
-from dethost.sources.base import Source
-from dethost.transform.forms import ArrayForm, ArraySpec, Raw
+from dethost.planning.order import FILLER
+from dethost.sources.base import NativeSource
+from dethost.util.vectors import Ints
 from dethost.verify.findings import Finding, Report, listed, named_hosts
 from dethost.verify.job import HostLoad, Job
-from dethost.verify.plans import DEFECT
+from dethost.verify.plan_checks import DEFECT
 
 MOST_HOSTS = 256
 _MOST_BATCHES = 64
 _MOST_ROWS = 2**18
 
 
-class _Indices(Source):
-    form = ArrayForm({"index": 0}, [ArraySpec((), np.dtype(np.int64))])
+class _Indices(NativeSource):
+    decoder = ArrayForm({"index": 0}, [ArraySpec((), np.dtype(np.int64))])
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -33,12 +34,15 @@ class _Indices(Source):
     def __len__(self) -> int:
         return self._size
 
-    def read(self, indices: Ints) -> Raw:
-        return [indices]
+    def read(self, indices: Ints) -> Stored:
+        return Stored([indices.copy()], {})
+
+    def read_within(self, indices: Ints, most_bytes: float) -> Stored:
+        return self.read(indices)
 
     @property
     def identity(self) -> dict[str, Any]:
-        return {"dataset": "indices", "split": None, "selection": None}
+        return {"dataset": "indices"}
 
 
 def check_given(job: Job, loads: Sequence[HostLoad]) -> Report:

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dethost import arguments
 from dethost.errors import ArgumentError
 from dethost.factory import counts
+from dethost.formats.catalog import Catalog
 from dethost.planning.blocks import BlockShuffle
 from dethost.planning.plan import Plan, host_rows
 from dethost.planning.shares import Cut, Part, RemainderOptions, batch_count, share_sizes
-from dethost.storage.catalog import Catalog
+from dethost.util import arguments
 
 
 class HostLoad(NamedTuple):

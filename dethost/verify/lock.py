@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dethost.arrays import Words
 from dethost.errors import ArgumentError, FormatError
 from dethost.planning.shares import describe, slice_parts
 from dethost.planning.state import check_version, settings_of
 from dethost.sources.tfds import canonical
-from dethost.storage.stores import LocalStore
-from dethost.verify import plans
+from dethost.storage.local import LocalStore
+from dethost.util.vectors import Words
+from dethost.verify import plan_checks
 from dethost.verify.findings import Finding, Report, listed
 from dethost.verify.job import Job
 
@@ -53,11 +53,13 @@ def from_metadata(job: Job, host_counts: Sequence[int]) -> Lock:
         if job.catalog:  # TFDS interleaves shards, so their lengths are part of the order.
             ranges = job.catalog.shard_ranges(job.parts)
             order["the shards' lengths"] = _digest(f"{s.skip} {s.take}\n" for s in ranges)
-    elif plans.is_enumerable(plan):
-        order = {"all steps": _digest(plans.stream(plan))}
+    elif plan_checks.is_enumerable(plan):
+        order = {"all steps": _digest(plan_checks.stream(plan))}
     else:
         order = {
-            "sampled steps": _digest(map(plan.indices, plans.sampled_steps(plan, _SAMPLED_STEPS)))
+            "sampled steps": _digest(
+                map(plan.indices, plan_checks.sampled_steps(plan, _SAMPLED_STEPS))
+            )
         }
     return {"settings": settings, "order": order}
 

@@ -7,20 +7,17 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from dethost.arrays import Ints, Words
 from dethost.errors import DataError, Error
 from dethost.factory.dataset import create_dataset
 from dethost.factory.instruction import host_share, plain_instruction
-from dethost.lazy import jax, tf
+from dethost.graphs.decoders import WithAbsent
 from dethost.loader.loader import Loader
-from dethost.planning.plan import FILLER
+from dethost.planning.order import FILLER
 from dethost.planning.shares import Part
-from dethost.progress import progress
-from dethost.sources.base import Source
 from dethost.sources.tfds import TfdsSource
-from dethost.transform.decoders import WithAbsent
-from dethost.transform.diagnosis import Diagnosis
-from dethost.transform.forms import RecordForm
+from dethost.util.lazy import jax, tf
+from dethost.util.progress import progress
+from dethost.util.vectors import Ints, Words
 from dethost.verify import fingerprints
 from dethost.verify.findings import Finding, Report, listed, named_hosts, unequal_counts
 from dethost.verify.job import Job
@@ -76,8 +73,7 @@ def stored_fingerprints(job: Job) -> Words:
     """Returns each example's fingerprint by index, from one pass in stored order."""
     rows = int(np.clip(_BATCH_BYTES / max(example_bytes(job), 1), 1, _BATCH_ROWS))
     loader = loader_for(job, global_batch_size=rows, shuffle=False, num_epochs=1, last_batch="pad")
-    assert isinstance(loader.source.form, RecordForm)
-    diagnosis = Diagnosis(loader.source.form)
+    assert isinstance(loader.source, TfdsSource)
     found = [np.zeros(0, np.uint64)]
     absent: collections.Counter[str] = collections.Counter()
     with progress("Decoding", job.size, " examples") as bar:
@@ -85,7 +81,7 @@ def stored_fingerprints(job: Job) -> Words:
             found.append(fingerprints.real_rows(batch))
             bar.update(len(found[-1]))
             if len(indices := step * rows + np.flatnonzero(batch["mask"] & ~batch["is_whole"])):
-                absent.update(_absent_features(loader.source, diagnosis, indices))
+                absent.update(_absent_features(loader.source, indices))
     for name, count in absent.items():
         logging.warning(
             "The feature %r is None in %d of the examples, which is sound if it is optional.",
@@ -95,12 +91,14 @@ def stored_fingerprints(job: Job) -> Words:
     return np.concatenate(found)
 
 
-def _absent_features(source: Source, diagnosis: Diagnosis, indices: Ints) -> Iterator[str]:
-    source.refuse_damaged(raw := source.read(indices))
-    for index, record in zip(indices.tolist(), raw[0], strict=True):
-        if problem := diagnosis.foreign(record):
+def _absent_features(source: TfdsSource, indices: Ints) -> Iterator[str]:
+    (records,), failures = source.read(indices)
+    if failures:
+        raise DataError(failures[min(failures)].problem)
+    for index, record in zip(indices.tolist(), records, strict=True):
+        if problem := source.diagnosis.foreign(record):
             raise DataError(f"At {source.describe(index)}: {problem}")
-        yield from diagnosis.absent(record)
+        yield from source.diagnosis.absent(record)
 
 
 def example_bytes(job: Job) -> float:

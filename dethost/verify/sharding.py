@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dethost import arguments
 from dethost.errors import ArgumentError
+from dethost.util import arguments
 from dethost.verify.batches import (
     NOTHING,
     PAD_CURE,

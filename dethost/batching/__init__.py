@@ -1,0 +1,1 @@
+"""Examples to batches, in NumPy alone: columns, padding, filler, and calling users' functions."""

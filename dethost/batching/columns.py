@@ -1,0 +1,140 @@
+"""Examples held feature by feature, before they are padded."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dethost.batching.owning import owned
+from dethost.errors import DataError, Error, ExampleError
+from dethost.util import trees
+from dethost.util.trees import Tree
+
+STRINGS = (str, bytes)
+NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+class Uneven(NamedTuple):
+    """Arrays whose shapes may differ, as TensorFlow tensors or NumPy arrays.
+
+    Attributes:
+        values: The elements of all the arrays, flattened and laid end to end.
+        shapes: An `int64[examples, rank]` with the shape of each.
+    """
+
+    values: Any
+    shapes: Any
+
+
+# An `Uneven`, or one array with the examples on its first axis.
+Column: TypeAlias = Any
+
+
+class Stacked(NamedTuple):
+    """Examples as one NumPy column for each leaf of `structure`."""
+
+    structure: Tree
+    columns: list[Column]
+
+    def examples(self) -> Iterator[Tree]:
+        """Yields a copy of each example."""
+        rows = zip(*map(_copied_rows, self.columns), strict=True)
+        if trees.is_flat_dict(self.structure):
+            return (dict(zip(self.structure, row, strict=True)) for row in rows)
+        return (trees.unflatten(self.structure, row) for row in rows)
+
+
+def _copied_rows(column: Column) -> Iterable[Any]:
+    if isinstance(column, np.ndarray) and column.ndim > 1 and column.dtype != object:
+        return map(np.array, column)
+    return map(owned, rows_of(column))
+
+
+class RowError(Exception):
+    """A failure in one row of a batch, which the caller can name by step and index.
+
+    The row is -1 if none fails on its own.
+    """
+
+    def __init__(self, row: int, problem: str, *, is_damage: bool = False) -> None:
+        super().__init__(problem)
+        self.row = row
+        self.is_damage = is_damage
+
+    def among(self, rows: Any) -> "RowError":
+        """Renumbers the row, for a batch that was these rows of a larger one."""
+        if self.row >= 0:
+            self.row = int(rows[self.row])
+        return self
+
+    def named(self, example: str) -> Error:
+        error = (DataError if self.is_damage else ExampleError)(f"{example}: {self}")
+        error.__cause__ = self.__cause__
+        return error
+
+
+def rows_of(column: Column) -> list[Any]:
+    if not isinstance(column, Uneven):
+        return list(column)
+    flat = np.split(column.values, column.shapes.prod(axis=1).cumsum()[:-1])
+    return [row.reshape(shape)[()] for row, shape in zip(flat, column.shapes, strict=True)]
+
+
+def column_of(rows: Sequence[np.ndarray]) -> Column:
+    """Joins arrays of one dtype and rank."""
+    shapes = [row.shape for row in rows]
+    if len(set(shapes)) == 1:
+        # The second is quicker, but would nest arrays of objects.
+        return np.stack(rows) if rows[0].dtype.kind == "O" else np.array(rows)
+    return Uneven(np.concatenate(rows, axis=None), np.array(shapes, np.int64))
+
+
+def as_uneven(array: np.ndarray) -> Uneven:
+    return Uneven(array.ravel(), np.tile(np.array(array.shape[1:], np.int64), (len(array), 1)))
+
+
+def as_array(leaf: Any) -> np.ndarray:
+    """Converts a Python value. Strings get the dtype `object`, which keeps them whole."""
+    array = np.asarray(leaf)
+    if array.dtype.kind in "SUT":
+        return np.asarray(leaf, object)
+    if isinstance(leaf, list) and array.dtype == np.float64 and (abs(array) >= 2**53).any():
+        # NumPy rounds large integers, such as hashes, that stand beside floats or each other.
+        whole = np.asarray(leaf, object)
+        if holds_only(whole, (int, np.integer)) and array.min() >= 0:
+            return whole.astype(np.uint64)
+        if ((whole != array) & (array == array)).any():
+            return whole
+    return array
+
+
+def exactly(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray | None:
+    """Returns the array in another dtype, or None if that would change a value."""
+    if array.dtype == dtype:
+        return array
+    if not array.size:
+        return array.astype(dtype)
+    if dtype.kind == "O" or (array.dtype == object and not holds_only(array, NUMBERS)):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype)
+            # Both ways, since a comparison of an integer with a float rounds the integer.
+            same = (cast == array) & (cast.astype(array.dtype) == array)
+    except (OverflowError, TypeError, ValueError):
+        return None
+    return cast if (same | ((cast != cast) & (array != array))).all() else None
+
+
+def holds_only(array: np.ndarray, kinds: tuple[type, ...]) -> bool:
+    """Looks at every element of an array of objects."""
+    return all(issubclass(kind, kinds) for kind in set(map(type, array.flat)))
+
+
+def in_dtype(column: np.ndarray, dtype: np.dtype[Any], name: str) -> np.ndarray:
+    """Converts a column, or raises a `RowError` for the first row that this would change."""
+    if (converted := exactly(column, dtype)) is not None:
+        return converted
+    row = next(n for n in range(len(column)) if exactly(column[n : n + 1], dtype) is None)
+    problem = f"the feature {name!r} holds {column[row]!r:.80}, which is no {dtype} like index 0."
+    raise RowError(row, f"{problem} Give all rows one type, or convert them in a numpy_fn.")

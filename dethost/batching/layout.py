@@ -1,0 +1,254 @@
+"""The one shape that every example takes in a batch, and how examples are fitted into it."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dethost.batching.columns import (
+    Column,
+    RowError,
+    Stacked,
+    Uneven,
+    as_array,
+    as_uneven,
+    column_of,
+    exactly,
+    in_dtype,
+    rows_of,
+)
+from dethost.batching.forms import ArraySpec
+from dethost.batching.padding import Padding, Rule, rules_for
+from dethost.errors import ArgumentError
+from dethost.util import trees
+from dethost.util.trees import Path, Tree
+
+NOTHING_RETURNED = (
+    "preprocess_fn must return the example. To leave examples out, use source.filter(predicate)."
+)
+
+
+class Leaf(NamedTuple):
+    path: Path
+    rule: Rule
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fill: np.ndarray
+
+    def filled(self, rows: int) -> np.ndarray:
+        return np.full((rows, *self.shape), self.fill, self.dtype)
+
+    def converted(self, value: Any) -> np.ndarray:
+        """Returns the value in this leaf's dtype, and raises a ValueError if that changes it."""
+        given = as_array(value)
+        if (array := exactly(given, self.dtype)) is None:
+            raise ValueError(f"it has the dtype {given.dtype}, and that of index 0 {self.dtype}")
+        if array.ndim != len(self.shape):
+            raise ValueError(f"it has the shape {array.shape}, where {self.shape} is expected")
+        return array
+
+    def plain_column(self, values: list[Any]) -> Column | None:
+        """Joins values that all have this leaf's dtype and rank, or else returns None."""
+        kinds, rank = set(map(type, values)), len(self.shape)
+        if kinds == {np.ndarray} and self.dtype != object:
+            is_alike = {(value.dtype, value.ndim) for value in values} == {(self.dtype, rank)}
+            return column_of(values) if is_alike else None
+        if kinds == {list} and rank == 1:
+            column = self._scalars(list(itertools.chain.from_iterable(values)))
+            lengths = np.array([[len(value)] for value in values], np.int64)
+            return None if column is None else Uneven(column, lengths)
+        return None if rank else self._scalars(values)
+
+    def _scalars(self, values: list[Any]) -> np.ndarray | None:
+        if not set(map(type, values)) <= _scalar_types(self.dtype):
+            return None
+        try:
+            return np.fromiter(values, self.dtype, len(values))
+        except OverflowError:
+            return None
+
+    def padded(self, column: Column) -> np.ndarray:
+        if not isinstance(column, Uneven):
+            column = in_dtype(column, self.dtype, self.rule.name)
+            if column.shape[1:] == self.shape:
+                return np.asarray(column)
+            column = as_uneven(column)
+        self._check(column.shapes)
+        count = len(column.shapes)
+        if column.values.size == count * np.prod(self.shape):
+            return np.reshape(column.values, (count, *self.shape))
+        batch = self.filled(count)
+        if len(self.shape) == 1:
+            batch[np.arange(self.shape[0]) < column.shapes] = column.values
+        else:
+            for target, row in zip(batch, rows_of(column), strict=True):
+                target[tuple(map(slice, row.shape))] = row
+        return batch
+
+    def _check(self, shapes: np.ndarray) -> None:
+        name, is_padded = self.rule.name, self.rule.shape is not None
+        unfit: Any = np.ones(len(shapes), bool)
+        if shapes.shape[1] == len(self.shape):
+            unfit = (shapes > self.shape if is_padded else shapes != self.shape).any(axis=1)
+        if not unfit.any():
+            return
+        row = int(unfit.argmax())
+        problem = f"the feature {name!r} has the shape {shapes[row].tolist()}"
+        if is_padded:
+            raise RowError(
+                row,
+                f"{problem}, which does not fit Padding.shapes={list(self.shape)}. Raise that, or "
+                "cut or filter long examples.",
+            )
+        raise RowError(row, f"{problem}, and that of index 0 {list(self.shape)}. {_cure(name)}")
+
+
+def _scalar_types(dtype: np.dtype[Any]) -> set[type]:
+    """Returns the types whose values become elements of this dtype as they are."""
+    if dtype.kind == "O":
+        return {str, bytes}
+    if dtype.kind not in "biuf":
+        return set()
+    return {dtype.type, *(kind for kind in (bool, int, float) if np.dtype(kind) == dtype)}
+
+
+def _cure(name: str) -> str:
+    return (
+        "All hosts need one shape, so give it a fixed one, as in "
+        f"padding=Padding(shapes={{{name!r}: [128]}})."
+    )
+
+
+class Layout(NamedTuple):
+    structure: Tree
+    leaves: list[Leaf]
+
+    def arrays(self, examples: Iterable[Tree]) -> list[list[np.ndarray]]:
+        """Returns the leaves of each Python example, in this layout's order and dtypes."""
+        nodes, rows = trees.registered_nodes(self.structure), []
+        paths = {leaf.path for leaf in self.leaves}
+        for row, example in enumerate(examples):
+            rows.append(self._arrays(row, example, paths))
+            if nodes and (own := trees.registered_nodes(example)) != nodes:
+                problem = f"its classes and static fields are {own}, but index 0 has {nodes}."
+                raise RowError(row, f"{problem} A batch can hold only one value of a static field.")
+        return rows
+
+    def _arrays(self, row: int, example: Tree, paths: set[Path]) -> list[np.ndarray]:
+        values = dict(trees.flatten(example))
+        if values.keys() != paths:
+            own, first = list(map(trees.name_of, values)), [leaf.rule.name for leaf in self.leaves]
+            raise RowError(row, f"it has the features {own}, but index 0 has {first}.")
+        arrays = []
+        for leaf in self.leaves:
+            try:
+                arrays.append(leaf.converted(values[leaf.path]))
+            except (ValueError, TypeError) as error:
+                problem = f"the feature {leaf.rule.name!r} does not fit a batch: {error}"
+                raise RowError(row, problem) from error
+        return arrays
+
+    def made_up_row(self, value: int | None) -> list[np.ndarray]:
+        """Returns one row with `value` for every number. Strings, and all with None, are filler."""
+        return [
+            leaf.filled(1)
+            if value is None or leaf.dtype.kind not in "biufc"
+            else np.full((1, *leaf.shape), value, leaf.dtype)
+            for leaf in self.leaves
+        ]
+
+    def fit(self, processed: Stacked | list[Tree]) -> list[np.ndarray]:
+        """Returns one padded array for each leaf."""
+        if isinstance(processed, Stacked) and self._has_order_of(processed.structure):
+            columns = processed.columns
+        else:
+            examples = list(processed.examples()) if isinstance(processed, Stacked) else processed
+            columns = self._flat_columns(examples) or self.columns(examples)
+        return [leaf.padded(column) for leaf, column in zip(self.leaves, columns, strict=True)]
+
+    def _has_order_of(self, structure: Tree) -> bool:
+        return [path for path, _ in trees.flatten(structure)] == [leaf.path for leaf in self.leaves]
+
+    def columns(self, examples: list[Tree]) -> list[Column]:
+        return list(map(column_of, zip(*self.arrays(examples), strict=True)))
+
+    def _flat_columns(self, examples: list[Tree]) -> list[Column] | None:
+        """Returns what `columns` would, if the examples are flat dicts that need no conversion."""
+        if not trees.is_flat_dict(self.structure) or set(map(type, examples)) != {dict}:
+            return None
+        if set(map(len, examples)) != {len(self.leaves)}:
+            return None
+        columns = []
+        for leaf in self.leaves:
+            column = leaf.plain_column([example.get(leaf.path[0]) for example in examples])
+            if column is None:
+                return None
+            columns.append(column)
+        return columns
+
+
+def layout_of(structure: Tree, specs: Sequence[ArraySpec], padding: Padding) -> Layout | None:
+    """Returns the layout for these leaves, or None if only an example can tell a shape."""
+    leaves = []
+    paths = (path for path, _ in trees.flatten(structure))
+    for path, rule, spec in zip(paths, rules_for(padding, structure), specs, strict=True):
+        shape = rule.target(spec.shape)
+        if shape is not None and None in shape:
+            raise ArgumentError(
+                f"The feature {rule.name!r} has the variable shape {list(shape)}. "
+                f"{_cure(rule.name)}"
+            )
+        if shape is not None:
+            fixed = tuple(dim or 0 for dim in shape)
+            fill = rule.fill(spec.dtype)
+            if issubclass(spec.holds, str) and fill == b"":
+                fill = np.array("", object)
+            leaves.append(Leaf(path, rule, fixed, spec.dtype, fill))
+    return Layout(structure, leaves) if len(leaves) == len(specs) else None
+
+
+def refuse_too_long(structure: Tree, specs: Sequence[ArraySpec], padding: Padding) -> None:
+    """Refuses padding that no example could fit, given the shapes that all of them have."""
+    for rule, spec in zip(rules_for(padding, structure), specs, strict=True):
+        pairs = zip(spec.shape or (), rule.target(spec.shape) or (), strict=False)
+        if any(has is not None and to is not None and has > to for has, to in pairs):
+            raise ArgumentError(
+                f"The feature {rule.name!r} has the shape {list(spec.shape or ())}, which does not "
+                f"fit Padding.shapes={list(rule.shape or ())}. Raise that, or cut the feature in "
+                "preprocess_fn."
+            )
+
+
+def layout_like(examples: Iterable[Tree], padding: Padding) -> Layout:
+    """Returns the layout of the first example. The others are read only to learn a dtype."""
+    remaining = iter(examples)
+    first = next(remaining)
+    values = dict(trees.flatten(first))
+    if not values:
+        raise RowError(0, f"it is {first!r}. {NOTHING_RETURNED}")
+    specs = {path: _spec_of(path, value) for path, value in values.items()}
+    # An empty list has no dtype, and NumPy's guess of float64 would spread to every batch.
+    untyped = {path for path, value in values.items() if isinstance(value, list) and not value}
+    while untyped and (example := next(remaining, None)) is not None:
+        for path, value in trees.flatten(example):
+            if path in untyped and np.size(value):
+                shape = (0, *np.shape(value)[1:])
+                specs[path] = dataclasses.replace(_spec_of(path, value), shape=shape)
+                untyped.remove(path)
+    for rule in rules_for(padding, first):
+        if None in (rule.shape or ()):
+            raise ArgumentError(f"Padding.shapes leaves {rule.name!r} open. {_cure(rule.name)}")
+    layout = layout_of(trees.structure_of(first), list(specs.values()), padding)
+    assert layout is not None
+    return layout
+
+
+def _spec_of(path: Path, value: Any) -> ArraySpec:
+    try:
+        array = as_array(value)
+    except ValueError as error:
+        problem = f"the feature {trees.name_of(path)!r} is no rectangular array: {error}"
+        raise RowError(0, problem) from error
+    return ArraySpec.of(array)

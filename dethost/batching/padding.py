@@ -1,0 +1,160 @@
+"""The rules of padding: target shapes, fill values and the place of the mask."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dethost.errors import ArgumentError, ArgumentTypeError
+from dethost.util import arguments, trees
+from dethost.util.trees import Path, Tree
+
+Shape: TypeAlias = tuple[int | None, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Padding:
+    """How variable-length features are brought to one shape, and how filler is made.
+
+    >>> padding = Padding(shapes={"tokens": [128]}, values={"tokens": -1})
+
+    Attributes:
+        shapes: The shape of each feature after padding, in the structure of one preprocessed
+            example. A dict names only the features that need it. A feature that is longer is
+            an error, and is never cut. In `create_dataset`, a `None` pads to the longest of the
+            host's batch.
+        values: What padding and filler hold, in the same structure, or one value for all
+            features. By default, zeros and empty strings.
+        mask_key: The mask's key in a dict. `None` adds no mask.
+        filler: `"zeros"` fills rows with `values`. `"repeat"` copies the first example of the
+            whole source, for models that cannot take an empty row.
+    """
+
+    shapes: Any = None
+    values: Any = None
+    mask_key: str | None = "mask"
+    filler: str = "zeros"
+
+    def __post_init__(self) -> None:
+        filler = arguments.choice("filler", self.filler, ("zeros", "repeat"))
+        object.__setattr__(self, "filler", filler)
+        if not isinstance(self.mask_key, str | None):
+            raise ArgumentTypeError(f"mask_key must be a string or None, not {self.mask_key!r}.")
+
+
+def as_padding(padding: Any) -> Padding:
+    if not isinstance(padding, Padding | None):
+        raise ArgumentTypeError(f"padding must be a dethost.Padding or None, not {padding!r:.80}.")
+    return padding or Padding()
+
+
+class Rule(NamedTuple):
+    """How to pad one feature. `shape` is None if `Padding.shapes` gives it none."""
+
+    name: str
+    shape: Shape | None
+    value: Any
+    value_is_shared: bool
+
+    def target(self, shape: Shape | None) -> Shape | None:
+        """Returns the shape after padding, given what is known of the shape before it."""
+        if self.shape is None or shape is None:
+            return shape if self.shape is None else self.shape
+        if len(shape) != len(self.shape):
+            raise ArgumentError(
+                f"Padding.shapes gives {self.name!r} the shape {list(self.shape)}, but the "
+                f"feature has the shape {list(shape)}. Give one length for each of its axes."
+            )
+        return tuple(has if to is None else to for has, to in zip(shape, self.shape, strict=True))
+
+    def fill(self, dtype: np.dtype[Any]) -> np.ndarray:
+        """Returns the fill value as a scalar array. Strings have the dtype `object`."""
+        is_text = dtype.kind == "O"
+        value = np.asarray(self.value).item() if np.ndim(self.value) == 0 else self.value
+        suits = isinstance(value, str | bytes) == is_text
+        if value is None or (self.value_is_shared and not suits):
+            return np.array(b"", object) if is_text else np.zeros((), dtype)
+        if suits and np.ndim(value) == 0:
+            with np.errstate(all="ignore"):
+                fill = np.asarray(value, object if is_text else None).astype(dtype)
+            if dtype.kind not in "biu" or fill.item() == value:
+                return fill
+        raise ArgumentError(
+            f"Padding.values gives {self.name!r} the value {self.value!r}, which a feature of "
+            f"{'strings' if is_text else dtype} cannot hold. Give it one scalar of its own type."
+        )
+
+
+def rules_for(padding: Padding, structure: Tree) -> list[Rule]:
+    """Returns a rule for each leaf of an example."""
+    shapes = _match("shapes", padding.shapes, structure, ())
+    values = _match("values", padding.values, structure, ())
+    return [
+        Rule(trees.name_of(path), _as_shape(trees.name_of(path), shape), value, shared)
+        for (path, shape, _), (_, value, shared) in zip(shapes, values, strict=True)
+    ]
+
+
+def _match(field: str, given: Any, node: Tree, path: Path) -> Iterator[tuple[Path, Any, bool]]:
+    """Yields each leaf's path, its entry of `given`, and whether that stands for a subtree."""
+    branches = trees.children(node)
+    if branches is None:
+        yield path, given, False
+        return
+    keys = [key for key, _ in branches]
+    if isinstance(given, Mapping) and set(given) <= set(keys):
+        entries = [given.get(key) for key in keys]
+    elif _is_sequence(given) and _is_sequence(node) and len(given) == len(keys):
+        entries = list(given)
+    elif given is None or node is None or (field == "values" and _is_scalar(given)):
+        yield from ((leaf, given, True) for leaf, _ in trees.flatten(node, path))
+        return
+    else:
+        raise ArgumentError(
+            f"Padding.{field} has {given!r} where the {trees.name_of(path)!r} has the features "
+            f"{keys}. It must follow the structure of an example after preprocess_fn."
+        )
+    for entry, (key, child) in zip(entries, branches, strict=True):
+        yield from _match(field, entry, child, (*path, key))
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list)
+
+
+def _is_scalar(value: Any) -> bool:
+    return not isinstance(value, Mapping | tuple | list)
+
+
+def _as_shape(name: str, given: Any) -> Shape | None:
+    if given is None:
+        return None
+    dims = given.as_list() if hasattr(given, "as_list") else given
+    shape = tuple(
+        None if dim is None or dim == -1 else arguments.integer(f"Padding.shapes of {name!r}", dim)
+        for dim in (dims if np.ndim(dims) else [dims])
+    )
+    size = math.prod(filter(None, shape))
+    arguments.integer(f"The padded size of {name!r}", size, most=arguments.MAX_PADDED_SIZE)
+    return shape
+
+
+def add_mask(batch: Tree, mask: Any, mask_key: str | None) -> Tree:
+    """Puts the mask where consumers of this kind of batch look for it.
+
+    >>> add_mask({"x": 1}, True, "mask"), add_mask((1, 2), True, "mask"), add_mask(1, True, "mask")
+    ({'x': 1, 'mask': True}, (1, 2, True), {'example': 1, 'mask': True})
+    """
+    if mask_key is None:
+        return batch
+    if type(batch) is tuple and len(batch) == 2:
+        return (*batch, mask)
+    features = batch if isinstance(batch, Mapping) else {"example": batch}
+    if mask_key in features:
+        raise ArgumentError(
+            f"The examples already have a feature {mask_key!r}, which the padding mask would "
+            "replace. Name the mask otherwise, with padding=Padding(mask_key='is_real')."
+        )
+    return {**features, mask_key: mask}

@@ -1,0 +1,150 @@
+"""The options that the commands share."""
+
+import argparse
+import os
+import re
+
+from dethost.errors import ArgumentError
+from dethost.formats import specs
+from dethost.formats.catalog import Catalog
+from dethost.planning.blocks import BlockShuffle
+from dethost.planning.plan import LAST_BATCH_MODES
+from dethost.planning.shares import POLICIES, Part, as_policy
+from dethost.storage.stores import is_url
+from dethost.util import arguments
+from dethost.verify.job import Job
+
+MOST_HOSTS = 2**20
+
+
+def number(text: str) -> int:
+    """Reads `1000`, `1_000` or `1,000`."""
+    plain = text.replace(",", "") if re.fullmatch(r"\s*\d{1,3}(,\d{3})+\s*", text) else text
+    try:
+        return int(plain)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+
+
+def word(text: str) -> str:
+    return text.strip().lower()
+
+
+def add_dataset(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
+    parser.add_argument(
+        "dataset",
+        metavar="DATASET",
+        nargs=None if required else "?",
+        help="a prepared TFDS directory or URL, or a TFDS name",
+    )
+    parser.add_argument("--data-dir", help="where TFDS names are looked up")
+    parser.add_argument("--split", help="a TFDS split spec, such as 'train[:80%%]+test'")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_job(parser: argparse.ArgumentParser, hosts_help: str = "the number of hosts") -> None:
+    add_dataset(parser)
+    add = parser.add_argument
+    add("--size", type=number, metavar="N", help="a number of examples, in place of DATASET")
+    add("--hosts", default="1", help=f"{hosts_help} (default: 1)")
+    add("--batch-size", type=number, help="the global batch size (default: the smallest that fits)")
+    add("--seed", type=number, help="shuffle with this seed")
+    add("--epochs", type=number, default=1, help="(default: 1)")
+    add(
+        "--remainder",
+        type=word,
+        choices=POLICIES,
+        help="host shares under this policy, rather than the Loader",
+    )
+    add("--last-batch", type=word, choices=LAST_BATCH_MODES, help="for the Loader (default: carry)")
+    add("--block-shuffle", action="store_true", help="for the Loader: shuffle=BlockShuffle()")
+    for name in ("--block-size", "--window", "--lanes"):
+        add(name, type=number, metavar="N", help="a setting of --block-shuffle")
+    add("--index-dir", help="a folder with TFRecord indexes")
+
+
+def open_dataset(options: argparse.Namespace) -> Catalog:
+    name: str = options.dataset
+    is_place = is_url(name) or name.startswith(("/", ".", "~"))
+    if is_place or (options.data_dir is None and os.path.exists(name)):
+        return Catalog.of(name)
+    root = options.data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    return Catalog.named(name, root)
+
+
+def default_split(catalog: Catalog) -> str:
+    names = list(catalog.info.splits)
+    return "train" if "train" in names or not names else str(names[0])
+
+
+def _parts(options: argparse.Namespace) -> tuple[Catalog | None, tuple[Part, ...]]:
+    if (options.dataset is None) == (options.size is None):
+        raise ArgumentError("Give either a DATASET or --size N.")
+    if options.dataset is not None:
+        catalog = open_dataset(options)
+        split = default_split(catalog) if options.split is None else options.split
+        return catalog, specs.resolve(split, catalog.info.splits)
+    size = arguments.integer("--size", options.size, most=arguments.MAX_SIZE)
+    if options.split is None:
+        return None, (Part("train", 0, size),)
+    parts = specs.resolve(options.split, specs.AnySplit(size))
+    if len({part.split for part in parts}) > 1:
+        raise ArgumentError(f"--size stands for one split, but {options.split!r} names several.")
+    return None, parts
+
+
+def job_of(options: argparse.Namespace, batch_size: int) -> Job:
+    blocks = options.block_size, options.window, options.lanes
+    in_blocks = options.block_shuffle or blocks != (None, None, None)
+    if options.remainder and (options.last_batch or in_blocks):
+        raise ArgumentError(
+            "--remainder means host shares, while --last-batch and --block-shuffle are the "
+            "Loader's. Leave one out."
+        )
+    if in_blocks and options.seed is None:
+        raise ArgumentError("--block-shuffle needs a --seed.")
+    return Job(
+        *_parts(options),
+        batch_size=arguments.integer(
+            "--batch-size", batch_size, least=1, most=arguments.MAX_BATCH_SIZE
+        ),
+        seed=arguments.optional_integer("--seed", options.seed, most=2**32 - 1),
+        epochs=arguments.integer("--epochs", options.epochs, least=1),
+        policy=options.remainder and as_policy(options.remainder),
+        last_batch=options.last_batch or "carry",
+        block_shuffle=BlockShuffle(*blocks) if in_blocks else None,
+        index_dir=options.index_dir,
+    )
+
+
+def host_counts(text: str) -> dict[int, bool]:
+    """Reads a list such as `1,2,8-64`, and says of each count whether only a range named it."""
+    counts: dict[int, bool] = {}
+    for item in re.sub(r"\s*-\s*", "-", text).replace(",", " ").split() or [text]:
+        bounds = item.split("-")
+        if len(bounds) > 2 or not all(
+            re.fullmatch(r"[1-9](_?[0-9]){0,17}", each) for each in bounds
+        ):
+            raise ArgumentError(
+                f"--hosts {text!r} must be host counts from 1 up, such as 4 or 1,2,8-64."
+            )
+        first, last = (
+            arguments.integer("--hosts", int(bounds[n]), most=MOST_HOSTS) for n in (0, -1)
+        )
+        if first > last:
+            raise ArgumentError(
+                f"The range {item} of --hosts runs backwards. Write {last}-{first}."
+            )
+        for count in range(first, last + 1):
+            counts[count] = counts.get(count, True) and len(bounds) == 2
+    return dict(sorted(counts.items()))
+
+
+def job_on_hosts(options: argparse.Namespace) -> tuple[Job, int]:
+    """For the commands that take one host count."""
+    count, *others = host_counts(options.hosts)
+    if others:
+        raise ArgumentError(
+            f"--hosts {options.hosts} names several counts, which only verify takes."
+        )
+    return job_of(options, count if options.batch_size is None else options.batch_size), count

@@ -1,0 +1,1 @@
+"""Stored records by number, and the metadata that says where they are."""

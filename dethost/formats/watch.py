@@ -1,0 +1,48 @@
+"""Noticing that a local shard was overwritten, though its size and time were put back."""
+
+import google_crc32c
+from absl import logging
+
+from dethost.formats.shards import Shard
+from dethost.storage.local import LocalStore
+from dethost.storage.stores import Ranges, changed
+
+_SAMPLED_BYTES_IN_ALL = 32 << 20
+_FEWEST_SAMPLED_BYTES = 128 << 10
+_SAMPLES = 4
+
+
+class Watch:
+    """Compares a shard's content whenever its ctime changes, as it also does under `chmod`."""
+
+    def __init__(self, shard: Shard, shard_count: int) -> None:
+        self._shard, self._store = shard, LocalStore()
+        size = shard.stamp.size
+        sampled = max(_SAMPLED_BYTES_IN_ALL // shard_count, _FEWEST_SAMPLED_BYTES)
+        self._is_whole = size <= sampled
+        if self._is_whole:
+            self._sample = Ranges.of(shard.path, size, [0], [size])
+        else:
+            length, stride = sampled // _SAMPLES, size // _SAMPLES
+            starts = [n * stride + (stride - length) // 2 for n in range(_SAMPLES)]
+            self._sample = Ranges.of(shard.path, size, starts, [length] * _SAMPLES)
+        self._touched = shard.check_unchanged(self._store).touched
+        self._checksum = self._checksum_now()
+
+    def _checksum_now(self) -> int:
+        return int(google_crc32c.value(self._store.read(self._sample)))
+
+    def check(self) -> None:
+        touched = self._shard.check_unchanged(self._store).touched
+        if touched == self._touched:
+            return
+        if self._checksum_now() != self._checksum:
+            raise changed(self._shard.path)
+        self._touched = touched
+        if not self._is_whole:
+            logging.warning(
+                "%s was touched while it was being read, as by chmod or a new link. Its size, its "
+                "time and samples of its content are the same, so reading goes on. If it was "
+                "overwritten, restart the job.",
+                self._shard.path,
+            )

@@ -1,0 +1,1 @@
+"""All that builds or inspects a TensorFlow graph for a batch."""

@@ -1,0 +1,179 @@
+"""Decoders: from what a stream holds to one example, a whole batch at a time where possible."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from dethost.batching.columns import Column, Uneven
+from dethost.errors import ArgumentError
+from dethost.graphs import parsing
+from dethost.util import trees
+from dethost.util.lazy import tf, tfds
+from dethost.util.trees import Tree
+
+
+class Decoder(abc.ABC):
+    """Turns elements into fields, and one element's fields into an example.
+
+    Attributes:
+        specs: The type of each field of one element.
+        batchable: Whether elements can be stacked before they are decoded.
+    """
+
+    specs: list[Any]
+    batchable: bool
+
+    @abc.abstractmethod
+    def columns(self, elements: Any) -> list[Column]:
+        """Returns the fields of stacked elements."""
+
+    @abc.abstractmethod
+    def fields(self, element: Any) -> list[Any]:
+        """Returns the fields of one element."""
+
+    @abc.abstractmethod
+    def example(self, fields: Sequence[Any]) -> Tree: ...
+
+
+def is_fixed(spec: Any) -> bool:
+    """Whether `spec` is that of a dense tensor whose shape is known before it is computed."""
+    return isinstance(spec, tf.TensorSpec) and bool(spec.shape.is_fully_defined())
+
+
+def static_shape(spec: Any) -> tuple[int | None, ...] | None:
+    return None if spec.shape.rank is None else tuple(spec.shape.as_list())
+
+
+class TreeDecoder(Decoder):
+    """For elements that are examples already."""
+
+    def __init__(self, element_spec: Tree) -> None:
+        self._structure = trees.map_leaves(_none_if_absent, element_spec)
+        self.specs = trees.leaves(self._structure)
+        self.batchable = all(map(is_fixed, self.specs))
+
+    def fields(self, element: Tree) -> list[Any]:
+        by_path = dict(trees.flatten(element))
+        return [by_path[path] for path, _ in trees.flatten(self._structure)]
+
+    def columns(self, elements: Tree) -> list[Column]:
+        return self.fields(elements)
+
+    def example(self, fields: Sequence[Any]) -> Tree:
+        return trees.unflatten(self._structure, fields)
+
+
+def _none_if_absent(spec: Any) -> Any:
+    return None if spec == tf.type_spec_from_value(None) else spec
+
+
+@dataclasses.dataclass(frozen=True)
+class WithAbsent:
+    """As `decoders`, it makes a `Maybe` of each feature that a sound record can lack.
+
+    Attributes:
+        decoders: TFDS's decoders.
+        decodes: Whether to decode at all. If not, features come as they are stored.
+    """
+
+    decoders: Any = None
+    decodes: bool = True
+
+
+class Maybe(NamedTuple):
+    """A feature whose `value` is only a stand-in, unless it `is_present`."""
+
+    value: Any
+    is_present: Any
+
+
+def map_maybes(function: Callable[[Maybe], Any], tree: Tree) -> Tree:
+    if isinstance(tree, Maybe):
+        return function(tree)
+    if not isinstance(tree, dict | tuple):
+        return tree
+    return trees.rebuild(tree, [map_maybes(function, x) for _, x in trees.children(tree) or ()])
+
+
+def chosen_features(info: Any, decoders: Any) -> tuple[Any, Any]:
+    """Returns the features that `decoders` leaves in, and the decoders for them."""
+    if isinstance(decoders, WithAbsent):
+        decoders = decoders.decoders
+    if isinstance(decoders, tfds.decode.PartialDecoding):
+        return decoders.extract_features(info.features), decoders.decoders
+    return info.features, decoders
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordForm:
+    """One array of TFDS's serialized records.
+
+    Attributes:
+        info: Has the dataset's `name`, `features` and `supervised_keys`.
+    """
+
+    info: Any
+    decoders: Any
+    as_supervised: bool
+
+
+class RecordDecoder(Decoder):
+    """For TFDS's serialized examples. It gives what `builder.as_dataset` does.
+
+    It also reads nested sequences of fixed length and empty tensors, which TFDS only writes.
+    """
+
+    batchable = True
+
+    def __init__(self, info: Any, decoders: Any, as_supervised: bool) -> None:
+        self._features, self._decoders = chosen_features(info, decoders)
+        self._decodes = not isinstance(decoders, WithAbsent) or decoders.decodes
+        self._supervised_keys = info.supervised_keys if as_supervised else None
+        if as_supervised and not self._supervised_keys:
+            raise ArgumentError(
+                f"as_supervised=True, but the dataset {info.name!r} has no supervised keys. "
+                "Make the pair in preprocess_fn."
+            )
+        self._stored = self._features.get_serialized_info()
+        self._fields = parsing.fields_of(self._stored)
+        self._stand_ins: dict[str, bytes] = {}
+        if isinstance(decoders, WithAbsent):
+            self._stand_ins = parsing.stand_ins(self._features)
+        for key, stand_in in self._stand_ins.items():
+            self._fields[key] = self._fields[key]._replace(default=stand_in)
+        self.specs = [tf.TensorSpec(field.shape, field.dtype) for field in self._fields.values()]
+        self.specs += [tf.TensorSpec([], tf.bool) for _ in self._stand_ins]
+
+    def columns(self, elements: Any) -> list[Column]:
+        return parsing.parse(elements, self._fields) + parsing.presence(elements, self._stand_ins)
+
+    def fields(self, element: Any) -> list[Any]:
+        return [
+            tf.ensure_shape(tf.reshape(column.values, column.shapes[0]), spec.shape)
+            if isinstance(column, Uneven)
+            else column[0]
+            for column, spec in zip(self.columns(element[tf.newaxis]), self.specs, strict=True)
+        ]
+
+    def example(self, fields: Sequence[Any]) -> Tree:
+        count = len(self._fields)
+        by_key = dict(zip(self._fields, fields[:count], strict=True))
+        example = parsing.assemble(self._stored, by_key)
+        if self._decodes:
+            example = self._features.decode_example(example, decoders=self._decoders)
+        if any(map(parsing.is_rectangular_nest, trees.leaves(self._stored))):
+            example = tf.nest.map_structure(parsing.dense_if_uniform, example)
+        if self._stand_ins:
+            example = _marked(example, dict(zip(self._stand_ins, fields[count:], strict=True)))
+        if self._supervised_keys is None:
+            return example
+        return tf.nest.map_structure(example.__getitem__, self._supervised_keys)
+
+
+def _marked(tree: Tree, is_present: dict[str, Any], path: trees.Path = ()) -> Tree:
+    if (key := parsing.key_of(path)) in is_present:
+        return Maybe(tree, is_present[key])
+    if not isinstance(tree, dict):
+        return tree
+    return {name: _marked(child, is_present, (*path, name)) for name, child in tree.items()}

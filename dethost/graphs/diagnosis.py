@@ -1,0 +1,90 @@
+"""Telling a damaged record from a sound one on which something else has failed."""
+
+import functools
+import types
+from typing import Any
+
+from dethost.batching.columns import RowError
+from dethost.graphs import parsing
+from dethost.graphs.decoders import RecordDecoder, RecordForm, WithAbsent, chosen_features
+from dethost.graphs.runtime import on_cpu
+from dethost.util import trees
+from dethost.util.lazy import tf
+
+
+class Diagnosis:
+    """Judges single records by the features that a source reads, with TFDS's stock decoders."""
+
+    def __init__(self, form: RecordForm) -> None:
+        self._form = form
+
+    @functools.cached_property
+    def _features(self) -> Any:
+        return chosen_features(self._form.info, self._form.decoders)[0]
+
+    @functools.cached_property
+    def optional(self) -> list[str]:
+        """The features that a sound record can lack, and for which TFDS has no default."""
+        return list(parsing.stand_ins(self._features))
+
+    @functools.cached_property
+    def _known_keys(self) -> set[str]:
+        return parsing.keys_of(self._form.info.features.get_serialized_info())
+
+    @functools.cached_property
+    def _decode(self) -> Any:
+        info = types.SimpleNamespace(features=self._features)
+        decoder = RecordDecoder(info, WithAbsent(), as_supervised=False)
+
+        def decode(record: Any) -> Any:
+            return decoder.example(decoder.fields(record))
+
+        traced = tf.function(decode, autograph=False)
+        return traced.get_concrete_function(tf.TensorSpec([], tf.string))
+
+    def blame(self, row: int, record: bytes, error: Exception, gist: str) -> None:
+        """Raises a `RowError`, if the record explains why a graph failed on it with `error`."""
+        if self.is_damaged(record):
+            raise RowError(row, f"its record cannot be decoded: {gist}", is_damage=True) from error
+        if not isinstance(self._form.decoders, WithAbsent) and (absent := self.absent(record)):
+            raise RowError(
+                row,
+                f"the optional features {absent} hold None, which no tensor can. Make "
+                "preprocess_fn a dethost.numpy_fn, which gets None and can replace it, or leave "
+                "them out with decoders=tfds.decode.PartialDecoding({...}).",
+            ) from error
+
+    def is_damaged(self, record: bytes) -> bool:
+        try:
+            with on_cpu():
+                _exhaust(self._decode(tf.constant(record)))
+        except (tf.errors.OpError, UnicodeDecodeError):
+            return True
+        return self.foreign(record) is not None
+
+    def absent(self, record: bytes) -> list[str]:
+        """Returns the optional features that a sound record lacks."""
+        held = _keys_in(record) if self.optional else set()
+        return [key for key in self.optional if key not in held]
+
+    def foreign(self, record: bytes) -> str | None:
+        """Says why, if what a record lacks is no None: it is garbled, or of another dataset."""
+        try:
+            absent = self.absent(record)
+        except Exception as error:  # Protobuf is stricter than TensorFlow's parser.
+            return f"its record cannot be parsed: {error}"
+        if absent and (unknown := sorted(_keys_in(record) - self._known_keys)):
+            return f"its record lacks the features {absent}, and has the unknown ones {unknown}."
+        return None
+
+
+def _keys_in(record: bytes) -> set[str]:
+    return set(tf.train.Example.FromString(record).features.feature)
+
+
+def _exhaust(tree: Any) -> None:
+    """A `Dataset` feature is decoded only when it is read."""
+    for leaf in trees.leaves(tree):
+        if isinstance(leaf, tf.data.Dataset):
+            for element in leaf:
+                _exhaust(element)

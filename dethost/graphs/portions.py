@@ -1,0 +1,53 @@
+"""Processing many rows a few at a time, so that TensorFlow holds only small tensors.
+
+glibc is slow to reuse the large aligned blocks that TensorFlow frees, and the largest are mapped
+and faulted in anew each time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dethost.batching.columns import Column, Uneven
+from dethost.util.threads import stop_if_cancelled
+
+_PORTION_BYTES = 8 << 20
+_FEWEST_ROWS = 16
+# Parsing makes 8 bytes of each integer, where a record stores a token in about 2.
+_PARSED_GROWTH = 4
+_RECORDS_SAMPLED = 64
+
+
+def parsed_bytes(records: np.ndarray) -> float:
+    """Estimates what one of these serialized examples takes once it is parsed."""
+    sample = records[:_RECORDS_SAMPLED]
+    return _PARSED_GROWTH * sum(map(len, sample)) / len(sample)
+
+
+def in_portions(
+    process: Callable[[slice], list[Column]], count: int, row_bytes: float
+) -> list[Column]:
+    """Returns what `process(slice(0, count))` would, if it treats rows independently."""
+    rows = max(_FEWEST_ROWS, int(_PORTION_BYTES / max(row_bytes, 1)))
+    if count <= 2 * rows:
+        return process(slice(0, count))
+    wholes: list[Any] = []
+    for start in range(0, count, rows):
+        stop_if_cancelled()
+        own = slice(start, start + rows)
+        columns = process(own)
+        wholes = wholes or [_room_for(column, count) for column in columns]
+        for whole, column in zip(wholes, columns, strict=True):
+            if isinstance(column, Uneven):
+                whole.append(column)
+            else:
+                whole[own] = column
+    return [
+        Uneven(*map(np.concatenate, zip(*whole, strict=True))) if isinstance(whole, list) else whole
+        for whole in wholes
+    ]
+
+
+def _room_for(column: Column, count: int) -> np.ndarray | list[Uneven]:
+    return [] if isinstance(column, Uneven) else np.empty((count, *column.shape[1:]), column.dtype)

@@ -1,0 +1,184 @@
+"""Running a TensorFlow graph on records or arrays."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dethost.batching.columns import (
+    STRINGS,
+    Column,
+    RowError,
+    Stacked,
+    Uneven,
+    as_uneven,
+    holds_only,
+    in_dtype,
+    rows_of,
+)
+from dethost.batching.forms import ArrayForm, ArraySpec
+from dethost.batching.layout import NOTHING_RETURNED
+from dethost.batching.stored import Arrays
+from dethost.errors import ArgumentError
+from dethost.graphs import portions
+from dethost.graphs.decoders import RecordDecoder, RecordForm, TreeDecoder, is_fixed, static_shape
+from dethost.graphs.diagnosis import Diagnosis
+from dethost.graphs.graph import ExampleGraph
+from dethost.graphs.runtime import on_cpu
+from dethost.graphs.tracing import Settings, failures, gist, tensor_spec, to_numpy
+from dethost.util import trees
+from dethost.util.lazy import tf
+from dethost.util.trees import Tree
+from dethost.util.vectors import Words
+
+
+def _key_words(keys: Words) -> np.ndarray:
+    """Returns each key as `int32[2]`, with its low word first."""
+    return keys.astype("<u8").view("<i4").reshape(-1, 2)
+
+
+class GraphProcessor:
+    """Parses, decodes and preprocesses a whole batch in one call."""
+
+    def __init__(self, form: RecordForm | ArrayForm, settings: Settings) -> None:
+        self._form, self._settings = form, settings
+        self._graph: ExampleGraph = settings.trace(self._trace_example)
+        settings.refuse_stateful(self._graph.function)
+        if self._graph.is_dense:
+            self._batch = settings.trace(self._trace_batch)
+
+    def _trace_example(self) -> ExampleGraph:
+        form = self._form
+        decoder: RecordDecoder | TreeDecoder
+        if isinstance(form, RecordForm):
+            decoder = RecordDecoder(form.info, form.decoders, form.as_supervised)
+        else:
+            assert isinstance(form, ArrayForm)
+            if any(issubclass(spec.holds, Mapping) for spec in form.specs):
+                raise ArgumentError(
+                    "An array holds dicts, which TensorFlow cannot take. If they are whole "
+                    "examples, as in a Hugging Face dataset, use SequenceSource."
+                )
+            decoder = TreeDecoder(trees.unflatten(form.structure, map(tensor_spec, form.specs)))
+        return ExampleGraph(decoder, self._settings.preprocess, self._settings.padding)
+
+    def _trace_batch(self) -> Any:
+        graph, is_records = self._graph, isinstance(self._form, RecordForm)
+        specs = [tf.TensorSpec([], tf.string)] if is_records else graph.decoder.specs
+        stacked = list(map(_column_spec, specs))
+
+        def process(*tensors: Any) -> list[Column]:
+            *inputs, keys = tensors
+            columns = tf.nest.pack_sequence_as(stacked, inputs)
+            return graph.many(graph.decoder.columns(columns[0]) if is_records else columns, keys)
+
+        signature = [*tf.nest.flatten(stacked), tf.TensorSpec([None, 2], tf.int32)]
+        return tf.function(process, autograph=False).get_concrete_function(*signature)
+
+    @property
+    def known(self) -> tuple[Tree, list[ArraySpec]]:
+        graph = self._graph
+        if not graph.specs and self._settings.role == "preprocess_fn":
+            raise ArgumentError(f"The result is {graph.structure!r}. {NOTHING_RETURNED}")
+        for spec, rule in zip(graph.specs, graph.rules, strict=True):
+            if not isinstance(spec, tf.TensorSpec):
+                raise ArgumentError(
+                    f"The feature {rule.name!r} is a {spec.value_type.__name__}, but all hosts "
+                    "need arrays of one shape. Give a ragged feature a fixed shape in "
+                    "Padding.shapes, and make any other a dense tensor in preprocess_fn."
+                )
+        specs = [ArraySpec(static_shape(s), np.dtype(s.dtype.as_numpy_dtype)) for s in graph.specs]
+        return graph.structure, specs
+
+    def run(self, arrays: Arrays, keys: Words) -> Stacked | list[Tree]:
+        try:
+            return self._call(arrays, keys)
+        except failures() as error:
+            for row in range(len(keys)):
+                self._blame(row, [array[row : row + 1] for array in arrays], keys[row : row + 1])
+            raise RowError(-1, f"{self._settings.role} failed: {gist(error)}") from error
+
+    def _call(self, arrays: Arrays, keys: Words) -> Stacked | list[Tree]:
+        words = _key_words(keys)
+        if not self._graph.is_dense:
+            with on_cpu():
+                return [self._one(*pair) for pair in zip(arrays[0], words, strict=True)]
+
+        def process(rows: slice) -> list[Column]:
+            try:
+                return self._many([array[rows] for array in arrays], words[rows])
+            except RowError as error:
+                raise error.among(range(len(keys))[rows]) from error.__cause__
+
+        stored = portions.parsed_bytes(arrays[0]) if isinstance(self._form, RecordForm) else 0
+        columns = portions.in_portions(process, len(keys), max(stored, self._fixed_bytes))
+        return Stacked(self._graph.structure, columns)
+
+    @functools.cached_property
+    def _fixed_bytes(self) -> int:
+        """The bytes of a row going in or coming out, as far as its shapes are fixed."""
+        return max(
+            sum(spec.shape.num_elements() * spec.dtype.size for spec in filter(is_fixed, specs))
+            for specs in (self._graph.decoder.specs, self._graph.specs)
+        )
+
+    def _many(self, arrays: Arrays, words: np.ndarray) -> list[Column]:
+        inputs = arrays if isinstance(self._form, RecordForm) else self._array_inputs(arrays)
+        dtypes = (spec.dtype for spec in self._batch.structured_input_signature[0])
+        with on_cpu():
+            columns = self._batch(*map(tf.constant, [*inputs, words], dtypes))
+        return list(map(to_numpy, columns))
+
+    def _array_inputs(self, arrays: Arrays) -> list[np.ndarray]:
+        assert isinstance(self._form, ArrayForm)
+        inputs: list[np.ndarray] = []
+        columns = self._form.run(arrays).columns
+        for column, spec, name in zip(columns, self._form.specs, self._form.names, strict=True):
+            if spec.dtype == object:
+                _refuse_other_objects(column, name)
+            elif isinstance(column, np.ndarray):
+                column = in_dtype(column, spec.dtype, name)
+            if isinstance(column, np.ndarray) and None in (spec.shape or ()):
+                column = as_uneven(column)
+            inputs += column if isinstance(column, Uneven) else [column]
+        return inputs
+
+    def _one(self, record: bytes, key: np.ndarray) -> Tree:
+        leaves = self._graph.one(tf.constant(record), tf.constant(key))
+        return trees.unflatten(self._graph.structure, map(to_numpy, leaves))
+
+    def _blame(self, row: int, arrays: Arrays, key: Words) -> None:
+        """Raises a `RowError` if this example fails on its own."""
+        try:
+            self._call(arrays, key)
+        except failures() as error:
+            if isinstance(self._form, RecordForm):
+                self._diagnosis.blame(row, arrays[0][0], error, gist(error))
+            raise RowError(row, f"{self._settings.role} failed: {gist(error)}") from error
+
+    @functools.cached_property
+    def _diagnosis(self) -> Diagnosis:
+        assert isinstance(self._form, RecordForm)
+        return Diagnosis(self._form)
+
+
+def _refuse_other_objects(column: Column, name: str) -> None:
+    if holds_only(column.values if isinstance(column, Uneven) else column, STRINGS):
+        return
+    for row, value in enumerate(rows_of(column)):
+        for item in value.flat if isinstance(value, np.ndarray) else [value]:
+            if not isinstance(item, STRINGS):
+                raise RowError(
+                    row,
+                    f"the feature {name!r} holds the {type(item).__name__} {item!r:.80}, where "
+                    "TensorFlow needs only strings or only numbers. Convert it in a numpy_fn.",
+                )
+
+
+def _column_spec(spec: Any) -> Column:
+    if spec.shape.is_fully_defined():
+        return tf.TensorSpec([None, *spec.shape], spec.dtype)
+    return Uneven(
+        tf.TensorSpec([None], spec.dtype), tf.TensorSpec([None, spec.shape.rank], tf.int64)
+    )

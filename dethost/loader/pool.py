@@ -1,0 +1,145 @@
+"""Worker processes, as the process that iterates sees them."""
+
+import contextlib
+import os
+import queue
+import threading
+import weakref
+from multiprocessing.connection import Connection
+from typing import Any
+
+import loky
+import numpy as np
+from absl import logging
+
+from dethost.devices import settings
+from dethost.errors import ArgumentError, Error, WorkerError
+from dethost.loader import worker
+from dethost.loader.engine import Engine, Input, Outcome, Task
+from dethost.util import parcels, pickling
+from dethost.util.threads import result_of
+
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "-1",
+    # loky takes the pages of a memory map for a leak, and would restart the worker for them.
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",
+}
+
+_pools: "weakref.WeakSet[WorkerPool]" = weakref.WeakSet()
+_closes_at_exit = threading.Event()
+
+
+class WorkerPool:
+    """Makes an engine's tasks in other processes, for up to `callers` threads at once.
+
+    Tasks and outcomes go through files, and loky's pipes carry only a file's number. A worker that
+    was killed while it wrote a long message would leave loky waiting for the rest of it.
+    """
+
+    def __init__(self, engine: Engine, callers: int) -> None:
+        if os.name != "posix":
+            raise ArgumentError("Worker processes need Linux or macOS. Use num_workers=0.")
+        self._engine, self._process = engine, os.getpid()
+        # Before the workers start, since each would build the indexes that this finds missing.
+        self._first_row = worker.first_row(engine)
+        self._is_compared = False
+        # As connections, which loky knows how to hand to a new process.
+        self._files = [Connection(parcels.new_file()) for _ in range(1 + callers)]
+        self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for slot in range(1, len(self._files)):
+            self._free.put(slot)
+        self._write_pipeline()
+        self._pool = loky.ProcessPoolExecutor(
+            engine.options.num_workers,
+            context=loky.backend.get_context("loky"),
+            initializer=worker.start,
+            initargs=(self._process, self._files),
+            env={**_ENVIRONMENT, **settings.as_environment()},
+        )
+        _pools.add(self)
+
+    def _write_pipeline(self) -> None:
+        engine, layout = self._engine, None
+        with contextlib.suppress(Error):  # The workers then meet it at the same step.
+            layout = engine.row_maker.layout
+        try:
+            parcels.write(self._files[0].fileno(), (engine, layout))
+        except Exception as error:
+            parts = {name: getattr(engine, name) for name in ("preprocess_fn", "batch_fn")}
+            culprit = pickling.unpicklable(
+                {**parts, "source": engine.readers[0], "example": layout}
+            )
+            raise ArgumentError(
+                f"Workers get a pickled copy of the source and the functions, but this cannot be "
+                f"pickled: {culprit or repr(error)}. Open or make it on first use, and leave it "
+                "out in __getstate__. Or use threads, with num_workers=0."
+            ) from error
+
+    def make(self, task: Task, given: Input | None = None) -> Outcome:
+        try:
+            if not self._is_compared:
+                self._is_compared = True
+                self._compare(*self._call(None, None))
+            outcome, error = self._call(task, given)
+        except loky.BrokenProcessPool as death:
+            codes = next((line for line in str(death).splitlines() if "exit codes" in line), "")
+            raise WorkerError(
+                f"At or soon after step {task.step}, a worker process died. {codes}. SIGKILL often "
+                "means that memory ran out: lower num_workers. To find a crash, use num_workers=0. "
+                "No batch is lost, and the next call starts new workers."
+            ) from death
+        outcome = outcome or Outcome()
+        outcome.error = error
+        return outcome
+
+    def _call(self, task: Task | None, given: Input | None) -> tuple[Any, BaseException | None]:
+        slot = self._free.get()
+        parcels.write(self._files[slot].fileno(), (task, given))
+        future = self._pool.submit(worker.serve, slot)
+        _close_at_exit()
+        result_of(future)
+        result, error = parcels.read(self._files[slot].fileno())
+        self._free.put(slot)
+        return result, error.restored()
+
+    def _compare(self, theirs: list[np.ndarray] | None, error: BaseException | None) -> None:
+        """Notices a function that depends on something which a worker does not have."""
+        if error is not None:
+            raise error
+        if self._first_row is None or theirs is None or self._engine.options.allow_stateful:
+            return
+        leaves = zip(self._engine.row_maker.layout.leaves, self._first_row, theirs, strict=True)
+        if names := [leaf.rule.name for leaf, one, other in leaves if _differ(one, other)]:
+            logging.warning(
+                "For index 0, a worker gives other values of %s than this process does, so batches "
+                "cannot be repeated. A worker imports modules anew, without the changes made to "
+                "them since, and has its own hash() and global random state. Hold such values in "
+                "the function itself, and draw from `rng`.",
+                names,
+            )
+
+    def close(self) -> None:
+        if os.getpid() == self._process:
+            self._pool.shutdown(kill_workers=True)
+
+
+def _differ(one: np.ndarray, other: np.ndarray) -> bool:
+    if one.dtype != object:
+        return one.tobytes() != other.tobytes()
+    return any(
+        isinstance(a, str | bytes) and a != b for a, b in zip(one.flat, other.flat, strict=True)
+    )
+
+
+def _close_at_exit() -> None:
+    """loky would wait for running tasks, in a hook that comes before those of `atexit`."""
+    if not _closes_at_exit.is_set():
+        _closes_at_exit.set()
+        threading._register_atexit(_close_all)  # type: ignore[attr-defined]
+
+
+def _close_all() -> None:
+    for pool in list(_pools):
+        pool.close()

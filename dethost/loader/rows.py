@@ -1,0 +1,212 @@
+"""From draws to padded rows: reading, preprocessing and filler."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dethost.batching.columns import RowError
+from dethost.batching.layout import Layout, layout_like, layout_of, refuse_too_long
+from dethost.batching.processors import PythonProcessor, examples_of
+from dethost.batching.stored import Stored, size_of
+from dethost.errors import ArgumentError, DataError
+from dethost.graphs.tracing import Settings
+from dethost.planning.order import FILLER, Draws, Order
+from dethost.sources.reader import PROBED_ROWS, Reader, processed
+from dethost.util.threads import stop_if_cancelled
+from dethost.util.trees import Tree
+from dethost.util.vectors import Ints
+
+# How many rows are handled at a time where their size is known only afterwards.
+ROWS_UNSEEN = 64
+
+
+class Reading(NamedTuple):
+    """The rows that one source fills, and their data if it was read all at once."""
+
+    source: int
+    rows: Ints
+    stored: Stored | None = None
+
+
+class Damage(NamedTuple):
+    """A damaged record. It has the same `name` each time, though it may fail in other ways."""
+
+    name: str
+    message: str
+
+
+class Rows:
+    """A run of padded rows, from `start` on.
+
+    Attributes:
+        leaves: An array for each leaf.
+        mask: Which rows hold an example.
+        damage: By row, the damaged records in whose place filler stands.
+        read_bytes: The most that was held at once of rows that were read bit by bit.
+    """
+
+    def __init__(self, start: int, stop: int) -> None:
+        self._start = start
+        self.leaves: list[np.ndarray] = []
+        self.mask = np.zeros(stop - start, bool)
+        self.damage: dict[int, Damage] = {}
+        self.read_bytes = 0
+
+    def put(self, rows: Ints, leaves: list[np.ndarray]) -> None:
+        if len(rows) == len(self.mask):
+            self.leaves, self.mask[:] = leaves, True
+        else:
+            self._write(rows - self._start, leaves)
+            self.mask[rows - self._start] = True
+
+    def fill(self, filler: list[np.ndarray]) -> None:
+        self._write(np.flatnonzero(~self.mask), filler)
+
+    def _write(self, places: Ints, leaves: list[np.ndarray]) -> None:
+        if not self.leaves:
+            self.leaves = [np.empty((len(self.mask), *x.shape[1:]), x.dtype) for x in leaves]
+        for target, leaf in zip(self.leaves, leaves, strict=True):
+            target[places] = leaf
+
+
+def readings_of(draws: Draws, source_count: int) -> list[Reading]:
+    real = draws.indices != FILLER
+    if source_count == 1:
+        return [Reading(0, np.flatnonzero(real))]
+    drawn = np.unique(draws.sources[real]).tolist()
+    return [Reading(source, np.flatnonzero(real & (draws.sources == source))) for source in drawn]
+
+
+class RowMaker:
+    """Gives each row a value that depends on its draw alone. Source 0 sets shapes and filler.
+
+    Attributes:
+        calls_python: Whether `preprocess_fn` is a `numpy_fn`.
+    """
+
+    def __init__(
+        self, readers: Sequence[Reader], order: Order, settings: Settings, *, tolerant: bool
+    ) -> None:
+        """`tolerant` makes filler of a record that cannot be decoded."""
+        self._readers, self._order, self._tolerant = readers, order, tolerant
+        self._padding = settings.padding
+        self._processors = [reader.processor(settings) for reader in readers]
+        self.calls_python = isinstance(self._processors[0], PythonProcessor)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        known = self._processors[0].known
+        if known is not None:
+            refuse_too_long(*known, self._padding)
+            if layout := layout_of(*known, self._padding):
+                return layout
+        if not len(self._readers[0]):
+            raise ArgumentError("The source is empty, so the shapes of its examples are unknown.")
+        with self._about_index_zero():
+            return layout_like(self._leading_examples(), self._padding)
+
+    def first_row(self) -> list[np.ndarray]:
+        with self._about_index_zero():
+            return self.layout.fit([next(self._leading_examples())])
+
+    @functools.cached_property
+    def _filler(self) -> list[np.ndarray]:
+        if self._padding.filler == "zeros":
+            return [leaf.filled(1) for leaf in self.layout.leaves]
+        return self.first_row()
+
+    @contextlib.contextmanager
+    def _about_index_zero(self) -> Iterator[None]:
+        try:
+            yield
+        except RowError as error:
+            where = (
+                f"At {self._readers[0].describe(0)}, which gives batches their shapes and filler"
+            )
+            raise error.named(where) from error.__cause__
+
+    def _leading_examples(self) -> Iterator[Tree]:
+        """Yields the first examples, less those that would become filler."""
+        reader, has_any = self._readers[0], False
+        for index in range(min(len(reader), PROBED_ROWS)):
+            stored = reader.read(np.array([index]))
+            if self._tolerant and any(failure.is_damage for failure in stored.failures.values()):
+                continue
+            try:
+                examples = processed(self._processors[0], stored, self._order.first_key(index))
+            except RowError:
+                if self._tolerant and reader.is_damaged(stored, 0):
+                    continue
+                raise
+            yield from examples_of(examples)
+            has_any = True
+        if not has_any:
+            raise DataError("The first records are all damaged. Restore their files.")
+
+    def is_sized(self, readings: Sequence[Reading]) -> bool:
+        """Whether it is known how much memory these rows take, before they are made."""
+        if any(reading.stored is None for reading in readings):
+            return False
+        with contextlib.suppress(Exception):  # It is raised again, once the rows have had a turn.
+            return not self.calls_python or all(x.dtype != object for x in self.layout.leaves)
+        return False
+
+    def make(self, draws: Draws, readings: Sequence[Reading], start: int, stop: int) -> Rows:
+        """Makes the rows from `start` to `stop`. A `RowError` has the row's place in `draws`."""
+        made = Rows(start, stop)
+        for reading in readings:
+            low, high = np.searchsorted(reading.rows, (start, stop)).tolist()
+            at_once = max(high - low, 1) if self.is_sized([reading]) else ROWS_UNSEEN
+            for first in range(low, high, at_once):
+                stop_if_cancelled()
+                own = slice(first, min(first + at_once, high))
+                rows = reading.rows[own]
+                if reading.stored is None:
+                    stored = self._readers[reading.source].read(draws.indices[rows])
+                    made.read_bytes = max(made.read_bytes, size_of(stored.arrays))
+                else:
+                    stored = reading.stored.take(own)
+                self._add(made, draws, Reading(reading.source, rows, stored))
+        if not made.mask.all():
+            made.fill(self._filler)
+        return made
+
+    def _add(self, made: Rows, draws: Draws, reading: Reading) -> None:
+        source, rows, stored = reading
+        assert stored is not None
+        for place, failure in sorted(stored.failures.items()):
+            if not failure.is_damage:
+                raise RowError(int(rows[place]), failure.problem) from failure.cause
+            made.damage[int(rows[place])] = Damage(failure.problem, failure.problem)
+        if stored.failures:
+            sound = np.delete(np.arange(len(rows)), list(stored.failures))
+            rows, stored = rows[sound], stored.take(sound)
+        if not len(rows):
+            return
+        try:
+            examples = self._processors[source].run(stored.arrays, draws.keys[rows])
+        except RowError as error:
+            is_damaged = self._readers[source].is_damaged
+            if not (self._tolerant and error.row >= 0 and is_damaged(stored, error.row)):
+                raise error.among(rows) from error.__cause__
+            self._add_around(made, draws, Reading(source, rows, stored), error)
+            return
+        try:
+            made.put(rows, self.layout.fit(examples))
+        except RowError as error:
+            raise error.among(rows) from error.__cause__
+
+    def _add_around(self, made: Rows, draws: Draws, reading: Reading, error: RowError) -> None:
+        """Adds the rows on either side of one that cannot be decoded."""
+        source, rows, stored = reading
+        assert stored is not None
+        name = self._readers[source].describe(draws.indices[rows[error.row]])
+        message = f"The example at {name} is damaged: {str(error).rstrip('.')}."
+        made.damage[int(rows[error.row])] = Damage(name, message)
+        # In halves, so that many damaged records cost no pass over all rows each.
+        middle = (error.row + 1 + len(rows)) // 2
+        for part in (slice(error.row), slice(error.row + 1, middle), slice(middle, None)):
+            self._add(made, draws, Reading(source, rows[part], stored.take(part)))

@@ -1,0 +1,39 @@
+"""What a Loader needs of an order."""
+
+from typing import NamedTuple, Protocol
+
+from dethost.planning.schedule import Schedule
+from dethost.util.vectors import Ints, Words
+
+FILLER = -1
+
+
+class Draws(NamedTuple):
+    """What stands in some rows of some steps, laid end to end.
+
+    Attributes:
+        sources: For each row, the number of its source.
+        indices: The example's index in that source, or `FILLER`.
+        keys: The key from which `preprocess_fn` draws.
+    """
+
+    sources: Ints
+    indices: Ints
+    keys: Words
+
+
+class Order(Protocol):
+    """Says what stands in each row of each step, at a cost that does not depend on the step."""
+
+    seed: int | None
+    schedule: Schedule
+    num_steps: int | None
+
+    @property
+    def allows_filler(self) -> bool: ...
+
+    def draws(self, step: int, count: int, rows: Ints) -> Draws:
+        """Returns these rows of `count` steps from `step` on, which have one batch size."""
+
+    def first_key(self, index: int) -> Words:
+        """Returns the key that an example of source 0 has when it first comes."""

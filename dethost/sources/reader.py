@@ -1,0 +1,114 @@
+"""What the Loader needs of a source."""
+
+import abc
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from dethost.batching.calling import is_numpy_fn
+from dethost.batching.columns import RowError
+from dethost.batching.processors import Processed, Processor, PythonProcessor, examples_of
+from dethost.batching.stored import Stored
+from dethost.errors import DataError
+from dethost.graphs.objects import ObjectProcessor
+from dethost.graphs.tracing import Settings
+from dethost.util.trees import Tree
+from dethost.util.vectors import Ints, Words
+
+# How far to look for an example that is sound, and tells each feature's dtype.
+PROBED_ROWS = 1000
+
+
+class Reader(abc.ABC):
+    """Reads many rows at once, and says how they are decoded. Threads may share it, and it pickles.
+
+    Attributes:
+        is_remote: Whether a read costs a request.
+        example_bytes: The average size of a row as it is read, where that is known.
+        runs_python: Whether each row takes calls of Python code.
+    """
+
+    is_remote = False
+    example_bytes: float | None = None
+    runs_python = False
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def read(self, indices: Ints) -> Stored:
+        """Returns rows that belong to the caller. Only a fault of the whole source is raised."""
+
+    def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
+        """Reads, unless that may take more than `most_bytes`. The caller then reads bit by bit."""
+        return None
+
+    @property
+    @abc.abstractmethod
+    def decoder(self) -> Processor:
+        """Turns what was read into examples."""
+
+    def fused(self, settings: Settings) -> Processor | None:
+        """Returns one TensorFlow graph that decodes and applies the function, if there is one."""
+        return None
+
+    def processor(self, settings: Settings) -> Processor:
+        """Decodes, and applies the user's function if there is one."""
+        preprocess = settings.preprocess
+        if preprocess and is_numpy_fn(preprocess.function):
+            return PythonProcessor(self.decoder, preprocess, settings.role)
+        if fused := self.fused(settings):
+            return fused
+        if preprocess:
+            return ObjectProcessor(self.decoder, self._leading_examples, settings)
+        return self.decoder
+
+    def _leading_examples(self) -> Iterator[Tree]:
+        for index in range(min(len(self), PROBED_ROWS)):
+            yield from examples_of(processed(self.decoder, self.read(np.array([index]))))
+
+    @property
+    @abc.abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """JSON values that decide the examples. A state is refused where they differ."""
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        """Signs of the content that are cheap to get. A state warns when they have changed."""
+        return {}
+
+    def is_damaged(self, stored: Stored, row: int) -> bool:
+        """Whether the stored data is to blame, for a row on which a processor has failed."""
+        return False
+
+    def stored_bytes(self, indices: Ints) -> float:
+        return len(indices) * (self.example_bytes or 0)
+
+    def kept_open(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def describe(self, index: int) -> str:
+        return f"index {index}"
+
+
+def processed(processor: Processor, stored: Stored, keys: Words | None = None) -> Processed:
+    """Processes rows of which none may have failed."""
+    for row, failure in sorted(stored.failures.items()):
+        if failure.is_damage:
+            raise DataError(failure.problem) from failure.cause
+        raise RowError(row, failure.problem) from failure.cause
+    if keys is None:
+        keys = np.zeros(len(stored.arrays[0]), np.uint64)
+    return processor.run(stored.arrays, keys)
+
+
+@contextlib.contextmanager
+def naming_rows(reader: Reader, indices: Ints) -> Iterator[None]:
+    """Turns a `RowError` among these indices into an error for the user."""
+    try:
+        yield
+    except RowError as error:
+        where = reader.describe(indices[error.row]) if error.row >= 0 else f"index {indices[0]} on"
+        raise error.named(f"At {where}") from error.__cause__

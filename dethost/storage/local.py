@@ -1,0 +1,138 @@
+"""Files on this machine."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from dethost.errors import DataError
+from dethost.storage import batched
+from dethost.storage.stores import OnForbidden, Ranges, Stamp, changed, unreadable
+from dethost.util.threads import stop_if_cancelled
+from dethost.util.vectors import runs
+
+PARTIAL = ".partial"
+
+_MOST_OPEN_FILES = 64
+# With 16 threads reading at once, half of the process's descriptors are still free.
+_SHARE_OF_DESCRIPTORS = 32
+
+
+class LocalStore:
+    """Holds no file open between calls, so any number of shards fits any descriptor limit.
+
+    It never maps a file, since reading a mapped file that has shrunk kills the process.
+    """
+
+    is_remote = False
+
+    def stamps(self, paths: Sequence[str]) -> list[Stamp]:
+        stamps = []
+        for path in paths:
+            try:
+                status = os.stat(path)
+            except OSError as error:
+                raise unreadable(path, error) from error
+            stamps.append(Stamp(status.st_size, status.st_mtime_ns % 2**64, status.st_ctime_ns))
+        return stamps
+
+    def read(self, ranges: Ranges) -> bytes:
+        if batched.suits(ranges) and (content := _read_together(ranges)) is not None:
+            return content
+        parts = []
+        for file, run in runs(ranges.files):
+            path, size = ranges.paths[file], ranges.sizes[file]
+            parts += _read_singly(path, size, ranges.starts[run], ranges.lengths[run])
+        return b"".join(parts)
+
+    def read_optional(
+        self, paths: Sequence[str], on_forbidden: OnForbidden = None, expected_bytes: int = 0
+    ) -> list[bytes | None]:
+        return [_contents(path, on_forbidden) for path in paths]
+
+    def children(self, folder: str) -> dict[str, bool]:
+        try:
+            with os.scandir(folder) as entries:
+                return {entry.name: entry.is_symlink() or entry.is_dir() for entry in entries}
+        except NotADirectoryError:
+            return {}
+        except OSError as error:
+            raise unreadable(folder, error) from error
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+        partial = f"{path}.{uuid.uuid4().hex[:12]}{PARTIAL}"
+        try:
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            with open(partial, "wb") as file:
+                file.writelines(chunks)
+            os.replace(partial, path)
+        except OSError as error:
+            raise DataError(f"{path} cannot be written: {error}") from error
+        finally:
+            with contextlib.suppress(OSError):
+                os.remove(partial)
+
+
+def _contents(path: str, on_forbidden: OnForbidden) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        if on_forbidden and isinstance(error, PermissionError):
+            on_forbidden(unreadable(path, error))
+            return None
+        raise unreadable(path, error) from error
+
+
+def _files_at_once() -> int:
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 0
+    return min(max(limit // _SHARE_OF_DESCRIPTORS, 1), _MOST_OPEN_FILES)
+
+
+def _open(path: str) -> int:
+    try:
+        return os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _read_together(ranges: Ranges) -> bytes | None:
+    """Reads a group of files in each submission. None means that the plain way must tell why."""
+    reads = batched.Reads(ranges)
+    size = _files_at_once()
+    for first in range(0, len(reads.files), size):
+        stop_if_cancelled()
+        descriptors: list[int] = []
+        try:
+            for file in reads.files[first : first + size]:
+                descriptors.append(_open(ranges.paths[file]))
+            if not reads.perform(first, descriptors):
+                return None
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+    return reads.content()
+
+
+def _read_singly(path: str, size: int, starts: np.ndarray, lengths: np.ndarray) -> list[bytes]:
+    descriptor = _open(path)
+    try:
+        pread = getattr(os, "pread", _seek_and_read)
+        parts = list(map(pread, [descriptor] * len(starts), lengths.tolist(), starts.tolist()))
+        size_now = os.lseek(descriptor, 0, os.SEEK_END)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    finally:
+        os.close(descriptor)
+    if size_now != size or sum(map(len, parts)) != lengths.sum():
+        raise changed(path)
+    return parts
+
+
+def _seek_and_read(descriptor: int, length: int, start: int) -> bytes:
+    os.lseek(descriptor, start, os.SEEK_SET)
+    return os.read(descriptor, length)

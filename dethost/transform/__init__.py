@@ -1,1 +1,0 @@
-"""From records to a batch: parse, decode, preprocess and pad."""

@@ -1,0 +1,1 @@
+"""What any layer may use: arguments, trees, threads, lazy imports and progress."""

@@ -1,0 +1,116 @@
+"""Stored formats, a seed's order among them. The values here must never change."""
+
+import json
+import os
+import pathlib
+import shutil
+from itertools import islice
+
+import numpy as np
+import pytest
+from helpers import alone, as_numpy, assert_identical, in_order, real, run_python
+
+import dethost
+from dethost import BlockShuffle, Plan
+from dethost.formats import framing, index
+
+FORMATS = pathlib.Path(__file__).parent
+
+ORDERS = [
+    (10, True, 0, [3, 2, 9, 0, 5, 6, 8, 4, 1, 7]),
+    (256, True, 10**6, [119, 88, 236, 177]),
+    (257, True, 10**6, [101, 14, 48, 254]),
+    (1003, True, 10**6, [818, 567, 946, 682]),
+    (65_537, True, 10**6, [60582, 12860, 28834, 31138]),
+    (10**15, True, 10**6, [391357651144520, 122467568010059, 361421786063231, 338563063323192]),
+    (10_000, BlockShuffle(), 2000, [7166, 3347, 6265, 231, 2222, 4399, 8375, 563]),
+    (1003, BlockShuffle(7, 3, 2), 250, [149, 615, 241, 924]),
+]
+
+
+@pytest.mark.parametrize(("size", "shuffle", "step", "expected"), ORDERS)
+def test_pinned_orders(size, shuffle, step, expected):
+    plan = Plan(size, global_batch_size=len(expected), seed=7, shuffle=shuffle)
+    assert plan.indices(step).tolist() == expected
+
+
+@pytest.mark.parametrize("hash_seed", ["1", "2"])
+def test_pinned_orders_and_keys_hold_under_any_global_setting(hash_seed):
+    code = """
+        import itertools, json, jax, numpy as np, tensorflow as tf, dethost
+        raw = dethost.numpy_fn(lambda n, rng: rng.bit_generator.random_raw(1))
+        for partitionable, x64 in itertools.product([False, True], repeat=2):
+            jax.config.update("jax_threefry_partitionable", partitionable)
+            jax.config.update("jax_enable_x64", x64)
+            tf.random.set_seed(2 * partitionable + x64)
+            print(json.dumps([
+                dethost.Loader(
+                    dethost.ArraySource(np.arange(1003)), global_batch_size=2, seed=seed,
+                    preprocess_fn=function).batch(2 * 10**6).tolist()
+                for seed in (7, jax.random.key(7)) for function in (None, lambda n, rng: rng, raw)
+            ]))
+    """
+    lines = run_python(code, env={**os.environ, "PYTHONHASHSEED": hash_seed}).stdout.splitlines()
+    pinned = [
+        [818, 567],
+        [[1482638603, 875162481], [1303297803, 2017013060]],
+        [[17084794887321985918], [11608165680451501959]],
+    ]
+    assert list(map(json.loads, lines)) == [pinned * 2] * 4
+
+
+def numbers_loader():
+    source = dethost.ArraySource(np.arange(1003), name="numbers")
+    return dethost.Loader(source, global_batch_size={0: 8, 5: 16}, seed=7)
+
+
+def test_a_state_of_version_1_opens():
+    iterator = alone(numbers_loader())
+    iterator.set_state(json.loads((FORMATS / "state-1.json").read_text()))
+    assert (iterator.step, next(iterator)[:4].tolist()) == (100, [112, 616, 295, 24])
+    with pytest.raises(dethost.Error, match="format version 2.*upgrade dethost"):
+        iterator.set_state({**iterator.get_state(), "version": 2})
+
+
+def test_an_orbax_checkpoint_of_version_1_opens(tmp_path):
+    import orbax.checkpoint as ocp
+
+    from dethost.checkpoint import IteratorRestore
+
+    iterator = alone(numbers_loader())
+    with ocp.CheckpointManager(shutil.copytree(FORMATS / "orbax-1", tmp_path / "run")) as manager:
+        # With no arguments, Orbax finds the handler by the name in the checkpoint.
+        assert manager.restore(100)["data"] == json.loads((FORMATS / "state-1.json").read_text())
+        manager.restore(100, args=ocp.args.Composite(data=IteratorRestore(iterator)))
+    assert (iterator.step, next(iterator)[:4].tolist()) == (100, [112, 616, 295, 24])
+
+
+def test_an_index_of_version_1_opens(tmp_path, cache_dir, monkeypatch):
+    monkeypatch.delattr(framing, "scan")
+    folder = shutil.copytree(FORMATS / "index-1", tmp_path / "data")
+    assert real(alone(in_order(dethost.TfdsSource(folder, "train")))) == list(range(20))
+    (path,) = folder.rglob("*.index")
+    path.write_bytes(index._preamble(2) + b"anything")
+    with pytest.raises(dethost.Error, match="format version 2.*upgrade dethost"):
+        in_order(dethost.TfdsSource(folder, "train")).batch(0)
+
+
+def test_checkpoints_of_the_first_stages_open(monkeypatch):
+    import stages
+
+    monkeypatch.setenv("DETHOST_DATASET_STAGES", "1")
+    monkeypatch.chdir(FORMATS)  # A checkpoint names its shards.
+    for name, dataset in stages.datasets("index-1").items():
+        whole, resumed = iter(dataset()), iter(dataset())
+        next(whole)
+        stages.tf.train.Checkpoint(iterator=resumed).read(str(FORMATS / "stages-1" / name))
+        assert_identical(as_numpy(islice(resumed, 12)), as_numpy(islice(whole, 12)))
+
+
+def test_a_lock_of_version_1_opens(command, tmp_path):
+    job = ["verify", FORMATS / "index-1", "--batch-size", 8, "--seed", 7, "--read", "--lock"]
+    status, out, _ = command(*job, FORMATS / "lock-1.json")
+    assert status == 0 and "Compared the order and content" in out
+    (tmp_path / "newer").write_text('{"version": 2}')
+    status, _, error = command(*job, tmp_path / "newer")
+    assert status == 2 and "format version 2" in error
