@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 import dethost
 from benchmarks.data import TEXT_LENGTH, fashion_arrays, prepared
-from dethost.lazy import jax, tf, tfds
+from dethost.util.lazy import jax, tf, tfds
 
 BATCH = 256
 BUFFER = 10_000
@@ -20,6 +21,11 @@ Batches = Iterator[Example]
 
 def shift(example: Example) -> Example:
     return {"inputs": example["tokens"][:-1], "targets": example["tokens"][1:]}
+
+
+@dethost.numpy_fn
+def unchanged(example: Example) -> Example:
+    return example
 
 
 def flip_and_cast(example: Example) -> Example:
@@ -43,13 +49,19 @@ class Workload:
     dataset: str
     preprocess_fn: Callable[[Example], Example] | None = None
     padding: dethost.Padding | None = None
+    shards: int = 16
+    file_format: str = "tfrecord"
 
-    def builder(self, file_format: str = "tfrecord") -> Any:
-        return tfds.builder_from_directory(prepared(self.dataset, file_format))
+    @property
+    def directory(self) -> pathlib.Path:
+        return prepared(self.dataset, self.file_format, self.shards)
+
+    def builder(self) -> Any:
+        return tfds.builder_from_directory(self.directory)
 
     def loader(self, **options: Any) -> dethost.Loader:
         return dethost.Loader(
-            dethost.TfdsSource(prepared(self.dataset), "train"),
+            dethost.TfdsSource(self.directory, "train"),
             **{"global_batch_size": BATCH, "seed": 0, **options},
             preprocess_fn=self.preprocess_fn,
             padding=self.padding,
@@ -57,14 +69,23 @@ class Workload:
 
 
 TOKENS = Workload("tokens")
+SHARDED = Workload("tokens", shards=1024)
+ARRAY_RECORD = Workload("tokens", file_format="array_record")
+UNCHANGED = Workload("tokens", unchanged)
 SHIFTED = Workload("tokens", shift)
 FASHION = Workload("fashion_mnist", flip_and_cast)
 TEXT = Workload("wordnet", padding=dethost.Padding(shapes={"tokens": [TEXT_LENGTH]}))
 JPEGS = Workload("jpegs", crop)
 
 
-def loader(work: Workload) -> Batches:
-    return work.loader().iterate(host_id=0, host_count=1)
+def loader(work: Workload, **options: Any) -> Batches:
+    return work.loader(options=dethost.LoaderOptions(**options)).iterate(host_id=0, host_count=1)
+
+
+def batches_of(source: dethost.Source, options: dict[str, Any], **settings: Any) -> Batches:
+    settings = {"global_batch_size": BATCH, "seed": 0, **settings}
+    made = dethost.Loader(source, options=dethost.LoaderOptions(**options), **settings)
+    return made.iterate(host_id=0, host_count=1)
 
 
 def _host_shares(module: Any, work: Workload, **more: Any) -> Any:
@@ -92,15 +113,25 @@ def clu(work: Workload) -> Batches:
     return clu_dataset(work).as_numpy_iterator()
 
 
-def grain_batches(work: Workload, threads: int, workers: int) -> Any:
+def grain_shuffled(source: Any) -> Any:
     import grain
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()
-    source = work.builder("array_record").as_data_source("train")
-    examples = grain.MapDataset.source(source).seed(0).shuffle().repeat()
+    return grain.MapDataset.source(source).seed(0).shuffle().repeat()
+
+
+def grain_batches(work: Workload, threads: int, workers: int) -> Any:
+    builder = dataclasses.replace(work, file_format="array_record").builder()
+    examples = grain_shuffled(builder.as_data_source("train"))
     if work == FASHION:
         examples = examples.random_map(flip_and_cast_in_numpy)
+    return grain_batched(examples, threads, workers)
+
+
+def grain_batched(examples: Any, threads: int, workers: int) -> Any:
+    import grain
+
     ahead = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
     batches = examples.batch(BATCH).to_iter_dataset(ahead)
     if workers:
@@ -109,7 +140,7 @@ def grain_batches(work: Workload, threads: int, workers: int) -> Any:
 
 
 def _records(work: Workload) -> Any:
-    paths = sorted(map(str, prepared(work.dataset).glob("*-train.tfrecord-*")))
+    paths = sorted(map(str, work.directory.glob("*-train.tfrecord-*")))
     return tf.data.TFRecordDataset(paths, buffer_size=8 << 20)
 
 
@@ -155,9 +186,8 @@ def decoding_alone(work: Workload) -> Batches:
     return shapes.batch(BATCH).prefetch(tf.data.AUTOTUNE).as_numpy_iterator()
 
 
-def array_loader() -> Batches:
-    source = dethost.ArraySource({"image": fashion_arrays()["image"][..., 0]})
-    return dethost.Loader(source, global_batch_size=BATCH, seed=0).iterate(host_id=0, host_count=1)
+def array_loader(**options: Any) -> Batches:
+    return batches_of(dethost.ArraySource({"image": fashion_arrays()["image"][..., 0]}), options)
 
 
 def bare_numpy() -> Batches:

@@ -167,8 +167,11 @@ class Preprocess:
         result = call(self.function, {**example, "rng": key}, **keywords)
         is_mapping = isinstance(result, trees.MAPPINGS)
         if is_mapping and not (keywords and result.get("rng") is keywords["rng"]):
-            result = {name: value for name, value in result.items() if name != "rng"}
-        return result if self._like_clu else _without_key(result, key, example)
+            result = dict(result)
+            result.pop("rng", None)
+        if self._like_clu or trees.is_flat_dict(result):
+            return result
+        return _without_key(result, key, example)
 
 
 def _without_key(tree: Tree, key: Any, example: Mapping[Any, Any]) -> Tree:

@@ -1,5 +1,6 @@
 """The one shape that every example takes in a batch, and how examples are fitted into it."""
 
+import array
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
@@ -43,11 +44,11 @@ class Leaf(NamedTuple):
     def converted(self, value: Any) -> np.ndarray:
         """Returns the value in this leaf's dtype, and raises a ValueError if that changes it."""
         given = as_array(value)
-        if (array := exactly(given, self.dtype)) is None:
+        if (exact := exactly(given, self.dtype)) is None:
             raise ValueError(f"it has the dtype {given.dtype}, and that of index 0 {self.dtype}")
-        if array.ndim != len(self.shape):
-            raise ValueError(f"it has the shape {array.shape}, where {self.shape} is expected")
-        return array
+        if exact.ndim != len(self.shape):
+            raise ValueError(f"it has the shape {exact.shape}, where {self.shape} is expected")
+        return exact
 
     def plain_column(self, values: list[Any]) -> Column | None:
         """Joins values that all have this leaf's dtype and rank, or else returns None."""
@@ -56,10 +57,22 @@ class Leaf(NamedTuple):
             is_alike = {(value.dtype, value.ndim) for value in values} == {(self.dtype, rank)}
             return column_of(values) if is_alike else None
         if kinds == {list} and rank == 1:
-            column = self._scalars(list(itertools.chain.from_iterable(values)))
-            lengths = np.array([[len(value)] for value in values], np.int64)
-            return None if column is None else Uneven(column, lengths)
+            column = self._elements(values)
+            lengths = np.fromiter(map(len, values), np.int64, len(values))
+            return None if column is None else Uneven(column, lengths[:, None])
         return None if rank else self._scalars(values)
+
+    def _elements(self, lists: list[list[Any]]) -> np.ndarray | None:
+        if self.dtype != np.int64:
+            return self._scalars(list(itertools.chain.from_iterable(lists)))
+        # Token ids. Unlike NumPy, this refuses floats and strings without a pass of its own.
+        integers = array.array("q")
+        try:
+            for elements in lists:
+                integers.fromlist(elements)
+        except (TypeError, OverflowError):
+            return None
+        return np.array(integers, self.dtype)
 
     def _scalars(self, values: list[Any]) -> np.ndarray | None:
         if not set(map(type, values)) <= _scalar_types(self.dtype):
@@ -247,8 +260,7 @@ def layout_like(examples: Iterable[Tree], padding: Padding) -> Layout:
 
 def _spec_of(path: Path, value: Any) -> ArraySpec:
     try:
-        array = as_array(value)
+        return ArraySpec.of(as_array(value))
     except ValueError as error:
         problem = f"the feature {trees.name_of(path)!r} is no rectangular array: {error}"
         raise RowError(0, problem) from error
-    return ArraySpec.of(array)

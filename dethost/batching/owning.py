@@ -25,12 +25,28 @@ _CALLS_IN_TURNS = 64
 
 def owned(tree: Tree, originals: list[Any] | None = None) -> Tree:
     """Returns a copy of an example or a batch, and adds what it copied to `originals`."""
-    copier = _Copier([] if originals is None else originals)
+    originals = [] if originals is None else originals
+    if type(tree) is dict and (flat := _flat_copy(tree, originals)) is not None:
+        return flat
+    copier = _Copier(originals)
     is_record = getattr(tree, "__dict__", None) and _is_shared(type(tree))
     if is_record and not hasattr(tree, "__del__") and trees.children(tree) is None:
         copier.originals.append(tree)
         return copier.of_fields(tree)
     return copier.of(tree)
+
+
+def _flat_copy(features: dict[Any, Any], originals: list[Any]) -> dict[Any, Any] | None:
+    """Copies as `_Copier` would, if there are only arrays of numbers and scalars."""
+    result = features.copy()
+    for name, value in features.items():
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            result[name] = value.copy("K")
+            originals.append(value)
+        elif type(value) not in _COMMON_SCALARS:
+            return None
+    originals.append(features)
+    return result
 
 
 def _is_shared(kind: Any) -> bool:
@@ -138,7 +154,7 @@ class Owner:
     def _call(self, function: Callable[..., Any], *args: Any) -> Tree:
         originals: list[Any] = []
         result = owned(function(*args), originals)
-        places = dict(zip(map(_place, originals), originals, strict=True))
+        places = {_place(original): original for original in originals}
         last, earlier = self._recent
         self._recent = places, last
         if not (places.keys().isdisjoint(last) and places.keys().isdisjoint(earlier)):
@@ -161,6 +177,8 @@ def owner_of(code: Any) -> Owner:
 
 def _place(value: Any) -> int:
     """Returns a number that two objects share if they are one buffer."""
+    if type(value) is dict:
+        return id(value)
     if isinstance(value, np.ndarray):
         return id(value) if value.base is None else int(value.__array_interface__["data"][0])
     if isinstance(value, memoryview):

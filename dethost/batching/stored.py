@@ -1,5 +1,6 @@
 """What a source has read and not yet decoded, and how much memory values take."""
 
+import contextlib
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -12,7 +13,7 @@ from dethost.util.vectors import Ints
 # Each has one row for each example.
 Arrays: TypeAlias = list[np.ndarray]
 
-_SAMPLED_ITEMS = 3
+_SAMPLED_ITEMS, _SAMPLED_STRINGS = 3, 1024
 # An example may point back at its dataset.
 _DEPTH = 4
 
@@ -50,7 +51,7 @@ class Stored(NamedTuple):
 
 
 def size_of(value: Any, depth: int = 0) -> int:
-    """Estimates the bytes that a value keeps alive. Arrays of numbers or strings count exactly."""
+    """Estimates the bytes that a value keeps alive."""
     if isinstance(value, np.ndarray):
         return value.nbytes + (_size_of_items(value.ravel(), depth) if value.dtype == object else 0)
     if isinstance(value, str | bytes):
@@ -69,7 +70,11 @@ def size_of(value: Any, depth: int = 0) -> int:
 def _size_of_items(items: Any, depth: int) -> int:
     if not len(items) or depth > _DEPTH:
         return 0
-    if isinstance(items[0], str | bytes) and set(map(type, items)) <= {str, bytes}:
-        return sum(map(len, items))
+    if isinstance(items[0], str | bytes):
+        with contextlib.suppress(TypeError):
+            strings = items[:: -(-len(items) // _SAMPLED_STRINGS)]
+            return sum(map(len, strings)) * len(items) // len(strings)
+    if isinstance(items[0], int | float):
+        return len(items) * sys.getsizeof(items[0])
     sample = items[:: -(-len(items) // _SAMPLED_ITEMS)]
     return sum(size_of(item, depth + 1) for item in sample) * len(items) // len(sample)

@@ -21,16 +21,20 @@ from dethost.util import forks
 from dethost.util.vectors import Ints, runs
 
 _MOST_OPEN_FILES = 64
+_BYTES_AT_ONCE, _RECORDS_AT_ONCE = 8 << 20, 2048
 
 
 class Container(abc.ABC):
     """An open shard, used by one thread at a time. It is checked against its listed length."""
 
-    # For one read, whose size is known only afterwards.
-    most_records = 128
-
     def __init__(self, path: str, shard: Shard) -> None:
         self._path, self._shard = path, shard
+
+    @property
+    def most_records(self) -> int:
+        """For one read, whose size is known only afterwards."""
+        average = self._shard.stamp.size // max(self._shard.length, 1) + 1
+        return min(max(_BYTES_AT_ONCE // average, 1), _RECORDS_AT_ONCE)
 
     @abc.abstractmethod
     def read(self, records: Ints) -> list[Any]:

@@ -135,22 +135,28 @@ class Index(NamedTuple):
         return np.frombuffer(content, ENTRY, offset=_HEADER_SIZE)
 
 
-def entry_pairs(indexes: Mapping[int, Index], shards: Ints, records: Ints) -> np.ndarray:
+def entry_pairs(
+    disk: Store, indexes: Mapping[int, Index], shards: Ints, records: Ints
+) -> np.ndarray:
     """Returns each record's entry and the next one, or zeros where the file is gone."""
     groups = list(runs(shards))
     own = [indexes[shard] for shard, _ in groups]
     if all(index.path for index in own):
         with contextlib.suppress(DataError):
-            return _pairs_from_files(own, [run for _, run in groups], records)
+            return _pairs_from_files(disk, own, [run for _, run in groups], records)
     if len(groups) > 1:
-        return np.concatenate([entry_pairs(indexes, shards[r], records[r]) for _, r in groups])
+        return np.concatenate(
+            [entry_pairs(disk, indexes, shards[r], records[r]) for _, r in groups]
+        )
     if own[0].path:
         return np.zeros((len(records), 2), ENTRY)
     entries = np.frombuffer(own[0].head, ENTRY, offset=_HEADER_SIZE)
     return np.stack([entries[records], entries[records + 1]], axis=1)
 
 
-def _pairs_from_files(indexes: list[Index], groups: list[slice], records: Ints) -> np.ndarray:
+def _pairs_from_files(
+    disk: Store, indexes: list[Index], groups: list[slice], records: Ints
+) -> np.ndarray:
     # Before a file's pairs comes the part of its header that names the shard, which is as long.
     group_starts = np.array([group.start for group in groups])
     starts = np.insert(_HEADER_SIZE + ENTRY.itemsize * records, group_starts, _PREAMBLE.size)
@@ -158,7 +164,7 @@ def _pairs_from_files(indexes: list[Index], groups: list[slice], records: Ints) 
     paths = [str(index.path) for index in indexes]
     sizes = np.array([_file_size(index.shard) for index in indexes])
     ranges = Ranges(paths, sizes, files, starts, np.full(len(starts), _SHARD.size))
-    pairs = np.frombuffer(LocalStore().read(ranges), ENTRY).reshape(-1, 2)
+    pairs = np.frombuffer(disk.read(ranges), ENTRY).reshape(-1, 2)
     heads = group_starts + np.arange(len(groups))
     if pairs[heads].tobytes() != b"".join(index.head[_PREAMBLE.size :] for index in indexes):
         raise DataError("An index was rebuilt for another content of its shard.")

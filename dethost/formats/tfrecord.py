@@ -18,6 +18,7 @@ from dethost.formats.framing import FOOTER, HEADER, OVERHEAD
 from dethost.formats.index import ENTRY, Index, Indexes, bound_checksums, entry_pairs
 from dethost.formats.shards import Shard
 from dethost.storage import cache
+from dethost.storage.local import LocalStore
 from dethost.storage.stores import Ranges, Store, changed, shown
 from dethost.util import forks
 from dethost.util.progress import progress
@@ -45,6 +46,8 @@ class _Frames(NamedTuple):
 class TfRecordReader:
     def __init__(self, store: Store, shards: Sequence[Shard], index_dir: str | None) -> None:
         self._store = store
+        # Indexes lie there, also those of remote shards.
+        self._disk = store if isinstance(store, LocalStore) else LocalStore()
         self._shards = shards
         self._finder = Indexes(store, index_dir)
         self._indexes: dict[int, Index] = {}
@@ -61,7 +64,7 @@ class TfRecordReader:
         self._lock = threading.Lock()
 
     def kept_open(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+        return self._disk.kept_open()
 
     def stored_bytes(self, shards: Ints, records: Ints) -> int:
         _, lengths, _ = self._look_up(shards, records)
@@ -116,7 +119,7 @@ class TfRecordReader:
             places = self._bases[shards] + records
             first, after = self._table[places], self._table[places + 1]
         else:
-            first, after = entry_pairs(self._indexes, shards, records).T
+            first, after = entry_pairs(self._disk, self._indexes, shards, records).T
         starts, stops = first["start"].astype(np.int64), after["start"].astype(np.int64)
         lengths = stops - starts
         usable = (starts >= 0) & (starts < stops) & (stops <= self._sizes[shards])

@@ -26,8 +26,7 @@ class Executor:
         self._windows_step = 0
         is_remote = any(reader.is_remote for reader in engine.readers)
         self.has_slow_rows = engine.runs_python or (is_remote and not self._windows)
-        # A worker gets a second task, to begin while the outcome of its first is being fetched.
-        count = 2 * options.num_workers or options.threads
+        count = _tasks_at_once(engine)
         self.capacity = count + 1
         count = count if options.prefetch is None else min(count, options.prefetch)
         with contextlib.ExitStack() as stack:
@@ -63,3 +62,14 @@ class Executor:
     def close(self) -> None:
         self._resources.close()
         self._windows = None
+
+
+def _tasks_at_once(engine: Engine) -> int:
+    options = engine.options
+    if options.num_workers:
+        # A worker gets a second task, to begin while the outcome of its first is being fetched.
+        return 2 * options.num_workers
+    only_reads = engine.preprocess_fn is None and engine.batch_fn is None
+    if only_reads and all(reader.holds_gil for reader in engine.readers):
+        return options.num_threads or 1
+    return options.threads

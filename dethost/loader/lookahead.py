@@ -11,7 +11,7 @@ from dethost.loader.views import View
 from dethost.util.threads import result_of
 
 # A task has a fixed cost, so small steps are made together, up to these limits.
-_TASK_BYTES = 8 << 20
+_TASK_BYTES = 16 << 20
 _TASK_ROWS = 16_384
 _SLOW_TASK_ROWS = 1024
 # A task ends early once it holds this many times what it was expected to.

@@ -16,7 +16,7 @@ class LoaderOptions:
         num_threads: The threads that make batches, if there are no workers. By default, one more
             than there are cores, up to 16.
         prefetch: The most batches to make ahead. With 0, each is made on demand. By default, one
-            more than there are threads, where small batches count as one up to 8 MiB.
+            more than there are threads, where small batches count as one up to 16 MiB.
         allow_stateful: Accepts TensorFlow functions with state, whose results cannot be repeated.
         max_bad_records: How many records that fail their checksum or cannot be decoded each host
             turns into logged filler rows, before it stops with a `DataError`. Above 0, batches

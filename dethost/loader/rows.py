@@ -93,6 +93,8 @@ class RowMaker:
         """`tolerant` makes filler of a record that cannot be decoded."""
         self._readers, self._order, self._tolerant = readers, order, tolerant
         self._padding = settings.padding
+        # Without a function, the rows take as much memory as what is read for them.
+        self._keeps_all = settings.preprocess is None
         self._processors = [reader.processor(settings) for reader in readers]
         self.calls_python = isinstance(self._processors[0], PythonProcessor)
 
@@ -159,7 +161,9 @@ class RowMaker:
         made = Rows(start, stop)
         for reading in readings:
             low, high = np.searchsorted(reading.rows, (start, stop)).tolist()
-            at_once = max(high - low, 1) if self.is_sized([reading]) else ROWS_UNSEEN
+            at_once = (
+                max(high - low, 1) if self._keeps_all or self.is_sized([reading]) else ROWS_UNSEEN
+            )
             for first in range(low, high, at_once):
                 stop_if_cancelled()
                 own = slice(first, min(first + at_once, high))

@@ -28,11 +28,13 @@ class Reader(abc.ABC):
         is_remote: Whether a read costs a request.
         example_bytes: The average size of a row as it is read, where that is known.
         runs_python: Whether each row takes calls of Python code.
+        holds_gil: Whether it is known that a second thread would only slow its reading down.
     """
 
     is_remote = False
     example_bytes: float | None = None
     runs_python = False
+    holds_gil = False
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

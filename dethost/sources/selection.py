@@ -23,7 +23,7 @@ class Selection(Reader):
         if isinstance(reader, Selection):
             self._reader, self._indices = reader._reader, reader._indices[self._indices]
         self.is_remote, self.example_bytes = reader.is_remote, reader.example_bytes
-        self.runs_python = reader.runs_python
+        self.runs_python, self.holds_gil = reader.runs_python, reader.holds_gil
 
     def __len__(self) -> int:
         return len(self._indices)

@@ -33,6 +33,8 @@ class SequenceSource(ExampleReader, NativeSource):
                 "list of a generator, and use ArraySource for a dict of arrays."
             )
         super().__init__(sequence, "sequence", as_name(name, "sequence"))
+        if self._reads_many():  # Images and sound, which decode outside the GIL, are structs.
+            self.holds_gil = "struct" not in str(sequence.data.schema.types)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_sequence": ByPath(self._sequence), "_owner": None}

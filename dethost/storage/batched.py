@@ -72,14 +72,15 @@ class Reads:
         self._bounds: list[int] = [0, *(ends + np.arange(1, len(ends) + 1)).tolist()]
         self._counts = np.diff(self._bounds)
         stops = ranges.lengths.cumsum()
-        self._buffer = np.empty(stops[-1] + 2, np.uint8)
+        # Nobody sees these bytes before the system has filled them, which saves a copy.
+        self._content, self._spare = bytes(int(stops[-1])), np.empty(2, np.uint8)
+        addresses = np.frombuffer(self._content, np.uint8).ctypes.data + stops - ranges.lengths
         self._due = np.insert(ranges.lengths, ends, 1)
         self._requests = requests = np.zeros(len(self._due), _REQUEST)
         requests["number"] = numbers = np.arange(len(requests))
         requests["start"] = np.insert(ranges.starts, ends, ranges.sizes[files] - 1)
         requests["length"] = np.insert(ranges.lengths, ends, 2)
-        places = np.insert(stops - ranges.lengths, ends, stops[-1])
-        requests["address"] = self._buffer.ctypes.data + places
+        requests["address"] = np.insert(addresses, ends, self._spare.ctypes.data)
         self._pointers = requests.ctypes.data + _REQUEST.itemsize * numbers
         self._events = np.zeros(len(requests), _EVENT)
 
@@ -114,4 +115,4 @@ class Reads:
     def content(self) -> bytes | None:
         """Returns the ranges laid end to end, or None unless each request got what was due."""
         is_whole = np.array_equal(self._events["result"], self._due[self._events["number"]])
-        return bytes(self._buffer.data[:-2]) if is_whole else None
+        return self._content if is_whole else None

@@ -9,24 +9,27 @@ import numpy as np
 
 from dethost.errors import DataError
 from dethost.storage import batched
+from dethost.storage.descriptors import OpenFiles, open_descriptor
 from dethost.storage.stores import OnForbidden, Ranges, Stamp, changed, unreadable
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.vectors import runs
 
 PARTIAL = ".partial"
 
-_MOST_OPEN_FILES = 64
-# With 16 threads reading at once, half of the process's descriptors are still free.
-_SHARE_OF_DESCRIPTORS = 32
-
 
 class LocalStore:
-    """Holds no file open between calls, so any number of shards fits any descriptor limit.
+    """Reads any number of files under any descriptor limit.
 
     It never maps a file, since reading a mapped file that has shrunk kills the process.
     """
 
     is_remote = False
+
+    def __init__(self) -> None:
+        self._files = OpenFiles()
+
+    def kept_open(self) -> contextlib.AbstractContextManager[None]:
+        return self._files.kept_open()
 
     def stamps(self, paths: Sequence[str]) -> list[Stamp]:
         stamps = []
@@ -39,7 +42,7 @@ class LocalStore:
         return stamps
 
     def read(self, ranges: Ranges) -> bytes:
-        if batched.suits(ranges) and (content := _read_together(ranges)) is not None:
+        if batched.suits(ranges) and (content := _read_together(ranges, self._files)) is not None:
             return content
         parts = []
         for file, run in runs(ranges.files):
@@ -88,38 +91,21 @@ def _contents(path: str, on_forbidden: OnForbidden) -> bytes | None:
         raise unreadable(path, error) from error
 
 
-def _files_at_once() -> int:
-    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 0
-    return min(max(limit // _SHARE_OF_DESCRIPTORS, 1), _MOST_OPEN_FILES)
-
-
-def _open(path: str) -> int:
-    try:
-        return os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-    except OSError as error:
-        raise unreadable(path, error) from error
-
-
-def _read_together(ranges: Ranges) -> bytes | None:
+def _read_together(ranges: Ranges, files: OpenFiles) -> bytes | None:
     """Reads a group of files in each submission. None means that the plain way must tell why."""
     reads = batched.Reads(ranges)
-    size = _files_at_once()
-    for first in range(0, len(reads.files), size):
-        stop_if_cancelled()
-        descriptors: list[int] = []
-        try:
-            for file in reads.files[first : first + size]:
-                descriptors.append(_open(ranges.paths[file]))
-            if not reads.perform(first, descriptors):
+    paths, done = [ranges.paths[file] for file in reads.files], 0
+    with contextlib.closing(files.in_groups(paths)) as groups:
+        for descriptors in groups:
+            stop_if_cancelled()
+            if not reads.perform(done, descriptors):
                 return None
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
+            done += len(descriptors)
     return reads.content()
 
 
 def _read_singly(path: str, size: int, starts: np.ndarray, lengths: np.ndarray) -> list[bytes]:
-    descriptor = _open(path)
+    descriptor = open_descriptor(path)
     try:
         pread = getattr(os, "pread", _seek_and_read)
         parts = list(map(pread, [descriptor] * len(starts), lengths.tolist(), starts.tolist()))

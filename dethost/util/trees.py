@@ -14,6 +14,7 @@ Tree: TypeAlias = Any
 Path: TypeAlias = tuple[Any, ...]
 
 _LEAVES = (np.ndarray, np.generic, int, float, str, bytes)
+_COMMON_LEAVES = frozenset([np.ndarray, int, float, bool, str, bytes, *np.sctypeDict.values()])
 MAPPINGS = (dict, Mapping)  # Asking for an abstract class is slow.
 
 
@@ -72,7 +73,7 @@ def flatten(tree: Tree, path: Path = ()) -> list[tuple[Path, Any]]:
 
 def is_flat_dict(tree: Tree) -> bool:
     """Whether a tree is of the commonest kind, which needs no walk."""
-    return type(tree) is dict and all(isinstance(value, _LEAVES) for value in tree.values())
+    return type(tree) is dict and _COMMON_LEAVES.issuperset(map(type, tree.values()))
 
 
 def leaves(tree: Tree) -> list[Any]:
