@@ -8,11 +8,12 @@ import platform
 import re
 from functools import partial
 
-from benchmarks import behaviour, data, endurance, mixing, remote, scale, throughput
+from benchmarks import behaviour, data, endurance, lookahead, mixing, remote, scale, throughput
 
 SECTIONS = {
     **{name: partial(throughput.run, name) for name in throughput.WORKLOADS},
     **behaviour.SECTIONS,
+    **lookahead.SECTIONS,
     **scale.SECTIONS,
     "endurance": endurance.run,
     "remote": remote.run,

@@ -12,7 +12,7 @@ from benchmarks import pipelines as p
 from benchmarks.harness import (
     consume,
     in_turn,
-    megabytes,
+    peak_megabytes,
     rate,
     ratios,
     seconds_of,
@@ -91,19 +91,13 @@ def hosts(runs: int) -> None:
 
 def _peak(tool: str) -> float:
     p.JPEGS.builder()
-    before = megabytes("RssAnon")
-    peak, batches = before, _TOOLS[tool](p.JPEGS)
 
-    def watch() -> None:
-        nonlocal peak
-        while True:
-            peak = max(peak, megabytes("RssAnon"))
-            time.sleep(0.005)
+    def run() -> None:
+        batches = _TOOLS[tool](p.JPEGS)
+        consume(batches, 40)
+        time.sleep(2)  # A slow consumer lets the look-ahead fill.
 
-    threading.Thread(target=watch, daemon=True).start()
-    consume(batches, 40)
-    time.sleep(2)  # A slow consumer lets the look-ahead fill.
-    return peak - before
+    return peak_megabytes(run)
 
 
 def memory(runs: int) -> None:
@@ -174,10 +168,10 @@ def _rate_when(condition: str, tool: str, work: p.Workload) -> float:
 
 def contention(runs: int) -> None:
     rows = []
-    for work in (p.TOKENS, p.FASHION):
+    for name, work in {"tokens": p.TOKENS, "Fashion-MNIST": p.FASHION}.items():
         for tool in ("Loader", "clu"):
             tasks = {c: partial(_rate_when, c, tool, work) for c in ("warm", "cold", "busy")}
-            rows.append([work.dataset, tool, *map(spread, in_turn(tasks, runs).values())])
+            rows.append([name, tool, *map(spread, in_turn(tasks, runs).values())])
     header = ["Data", "Tool", "Undisturbed", "Cold page cache", "Busy Python thread"]
     table("Examples a second from a standing start", header, rows)
 

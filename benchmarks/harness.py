@@ -7,7 +7,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from dethost.util import trees
@@ -55,6 +55,18 @@ def megabytes(field: str) -> float:
     """Returns a figure of this process's memory, such as `VmHWM` or `RssAnon`."""
     status = pathlib.Path("/proc/self/status").read_text()
     return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 / 1e6
+
+
+def peak_megabytes(function: Callable[[], Any]) -> float:
+    """Returns how far this process's own memory rises while the function runs."""
+    before = peak = megabytes("RssAnon")
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(function)
+        while not running.done():
+            peak = max(peak, megabytes("RssAnon"))
+            time.sleep(0.005)
+    running.result()
+    return peak - before
 
 
 def figure(value: float) -> str:

@@ -96,11 +96,12 @@ class WorkerPool:
 
     def _call(self, task: Task | None, given: Input | None) -> tuple[Any, BaseException | None]:
         slot = self._free.get()
-        parcels.write(self._files[slot].fileno(), (task, given))
+        file = self._files[slot]
+        parcels.write(file.fileno(), (task, given))
         future = self._pool.submit(worker.serve, slot)
         _close_at_exit()
         result_of(future)
-        result, error = parcels.read(self._files[slot].fileno())
+        result, error = parcels.read(file.fileno())
         self._free.put(slot)
         return result, error.restored()
 
@@ -121,8 +122,12 @@ class WorkerPool:
             )
 
     def close(self) -> None:
-        if os.getpid() == self._process:
+        if os.getpid() == self._process and self._files:
             self._pool.shutdown(kill_workers=True)
+            # Not closed, since a thread may be at one still. Each closes with its last user.
+            for file in self._files:
+                os.ftruncate(file.fileno(), 0)
+            self._files.clear()
 
 
 def _differ(one: np.ndarray, other: np.ndarray) -> bool:

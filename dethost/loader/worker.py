@@ -48,10 +48,24 @@ class SentError(NamedTuple):
         return cause
 
 
-def _picklable(error: BaseException) -> BaseException:
-    with contextlib.suppress(Exception):
-        if str(pickle.loads(pickling.dumps(error))) == str(error):
-            return error
+class _WithoutInit(NamedTuple):
+    """Unpickles as an error whose `__init__` takes other arguments than its `args`."""
+
+    error: BaseException
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_error, (type(self.error), self.error.args), vars(self.error)
+
+
+def _new_error(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    return kind.__new__(kind, *args)
+
+
+def _picklable(error: BaseException) -> Any:
+    for form in (error, _WithoutInit(error)):
+        with contextlib.suppress(Exception):
+            if str(pickle.loads(pickling.dumps(form))) == str(error):
+                return form
     return RuntimeError(f"{type(error).__name__}: {error}")
 
 

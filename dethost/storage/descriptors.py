@@ -58,7 +58,8 @@ class OpenFiles:
         # Deleting or replacing a file changes its folder, and one look at that serves them all.
         if any(_state(folder) != state for folder, state in self._folders.copy().items()):
             self._kept, self._folders = {}, {}
-        kept, folders, limit = self._kept, self._folders, os.sysconf("SC_OPEN_MAX")
+        kept, folders = self._kept, self._folders
+        limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 0
         room = (limit - _FIRST_KEPT) // 2 if self._users else 0
         group: list[int] = []
         opened: list[int] = []

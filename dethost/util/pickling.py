@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import io
+import marshal
 import mmap
 import os
 import pickle
@@ -121,6 +122,8 @@ def _can_be_imported(package: str) -> bool:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        if inspect.iscode(value):  # cloudpickle may drop the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
         if inspect.isfunction(value) or inspect.isclass(value):
             # Such as a configuration file that was loaded by its path.
             module = sys.modules.get(value.__module__ or "")

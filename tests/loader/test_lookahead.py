@@ -1,0 +1,105 @@
+import itertools
+import threading
+import time
+import tracemalloc
+
+import numpy as np
+import pytest
+from helpers import alone, numbers
+
+from dethost import ArraySource, Loader, LoaderOptions, Source, numpy_fn
+from dethost.devices.placement import Placement
+
+BOUND = 32 << 20
+
+
+class Blobs(Source):
+    def __init__(self, small_until=0):
+        self.small_until = small_until
+
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        return {"blob": bytes(100 if index < self.small_until else 50_000)}
+
+
+IMAGES = ArraySource(np.broadcast_to(np.uint8(0), (10**6, 224, 224)))
+CASES = {
+    "bytes": (Blobs(), {}),
+    "small, then large": (Blobs(12_000), {}),
+    "cropped": (IMAGES, {"preprocess_fn": numpy_fn(lambda image: image[:2, :2])}),
+    "grown by preprocess_fn": (
+        numbers(10**6),
+        {"preprocess_fn": numpy_fn(lambda _: np.zeros(6000))},
+    ),
+    "grown by batch_fn": (numbers(10**6), {"batch_fn": numpy_fn(lambda _: np.zeros((8, 6000)))}),
+}
+
+
+def settled(measure):
+    """Waits until the look-ahead has stopped."""
+    last = None
+    while (now := measure()) != last:
+        last = now
+        time.sleep(0.2)
+    return now
+
+
+@pytest.mark.parametrize("threads", [3, 16])
+@pytest.mark.parametrize("case", CASES)
+def test_the_look_ahead_is_bounded_in_bytes(case, threads):
+    source, functions = CASES[case]
+    options = LoaderOptions(num_threads=threads, max_prefetch_bytes=BOUND)
+    loader = Loader(source, global_batch_size=8, shuffle=False, options=options, **functions)
+    tracemalloc.start()
+    try:
+        with alone(loader) as batches:
+            for step, _ in zip(range(2000), batches, strict=False):
+                if step % 500 == 499:
+                    settled(lambda: tracemalloc.get_traced_memory()[0] >> 20)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    # Each thread may also hold 64 examples whose size it could not know.
+    assert BOUND / 16 < peak < BOUND + threads * 64 * 50_200
+
+
+def test_a_batch_larger_than_the_bound_is_still_made():
+    options = LoaderOptions(max_prefetch_bytes=1)
+    loader = Loader(numbers(80), global_batch_size=8, shuffle=False, num_epochs=1, options=options)
+    assert [batch["id"][0] for batch in alone(loader)] == list(range(0, 80, 8))
+
+
+def test_only_two_batches_wait_on_the_devices(monkeypatch):
+    import jax
+
+    placed, place = [], Placement.place
+    monkeypatch.setattr(Placement, "place", lambda *args: placed.append(1) or place(*args))
+    mesh = jax.sharding.Mesh(jax.devices(), ["data"])
+    rows = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
+    loader = Loader(numbers(99), global_batch_size=8, seed=0, options=LoaderOptions(num_threads=16))
+    with loader.iterate(sharding=rows) as batches:
+        for _ in range(3):
+            list(itertools.islice(batches, 50))
+            assert settled(lambda: len(placed)) <= batches.step + 2
+        next(batches)
+        assert settled(lambda: len(placed)) == batches.step + 2
+
+
+def test_a_loader_is_not_shaped_by_the_one_before():
+    def sizes_of_reads():
+        source, sizes = numbers(10**6), []
+        read = source.read
+        source.read = lambda indices: sizes.append(len(indices)) or read(indices)
+        options = LoaderOptions(num_threads=1)
+        with alone(Loader(source, global_batch_size=8, seed=0, options=options)) as batches:
+            list(itertools.islice(batches, 5000))
+        return sizes[:10]
+
+    expected = sizes_of_reads()
+    slow = numpy_fn(lambda example: threading.Event().wait(0.002) or example)
+    with alone(Loader(numbers(99), global_batch_size=8, seed=0, preprocess_fn=slow)) as batches:
+        list(itertools.islice(batches, 20))
+    assert sizes_of_reads() == expected
+    assert expected[-1] > 1000
