@@ -11,6 +11,8 @@ nav:
   - How to:
       - jax.md
       - recipes.md
+      - own-source.md
+      - workers.md
       - shuffles.md
       - remainders.md
       - from-clu.md

@@ -14,7 +14,8 @@ class LoaderOptions:
 
     Attributes:
         num_threads: The threads that make batches, if there are no workers. By default, one more
-            than there are cores, up to 16.
+            than there are cores, up to 16. Only reading a Hugging Face dataset of text and
+            numbers takes one, which is faster.
         prefetch: The most batches to make ahead. With 0, each is made on demand. By default, one
             more than there are threads, where small batches count as one up to 16 MiB.
         allow_stateful: Accepts TensorFlow functions with state, whose results cannot be repeated.

@@ -66,7 +66,7 @@ def test_a_subclass_that_changes_examples_is_read_through_its_own_method():
         def __getitem__(self, index):
             return -super().__getitem__(index)
 
-    assert in_order(Negated(np.arange(4)), 4).batch(0).tolist() == [0, -1, -2, -3]
+    assert in_order(Negated(np.arange(4)), 4).batch(0)["example"].tolist() == [0, -1, -2, -3]
 
 
 @pytest.mark.parametrize("kind", [DataError, KeyError])
