@@ -131,7 +131,7 @@ class Preprocess:
     def __init__(self, function: Function, *, seeded: bool, like_clu: bool = False) -> None:
         """`like_clu` also gives the feature to a function whose `rng` has a default."""
         self.function = function
-        self._seeded, self._like_clu = seeded, like_clu
+        self._like_clu = like_clu
         signature = signature_of(function)
         parameters = dict(signature.parameters) if signature else {}
         rng = parameters.pop("rng", None)

@@ -222,18 +222,6 @@ def layout_of(structure: Tree, specs: Sequence[ArraySpec], padding: Padding) -> 
     return Layout(structure, leaves) if len(leaves) == len(specs) else None
 
 
-def refuse_too_long(structure: Tree, specs: Sequence[ArraySpec], padding: Padding) -> None:
-    """Refuses padding that no example could fit, given the shapes that all of them have."""
-    for rule, spec in zip(rules_for(padding, structure), specs, strict=True):
-        pairs = zip(spec.shape or (), rule.target(spec.shape) or (), strict=False)
-        if any(has is not None and to is not None and has > to for has, to in pairs):
-            raise ArgumentError(
-                f"The feature {rule.name!r} has the shape {list(spec.shape or ())}, which does not "
-                f"fit Padding.shapes={list(rule.shape or ())}. Raise that, or cut the feature in "
-                "preprocess_fn."
-            )
-
-
 def layout_like(examples: Iterable[Tree], padding: Padding) -> Layout:
     """Returns the layout of the first example. The others are read only to learn a dtype."""
     remaining = iter(examples)

@@ -69,6 +69,16 @@ class Rule(NamedTuple):
             )
         return tuple(has if to is None else to for has, to in zip(shape, self.shape, strict=True))
 
+    def refuse_too_long(self, shape: Shape | None) -> None:
+        """Refuses padding that no example could fit, given the shape that all of them have."""
+        pairs = zip(shape or (), self.target(shape) or (), strict=False)
+        if any(has is not None and to is not None and has > to for has, to in pairs):
+            raise ArgumentError(
+                f"The feature {self.name!r} has the shape {list(shape or ())}, which does not fit "
+                f"Padding.shapes={list(self.shape or ())}. Raise that, or cut the feature in "
+                "preprocess_fn."
+            )
+
     def fill(self, dtype: np.dtype[Any]) -> np.ndarray:
         """Returns the fill value as a scalar array. Strings have the dtype `object`."""
         is_text = dtype.kind == "O"

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dethost.batching.columns import Column, Uneven
-from dethost.batching.padding import Rule
-from dethost.errors import ArgumentError
+from dethost.batching.padding import Rule, Shape
 from dethost.graphs.decoders import static_shape
 from dethost.graphs.graph import fill_value
 from dethost.util.lazy import tf
@@ -57,14 +56,9 @@ def pad(column: Column, spec: Any, rule: Rule) -> Any:
     return padded
 
 
-def _pad_dense(column: Any, before: Sequence[Any], after: Sequence[Any], rule: Rule) -> Any:
-    room = [to - has for has, to in zip(before, after, strict=True)]
-    if min(room) < 0:
-        raise ArgumentError(
-            f"The feature {rule.name!r} has the shape {list(before)}, which does not fit "
-            f"Padding.shapes={list(after)}. Raise that, or cut the feature in preprocess_fn."
-        )
-    paddings = [[0, 0], *([0, extra] for extra in room)]
+def _pad_dense(column: Any, before: Shape, after: Sequence[Any], rule: Rule) -> Any:
+    rule.refuse_too_long(before)
+    paddings = [[0, 0], *([0, to - has] for has, to in zip(before, after, strict=True))]
     return tf.pad(column, paddings, constant_values=fill_value(rule, column.dtype))
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dethost.batching.columns import RowError
-from dethost.batching.layout import Layout, layout_like, layout_of, refuse_too_long
+from dethost.batching.layout import Layout, layout_like, layout_of
+from dethost.batching.padding import rules_for
 from dethost.batching.processors import PythonProcessor, examples_of
 from dethost.batching.stored import Stored, size_of
 from dethost.errors import ArgumentError, DataError
@@ -102,8 +103,10 @@ class RowMaker:
     def layout(self) -> Layout:
         known = self._processors[0].known
         if known is not None:
-            refuse_too_long(*known, self._padding)
-            if layout := layout_of(*known, self._padding):
+            structure, specs = known
+            for rule, spec in zip(rules_for(self._padding, structure), specs, strict=True):
+                rule.refuse_too_long(spec.shape)
+            if layout := layout_of(structure, specs, self._padding):
                 return layout
         if not len(self._readers[0]):
             raise ArgumentError("The source is empty, so the shapes of its examples are unknown.")

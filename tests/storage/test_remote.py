@@ -56,6 +56,12 @@ def test_a_bucket_gives_the_batches_of_the_local_files(
     assert "BlockShuffle" in message
 
 
+def test_workers_read_a_bucket(small, upload):
+    settings = {"shuffle": True, "global_batch_size": 4}
+    remote = blocks(upload(small), "test", options=LoaderOptions(num_workers=1), **settings)
+    assert_identical(on_hosts(remote, 1), on_hosts(blocks(small, "test", **settings), 1))
+
+
 def test_hosts_together_fetch_each_byte_once_in_few_requests(tmp_path, server, upload, monkeypatch):
     rows = np.random.default_rng(0).integers(0, 32_000, (16_000, 128), np.int32)
     features = {"id": np.int64, "t": tfds.features.Tensor(shape=(128,), dtype=np.int32)}
