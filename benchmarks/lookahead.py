@@ -1,4 +1,4 @@
-"""The look-ahead's memory on awkward inputs, and what two system calls gain."""
+"""The look-ahead's memory on awkward inputs, and what `io_submit` gains."""
 
 import time
 from functools import partial
@@ -11,7 +11,6 @@ from benchmarks import pipelines as p
 from benchmarks.harness import (
     consume,
     in_turn,
-    megabytes,
     peak_megabytes,
     rate,
     ratios,
@@ -19,7 +18,6 @@ from benchmarks.harness import (
     table,
 )
 from dethost.storage import batched
-from dethost.util import heap
 
 
 class _Blobs:
@@ -71,27 +69,11 @@ def _rate_with_io_submit(is_on: bool) -> float:
     return rate(p.loader(p.TOKENS))
 
 
-def _megabytes_with_trim(is_on: bool) -> float:
-    if not is_on:
-        heap.trimmer = heap.Trimmer(None)
-    before, batches = megabytes("RssAnon"), p.loader(p.TOKENS)
-    samples = []
-    for _ in range(100):
-        consume(batches, 200)
-        samples.append(megabytes("RssAnon") - before)
-    return float(np.median(samples[-25:]))
+def io_submit(runs: int) -> None:
+    tasks = {each: partial(_rate_with_io_submit, each) for each in (True, False)}
+    on, off = in_turn(tasks, runs).values()
+    row = [spread(on), spread(off), ratios(on, off)]
+    table("Examples a second of tokens", ["With `io_submit`", "With `pread`", "Ratio"], [row])
 
 
-def shortcuts(runs: int) -> None:
-    measures = {
-        "`io_submit`: examples a second": _rate_with_io_submit,
-        "`malloc_trim`: MB after 20,000 steps": _megabytes_with_trim,
-    }
-    rows = []
-    for name, measure in measures.items():
-        on, off = in_turn({each: partial(measure, each) for each in (True, False)}, runs).values()
-        rows.append([name, spread(on), spread(off), ratios(on, off)])
-    table("Tokens, with a shortcut on and off", ["", "On", "Off", "Ratio"], rows)
-
-
-SECTIONS = {section.__name__: section for section in (lookahead, shortcuts)}
+SECTIONS = {"lookahead": lookahead, "io-submit": io_submit}

@@ -20,7 +20,6 @@ from dethost.loader.options import LoaderOptions
 from dethost.loader.rows import ROWS_UNSEEN, Damage, Reading, RowMaker, Rows, readings_of
 from dethost.planning.order import Draws, Order
 from dethost.sources.reader import Reader
-from dethost.util import heap
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints
@@ -147,7 +146,6 @@ class Engine:
             raise
         except Exception as error:
             outcome.error = error
-        heap.trimmer.count(outcome.nbytes)
         return outcome
 
     def _read(self, task: Task) -> Input:
