@@ -20,6 +20,7 @@ from dethost.loader.options import LoaderOptions
 from dethost.loader.rows import ROWS_UNSEEN, Damage, Reading, RowMaker, Rows, readings_of
 from dethost.planning.order import Draws, Order
 from dethost.sources.reader import Reader
+from dethost.util.pickling import Snapshot
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints
@@ -88,6 +89,11 @@ class Engine:
     ) -> None:
         self.readers, self.order, self.padding, self.options = readers, order, padding, options
         self.preprocess_fn, self.batch_fn = preprocess_fn, batch_fn
+        # A graph keeps the values that it was traced with, and workers trace the function later.
+        self._as_traced: Snapshot | None = None
+        if options.num_workers and preprocess_fn is not None and not is_numpy_fn(preprocess_fn):
+            with contextlib.suppress(Exception):  # The pool says what cannot be pickled.
+                self._as_traced = Snapshot(preprocess_fn)
         tolerant = options.max_bad_records > 0
         self.mask_key = padding.mask_key if order.allows_filler or tolerant else None
         preprocess = None
@@ -102,7 +108,7 @@ class Engine:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        functions = self.preprocess_fn, self.batch_fn
+        functions = self._as_traced or self.preprocess_fn, self.batch_fn
         return Engine, (self.readers, self.order, *functions, self.padding, self.options)
 
     @functools.cached_property

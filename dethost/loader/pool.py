@@ -13,7 +13,7 @@ import numpy as np
 from absl import logging
 
 from dethost.devices import settings
-from dethost.errors import ArgumentError, Error, WorkerError
+from dethost.errors import ArgumentError, DataError, Error, WorkerError
 from dethost.loader import worker
 from dethost.loader.engine import Engine, Input, Outcome, Task
 from dethost.util import parcels, pickling
@@ -66,11 +66,14 @@ class WorkerPool:
             layout = engine.row_maker.layout
         try:
             parcels.write(self._files[0].fileno(), (engine, layout))
+        except DataError:
+            raise
         except Exception as error:
             parts = {name: getattr(engine, name) for name in ("preprocess_fn", "batch_fn")}
             culprit = pickling.unpicklable(
                 {**parts, "source": engine.readers[0], "example": layout}
             )
+            culprit = culprit and culprit.replace(" > _sequence", "")
             raise ArgumentError(
                 f"Workers get a pickled copy of the source and the functions, but this cannot be "
                 f"pickled: {culprit or repr(error)}. Open or make it on first use, and leave it "
@@ -96,13 +99,15 @@ class WorkerPool:
 
     def _call(self, task: Task | None, given: Input | None) -> tuple[Any, BaseException | None]:
         slot = self._free.get()
-        file = self._files[slot]
-        parcels.write(file.fileno(), (task, given))
-        future = self._pool.submit(worker.serve, slot)
-        _close_at_exit()
-        result_of(future)
-        result, error = parcels.read(file.fileno())
-        self._free.put(slot)
+        try:
+            file = self._files[slot]
+            parcels.write(file.fileno(), (task, given))
+            future = self._pool.submit(worker.serve, slot)
+            _close_at_exit()
+            result_of(future)
+            result, error = parcels.read(file.fileno())
+        finally:
+            self._free.put(slot)
         return result, error.restored()
 
     def _compare(self, theirs: list[np.ndarray] | None, error: BaseException | None) -> None:

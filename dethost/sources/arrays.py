@@ -22,7 +22,7 @@ from dethost.graphs.tracing import Settings
 from dethost.sources.base import NativeSource, as_name
 from dethost.sources.traits import sample_digest, sampled_indices
 from dethost.util import trees
-from dethost.util.pickling import ByPath, refuse_shrunk
+from dethost.util.by_path import ByPath, refuse_shrunk
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints, objects, runs
 

@@ -4,12 +4,14 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from dethost.batching.owning import owner_of
 from dethost.errors import ArgumentTypeError
 from dethost.sources.base import NativeSource, as_name
 from dethost.sources.examples import ExampleReader
 from dethost.sources.traits import sample_digest, sampled_indices
-from dethost.util.pickling import ByPath
+from dethost.util.by_path import ByPath
 
 
 class SequenceSource(ExampleReader, NativeSource):
@@ -45,7 +47,8 @@ class SequenceSource(ExampleReader, NativeSource):
 
     def _reads_many(self) -> bool:
         # With a format or transform, or in another class, an example may depend on its neighbours.
-        is_hugging_face = type(self._sequence).__module__ == "datasets.arrow_dataset"
+        kind = type(self._sequence)
+        is_hugging_face = (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset")
         return is_hugging_face and self._sequence.format["type"] is None
 
     @property
@@ -55,7 +58,8 @@ class SequenceSource(ExampleReader, NativeSource):
     @functools.cached_property
     def traits(self) -> dict[str, Any]:
         # Any other sequence may be slow to ask, or count what it is asked for.
-        if type(self._sequence) not in (list, tuple, range):
+        is_table = self.holds_gil and self._reads_many()
+        if not is_table and type(self._sequence) not in (list, tuple, range, np.ndarray):
             return {}
         sample = [self._sequence[index] for index in sampled_indices(len(self._sequence))]
         return {"sampled rows": sample_digest(sample)}

@@ -1,117 +1,23 @@
-"""Pickling memory maps and HDF5 datasets by path, and naming what cannot be pickled."""
+"""Pickling a pipeline for another process, and naming what cannot be pickled."""
 
 import contextlib
-import copy
 import functools
-import importlib
 import inspect
 import io
 import marshal
-import mmap
-import os
 import pickle
 import sys
-import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from dethost.errors import DataError
+from dethost.util import by_path
 
-_SAMPLES, _SAMPLED_BYTES = 16, 4096
 _DEEPEST_NAMED = 8
-
-
-def _mapping_of(array: Any) -> Any:
-    """Returns the whole memory map that an array is a view of, or None."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) else None
-
-
-def refuse_shrunk(array: np.ndarray) -> None:
-    """Reading a map whose file has shrunk would kill the process with SIGBUS."""
-    whole = _mapping_of(array)
-    if whole is not None and whole.base.size() < whole.offset + whole.nbytes:
-        raise OSError(f"{whole.filename} has shrunk since it was mapped")
-
-
-def _sampled(whole: np.ndarray) -> int:
-    content = whole.ravel("K").view(np.uint8)
-    starts = np.linspace(0, max(len(content) - _SAMPLED_BYTES, 0), _SAMPLES).astype(np.int64)
-    return zlib.crc32(b"".join(content[at : at + _SAMPLED_BYTES].tobytes() for at in starts))
-
-
-def _replaced(path: str, reason: object) -> DataError:
-    return DataError(
-        f"{path} is not as it was when it was opened ({reason}). Restore it, or open it anew."
-    )
-
-
-def _map_again(path: str, offset: int, size: int, sample: int, view: dict[str, Any]) -> np.ndarray:
-    try:
-        whole = np.memmap(path, np.uint8, "r", offset, (size,))
-    except (OSError, ValueError) as error:
-        raise _replaced(path, error) from error
-    if _sampled(whole) != sample:
-        raise _replaced(path, "its content differs")
-    return np.ndarray(buffer=whole, **view)
-
-
-def _outline(dataset: Any) -> str:
-    ends = [dataset[:1], dataset[-1:]] if dataset.shape else [dataset[()]]
-    content = (repr(end.tolist()).encode() if end.dtype.hasobject else end for end in ends)
-    return f"{dataset.shape} {dataset.dtype} {zlib.crc32(b''.join(map(bytes, content))):x}"
-
-
-def _open_again(path: str, name: str, process: int, outline: str) -> Any:
-    try:
-        # The first process may hold the file's lock, and it has flushed what it wrote.
-        locking = None if process == os.getpid() else False
-        dataset = importlib.import_module("h5py").File(path, "r", locking=locking)[name]
-    except (OSError, KeyError) as error:
-        raise _replaced(path, error) from error
-    if _outline(dataset) != outline:
-        raise _replaced(path, f"{name} differs")
-    return dataset
-
-
-def _by_path(value: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
-    """Returns how another process can open the value, if it lies in a file."""
-    if type(value).__module__.startswith("h5py.") and type(value).__name__ == "Dataset":
-        if value.file.driver in ("core", "fileobj") or not value.name:
-            return None
-        value.file.flush()
-        path = os.path.abspath(value.file.filename)
-        return _open_again, (path, value.name, os.getpid(), _outline(value))
-    whole = _mapping_of(value) if type(value) in (np.ndarray, np.memmap) else None
-    # What was written to a private map is in no file.
-    if whole is None or whole.mode == "c" or not os.path.isfile(whole.filename or ""):
-        return None
-    refuse_shrunk(whole)
-    start = value.ctypes.data - whole.ctypes.data
-    view = dict(shape=value.shape, dtype=value.dtype, offset=start, strides=value.strides)
-    return _map_again, (str(whole.filename), whole.offset, whole.nbytes, _sampled(whole), view)
-
-
-class ByPath:
-    """Holds a value, and has any pickler store it by path if it lies in a file."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        way = _by_path(self.value)
-        return (_held, way) if way else (ByPath, (self.value,))
-
-    def __deepcopy__(self, memo: Any) -> "ByPath":
-        return self if _by_path(self.value) else ByPath(copy.deepcopy(self.value, memo))
-
-
-def _held(opener: Callable[..., Any], arguments: tuple[Any, ...]) -> ByPath:
-    return ByPath(opener(*arguments))
+# A larger array is no scratch buffer, and may be far more than its view needs.
+_LARGEST_BUFFER = 16 << 20
 
 
 @functools.cache
@@ -130,7 +36,27 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if module and not _can_be_imported(module.__name__.partition(".")[0]):
                 with contextlib.suppress(ValueError):
                     cloudpickle.register_pickle_by_value(module)
-        return _by_path(value) or super().reducer_override(value)
+        # cloudpickle would make it a string, in which offsets count characters and not bytes.
+        if isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
+            raise pickle.PicklingError("it is an open file")
+        return _as_view(value) or by_path.way_to_open(value) or super().reducer_override(value)
+
+
+def _as_view(value: Any) -> tuple[Any, ...] | None:
+    """Keeps a view tied to its buffer, where pickle would make two arrays of them."""
+    if type(value) not in (np.ndarray, np.memmap) or (root := by_path.root_of(value)) is value:
+        return None
+    is_in_file = by_path.is_mapped(root) and root.mode != "c"
+    is_buffer = type(root) is np.ndarray and root.nbytes <= _LARGEST_BUFFER
+    if not (is_in_file or is_buffer) or not root.flags.c_contiguous:
+        return None
+    if root.dtype.hasobject or not value.size:
+        return None
+    return _view, (root, by_path.place_in(root, value))
+
+
+def _view(root: np.ndarray, place: dict[str, Any]) -> np.ndarray:
+    return np.ndarray(buffer=root.reshape(-1).view(np.uint8), **place)
 
 
 def dumps(value: Any, keep_in_band: Callable[[pickle.PickleBuffer], Any] | None = None) -> bytes:
@@ -138,6 +64,16 @@ def dumps(value: Any, keep_in_band: Callable[[pickle.PickleBuffer], Any] | None 
     file = io.BytesIO()
     _Pickler(file, 5, buffer_callback=keep_in_band).dump(value)
     return file.getvalue()
+
+
+class Snapshot:
+    """Unpickles as the value was when this was made."""
+
+    def __init__(self, value: Any) -> None:
+        self._pickled = dumps(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)
 
 
 def unpicklable(parts: Mapping[str, Any], depth: int = 0) -> str | None:
@@ -163,4 +99,7 @@ def _parts_of(value: Any) -> dict[str, Any]:
         return {repr(key): item for key, item in value.items()}
     if isinstance(value, list | tuple):
         return {f"item {place}": item for place, item in enumerate(value)}
-    return {k: v for k, v in getattr(value, "__dict__", {}).items() if k != "__wrapped__"}
+    parts = {k: v for k, v in getattr(value, "__dict__", {}).items() if k != "__wrapped__"}
+    if type(value).__module__ == "__main__":  # Its methods go by value, with the globals they use.
+        parts.update((k, v) for k, v in vars(type(value)).items() if inspect.isfunction(v))
+    return parts

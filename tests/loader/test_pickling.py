@@ -1,6 +1,7 @@
 import copy
 import os
 import pickle
+import shutil
 
 import h5py
 import numpy as np
@@ -80,6 +81,19 @@ def test_an_hdf5_dataset_is_pickled_by_path(tmp_path):
     os.replace(tmp_path / "new.h5", tmp_path / "rows.h5")
     with pytest.raises(DataError, match="rows.h5 is not as it was"):
         pickle.loads(pickled)
+
+
+def test_an_hdf5_file_is_found_after_chdir_and_missed_once_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with h5py.File("rows.h5", "w") as file:
+        file["rows"] = ROWS
+    with h5py.File("rows.h5") as file:
+        source = ArraySource(file["rows"])
+        monkeypatch.chdir("/")
+        assert np.array_equal(again(source)[99], ROWS[99])
+        os.replace(shutil.copy(tmp_path / "rows.h5", tmp_path / "new.h5"), tmp_path / "rows.h5")
+        with pytest.raises(DataError, match="rows.h5 is not as it was.*replaced"):
+            again(source)
 
 
 def test_a_copy_expects_the_shards_as_they_were(copy_of):

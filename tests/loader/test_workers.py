@@ -1,6 +1,8 @@
 import dataclasses
+import gc
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +14,7 @@ import traceback
 import numpy as np
 import psutil
 import pytest
-from helpers import alone, assert_identical, in_order, numbers, run_python, shard_paths
+from helpers import alone, assert_identical, in_order, numbers, real, run_python, shard_paths
 
 import dethost
 from dethost import ArraySource, Loader, LoaderOptions, SequenceSource, TfdsSource, numpy_fn
@@ -194,12 +196,46 @@ def test_workers_share_one_copy_of_a_large_array():
 
 def test_a_map_that_is_rewritten_before_workers_open_it_is_no_wrong_batch(tmp_path):
     path = tmp_path / "rows.npy"
-    np.save(path, np.arange(64))
+    np.save(path, np.arange(10**6))
     loader = in_order(ArraySource(np.load(path, mmap_mode="r")), options=ONE)
-    np.save(tmp_path / "new.npy", np.arange(64)[::-1])
+    np.save(tmp_path / "new.npy", np.where(np.arange(10**6) == 12_345, -1, np.arange(10**6)))
     os.replace(tmp_path / "new.npy", path)
     with pytest.raises(DataError, match="rows.npy is not as it was"):
         next(alone(loader))
+
+
+def test_a_hugging_face_dataset_that_was_saved_anew_is_no_wrong_batch(tmp_path):
+    import datasets
+
+    datasets.Dataset.from_dict({"id": range(16)}).save_to_disk(tmp_path / "data")
+    loader = in_order(SequenceSource(datasets.load_from_disk(tmp_path / "data")), options=ONE)
+    assert real(alone(loader)) == list(range(16))
+    shutil.rmtree(tmp_path / "data")
+    datasets.Dataset.from_dict({"id": [0] * 16}).save_to_disk(tmp_path / "data")
+    with pytest.raises(DataError, match=r"\.arrow is not as it was"):
+        next(alone(loader))
+
+
+def test_an_open_text_file_is_refused_and_not_taken_for_a_string(tmp_path):
+    (tmp_path / "lines").write_text("é\n")
+    with open(tmp_path / "lines") as lines:
+        function = numpy_fn(lambda example: {"line": lines.seek(0) or lines.readline()})
+        with pytest.raises(ArgumentError, match="lines .TextIOWrapper: it is an open file"):
+            next(alone(in_order(numbers(8), preprocess_fn=function, options=ONE)))
+
+
+def test_a_view_stays_tied_to_its_buffer():
+    buffer = np.zeros(4, np.int64)
+    head = buffer[1:2]
+    function = numpy_fn(lambda example: buffer.fill(example["id"]) or {"id": head})
+    assert real(alone(in_order(numbers(8), preprocess_fn=function, options=ONE))) == list(range(8))
+
+
+def test_workers_trace_with_the_values_that_the_loader_did():
+    step = 10
+    loader = in_order(numbers(8), preprocess_fn=lambda e: {"id": e["id"] * step}, options=ONE)
+    step = 50
+    assert real(alone(loader)) == list(range(0, 80, 10))
 
 
 def test_a_killed_worker_is_an_error_and_no_batch_is_lost():
@@ -211,7 +247,9 @@ def test_a_killed_worker_is_an_error_and_no_batch_is_lost():
     assert "SIGKILL" in str(error)
     made += [*more, *itertools.islice(batches, 10)]
     assert np.concatenate([batch["id"] for batch in made]).tolist() == list(range(8 * len(made)))
-    batches.close()
+    del batches, error
+    gc.collect()
+    assert not workers_of(psutil.Process())
 
 
 def test_close_ends_workers_that_are_stuck_and_frees_their_files():
