@@ -19,8 +19,11 @@ from dethost.planning.plan import Plan
 from dethost.planning.shares import RemainderOptions
 from dethost.sources.arrays import ArraySource
 from dethost.sources.base import Source
+from dethost.sources.concatenation import concatenate
+from dethost.sources.files import FileSource
 from dethost.sources.sequences import SequenceSource
 from dethost.sources.tfds import TfdsSource
+from dethost.sources.token_files import TokenSource
 
 __version__ = "0.1.0"
 
@@ -29,6 +32,7 @@ __all__ = [
     "BlockShuffle",
     "DataError",
     "Error",
+    "FileSource",
     "Loader",
     "LoaderIterator",
     "LoaderOptions",
@@ -38,6 +42,8 @@ __all__ = [
     "SequenceSource",
     "Source",
     "TfdsSource",
+    "TokenSource",
+    "concatenate",
     "create_dataset",
     "create_distributed_dataset",
     "get_read_instruction_for_host",

@@ -30,12 +30,12 @@ def word(text: str) -> str:
     return text.strip().lower()
 
 
-def add_dataset(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
+def add_dataset(parser: argparse.ArgumentParser, *, required: bool = False, also: str = "") -> None:
     parser.add_argument(
         "dataset",
         metavar="DATASET",
         nargs=None if required else "?",
-        help="a prepared TFDS directory or URL, or a TFDS name",
+        help=f"{also}a prepared TFDS directory or URL, or a TFDS name",
     )
     parser.add_argument("--data-dir", help="where TFDS names are looked up")
     parser.add_argument("--split", help="a TFDS split spec, such as 'train[:80%%]+test'")
@@ -60,7 +60,7 @@ def add_job(parser: argparse.ArgumentParser, hosts_help: str = "the number of ho
     add("--block-shuffle", action="store_true", help="for the Loader: shuffle=BlockShuffle()")
     for name in ("--block-size", "--window", "--lanes"):
         add(name, type=number, metavar="N", help="a setting of --block-shuffle")
-    add("--index-dir", help="a folder with TFRecord indexes")
+    add("--index-dir", help="a folder with indexes")
 
 
 def open_dataset(options: argparse.Namespace) -> Catalog:

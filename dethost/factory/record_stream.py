@@ -86,16 +86,16 @@ def _tfrecords(ranges: Sequence[ShardRange]) -> Any:
 
 
 def _through_storage(ranges: Sequence[ShardRange], file_format: str) -> Any:
-    records = Records(ranges, file_format)
+    records = Records.of_tfds(ranges, file_format)
     each = sum(s.stamp.size for s in records.shards) / sum(s.length for s in records.shards)
     chunk_bytes = _CHUNK_BYTES if records.is_remote else _LOCAL_CHUNK_BYTES
     chunk = max(1, int(chunk_bytes / max(each, 256)))
     starts = tf.constant(np.cumsum([0, *(shard.take for shard in ranges)]), tf.int64)
 
     def fetch(start: int, stop: int) -> np.ndarray:
-        data, damage = records.read(np.arange(start, min(start + chunk, stop)))
+        (data,), damage = records.read(np.arange(start, min(start + chunk, stop)))
         if damage:
-            raise DataError(damage[min(damage)])
+            raise DataError(damage[min(damage)].problem)
         return data
 
     callback = callbacks.guarded(fetch)

@@ -4,6 +4,7 @@ import abc
 import collections
 import contextlib
 import sys
+import tempfile
 import threading
 import time
 import uuid
@@ -12,16 +13,18 @@ from typing import Any
 
 import numpy as np
 
+from dethost.batching.stored import Stored
 from dethost.errors import ArgumentError, DataError
-from dethost.formats.shards import Shard
+from dethost.formats.shards import UNCOUNTED, Shard, files_of
 from dethost.formats.watch import Watch
 from dethost.storage import cache
 from dethost.storage.stores import Store, unreadable
 from dethost.util import forks
-from dethost.util.vectors import Ints, runs
+from dethost.util.vectors import Ints, objects, runs
 
 _MOST_OPEN_FILES = 64
 _BYTES_AT_ONCE, _RECORDS_AT_ONCE = 8 << 20, 2048
+_FIRST_TAIL, _LONGEST_TAIL = 256 << 10, 1 << 30
 
 
 class Container(abc.ABC):
@@ -48,6 +51,7 @@ class ArrayRecord(Container):
     def __init__(self, path: str, shard: Shard) -> None:
         super().__init__(path, shard)
         self._reader = self._open()
+        self.length = int(self._reader.num_records())
 
     def _open(self) -> Any:
         try:
@@ -65,7 +69,7 @@ class ArrayRecord(Container):
         # A cut file opens without an error, and then returns empty records.
         if not reader.ok():
             raise self._shard.miscounted(0, ", since it is cut or damaged")
-        if reader.num_records() != self._shard.length:
+        if self._shard.length not in (UNCOUNTED, reader.num_records()):
             raise self._shard.miscounted(reader.num_records())
         return reader
 
@@ -84,6 +88,27 @@ class ArrayRecord(Container):
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):
             self._reader.close()
+
+
+def array_record_length(store: Store, shard: Shard) -> int:
+    """Counts a loose file. Of a remote one, only the ends are fetched, where its table lies."""
+    if not store.is_remote:
+        with contextlib.closing(ArrayRecord(shard.path, shard)) as container:
+            return container.length
+    files, size, tail = files_of(store, [shard]), shard.stamp.size, _FIRST_TAIL
+    with tempfile.NamedTemporaryFile() as sparse:
+        sparse.write(files.heads(_FIRST_TAIL // 4)[0])
+        while True:
+            sparse.seek(max(size - tail, 0))
+            sparse.write(files.tails(tail)[0])
+            sparse.flush()
+            try:
+                with contextlib.closing(ArrayRecord(sparse.name, shard)) as container:
+                    return container.length
+            except DataError:
+                if tail >= min(size, _LONGEST_TAIL):
+                    raise
+            tail *= 4
 
 
 class Parquet(Container):
@@ -166,9 +191,7 @@ class ContainerReader:
         while len(self._idle) > (_MOST_OPEN_FILES if self._users else 0):
             self._idle.popitem(last=False)[1].close()
 
-    def read(
-        self, shards: Ints, records: Ints, most_bytes: float
-    ) -> tuple[list[bytes], dict[int, str]] | None:
+    def read(self, shards: Ints, records: Ints, most_bytes: float) -> Stored | None:
         data = []
         with self.kept_open():
             self._check_all()
@@ -180,11 +203,12 @@ class ContainerReader:
                         if most_bytes < 0:
                             return None
                         data += own
-        return data, {
+        damage = {
             row: self._shards[shards[row]].damage(records[row], "its chunk's checksum fails")
             for row, record in enumerate(data)
             if record is None
         }
+        return Stored([objects(data)], damage)
 
     def _check_all(self) -> None:
         """Makes a cut shard fail every host at its first step."""

@@ -9,7 +9,7 @@ import google_crc32c
 import numpy as np
 
 from dethost.errors import DataError
-from dethost.formats.shards import Shard
+from dethost.formats.shards import UNCOUNTED, Shard
 from dethost.storage.stores import Ranges, Store
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.vectors import Ints
@@ -76,7 +76,7 @@ def scan(store: Store, shard: Shard) -> tuple[np.ndarray, np.ndarray]:
             content, base = window.at(end - FOOTER, length), end - FOOTER
         checksums.append(_CHECKSUM.unpack_from(content, end - FOOTER - base)[0])
         starts.append(position := end)
-    if position != size or len(checksums) != shard.length:
+    if position != size or shard.length not in (UNCOUNTED, len(checksums)):
         raise _diagnosis(store, shard, starts)
     return np.frombuffer(starts, np.uint64), np.frombuffer(checksums, np.uint32)
 

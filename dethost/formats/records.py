@@ -1,20 +1,24 @@
-"""The records of a split spec, by index."""
+"""The records of some shards, by index."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from dethost.batching.stored import Stored
 from dethost.errors import ArgumentError
 from dethost.formats.containers import ArrayRecord, Container, ContainerReader, Parquet
 from dethost.formats.shards import Shard, ShardReader
 from dethost.formats.specs import ShardRange
-from dethost.formats.tfrecord import TfRecordReader
+from dethost.formats.tfrecord import LISTED_RECORDS, TfRecordReader
 from dethost.storage.opening import store_for
 from dethost.storage.stores import Store, shown
 from dethost.util.vectors import Ints, objects
+
+MakeReader = Callable[[Store, Sequence[Shard]], ShardReader]
 
 _CONTAINERS: dict[str, type[Container]] = {"array_record": ArrayRecord, "parquet": Parquet}
 
@@ -31,50 +35,60 @@ class ShardMap:
         self._starts = np.cumsum([0, *(shard.take for shard in ranges)])
         self.size = int(self._starts[-1])
 
+    @classmethod
+    def of(cls, shards: Sequence[Shard]) -> "ShardMap":
+        return cls([ShardRange(shard.path, shard.length, 0, shard.length) for shard in shards])
+
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
         """Returns each index's place in `paths`, and its record number in that shard."""
         which = np.searchsorted(self._starts, indices, "right") - 1
         return self._shards[which], indices - self._starts[which] + self._skips[which]
 
-    def describe(self, index: int) -> str:
+    def place_of(self, index: int) -> tuple[int, int]:
         (shard,), (record,) = self.locate(np.array([index]))
+        return int(shard), int(record)
+
+    def describe(self, index: int) -> str:
+        shard, record = self.place_of(index)
         return f"record {record} of {shown(self.paths[shard])}"
 
 
 class Records:
-    """Reads records in any order. A missing shard is an error at construction.
-
-    A copy in another process expects the files as they were then.
-    """
+    """Reads records in any order. A copy in another process expects the files as they were."""
 
     def __init__(
-        self, ranges: Sequence[ShardRange], file_format: str, index_dir: str | None = None
+        self,
+        store: Store,
+        shards: list[Shard],
+        make_reader: MakeReader,
+        shard_map: ShardMap | None = None,
     ) -> None:
-        self.shard_map = ShardMap(ranges)
-        paths, lengths = self.shard_map.paths, self.shard_map.lengths.values()
-        store = store_for(paths[0] if paths else "")
+        """Without a `shard_map`, the shards follow each other whole."""
+        self.shard_map = shard_map or ShardMap.of(shards)
+        self.shards = list({shard.path: shard for shard in shards}.values())
         self.is_remote = store.is_remote
-        self.shards = list(map(Shard, paths, lengths, store.stamps(paths)))
-        self._bases = np.cumsum([0, *lengths])
-        self._format, self._index_dir = file_format, index_dir
-        self._reader = self._new_reader(store)
+        self._bases = np.cumsum([0, *(shard.length for shard in self.shards)])
+        self._make_reader = make_reader
+        self.reader: Any = make_reader(store, self.shards)
 
-    def _new_reader(self, store: Store) -> ShardReader:
-        if self._format == "tfrecord":
-            return TfRecordReader(store, self.shards, self._index_dir)
-        if self._format in _CONTAINERS:
-            return ContainerReader(_CONTAINERS[self._format], store, self.shards)
-        raise ArgumentError(
-            f"The file format {self._format!r} cannot be read. Prepare the dataset as "
-            "tfrecord, array_record or parquet."
-        )
+    @classmethod
+    def of_tfds(
+        cls, ranges: Sequence[ShardRange], file_format: str, index_dir: str | None = None
+    ) -> "Records":
+        """A missing shard is an error now."""
+        shard_map = ShardMap(ranges)
+        paths, lengths = shard_map.paths, shard_map.lengths.values()
+        store = store_for(paths[0] if paths else "")
+        shards = list(map(Shard, paths, lengths, store.stamps(paths)))
+        return cls(store, shards, _reader_for(file_format, index_dir), shard_map)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reader": None}
+        return {**vars(self), "reader": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._reader = self._new_reader(store_for(self.shards[0].path if self.shards else ""))
+        store = store_for(self.shards[0].path if self.shards else "")
+        self.reader = self._make_reader(store, self.shards)
 
     def _in_stored_order(self, indices: Ints) -> tuple[Ints, Ints, Ints]:
         """Returns the shards and records to read, and each index's place among them."""
@@ -83,27 +97,33 @@ class Records:
         shards = np.searchsorted(self._bases, numbers, "right") - 1
         return shards, numbers - self._bases[shards], places
 
-    def read(self, indices: Ints) -> tuple[np.ndarray, dict[int, str]]:
-        """Returns an array of `bytes`, and by row a message for each whose checksum fails."""
-        found = self.read_within(indices, math.inf)
-        assert found is not None
-        return found
+    def read(self, indices: Ints) -> Stored:
+        stored = self.read_within(indices, math.inf)
+        assert stored is not None
+        return stored
 
-    def read_within(
-        self, indices: Ints, most_bytes: float
-    ) -> tuple[np.ndarray, dict[int, str]] | None:
+    def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
         """Reads, or gives up with None where that would take more than `most_bytes`."""
         if not len(indices):
-            return objects([]), {}
+            return Stored([objects([])], {})
         shards, records, places = self._in_stored_order(indices)
-        if (found := self._reader.read(shards, records, most_bytes)) is None:
-            return None
-        data, damage = found
-        rows = np.flatnonzero(np.isin(places, list(damage))).tolist() if damage else []
-        return objects(data)[places], {row: damage[places[row]] for row in rows}
+        stored: Stored | None = self.reader.read(shards, records, most_bytes)
+        return None if stored is None else stored.take(places)
 
     def stored_bytes(self, indices: Ints) -> int | None:
-        return self._reader.stored_bytes(*self._in_stored_order(indices)[:2]) if len(indices) else 0
+        return self.reader.stored_bytes(*self._in_stored_order(indices)[:2]) if len(indices) else 0
 
     def kept_open(self) -> contextlib.AbstractContextManager[None]:
-        return self._reader.kept_open()
+        context: contextlib.AbstractContextManager[None] = self.reader.kept_open()
+        return context
+
+
+def _reader_for(file_format: str, index_dir: str | None) -> MakeReader:
+    if file_format == "tfrecord":
+        return functools.partial(TfRecordReader, kind=LISTED_RECORDS, index_dir=index_dir)
+    if file_format in _CONTAINERS:
+        return functools.partial(ContainerReader, _CONTAINERS[file_format])
+    raise ArgumentError(
+        f"The file format {file_format!r} cannot be read. Prepare the dataset as "
+        "tfrecord, array_record or parquet."
+    )

@@ -1,11 +1,15 @@
-"""Noticing that a local shard was overwritten, though its size and time were put back."""
+"""Noticing that a shard was overwritten, also if its size and time were put back."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 
 import google_crc32c
 from absl import logging
 
+from dethost.errors import DataError
 from dethost.formats.shards import Shard
 from dethost.storage.local import LocalStore
-from dethost.storage.stores import Ranges, changed
+from dethost.storage.stores import Ranges, Store, changed
 
 _SAMPLED_BYTES_IN_ALL = 32 << 20
 _FEWEST_SAMPLED_BYTES = 128 << 10
@@ -46,3 +50,35 @@ class Watch:
                 "overwritten, restart the job.",
                 self._shard.path,
             )
+
+
+class Guard:
+    """For files without checksums, where a read is right only if the file has not changed."""
+
+    def __init__(self, store: Store, shards: Sequence[Shard]) -> None:
+        self._store, self._shards = store, shards
+        self._watches: dict[int, Watch] = {}
+
+    @contextlib.contextmanager
+    def over(self, numbers: Iterable[int]) -> Iterator[None]:
+        """Checks these files after they were read. A change also explains any other error."""
+        numbers = list(numbers)
+        for number in numbers:
+            if not self._store.is_remote and number not in self._watches:
+                self._watches.setdefault(number, Watch(self._shards[number], len(self._shards)))
+        try:
+            yield
+        except DataError:
+            self._check(numbers)
+            raise
+        self._check(numbers)
+
+    def _check(self, numbers: list[int]) -> None:
+        if not self._store.is_remote:
+            for number in numbers:
+                self._watches[number].check()
+            return
+        shards = [self._shards[number] for number in numbers]
+        for shard, now in zip(shards, self._store.stamps([s.path for s in shards]), strict=True):
+            if now != shard.stamp:
+                raise changed(shard.path)

@@ -118,13 +118,25 @@ class RecordForm:
     as_supervised: bool
 
 
-class RecordDecoder(Decoder):
+class ParsingDecoder(Decoder):
+    """For serialized `tf.train.Example`s."""
+
+    batchable = True
+
+    def fields(self, element: Any) -> list[Any]:
+        return [
+            tf.ensure_shape(tf.reshape(column.values, column.shapes[0]), spec.shape)
+            if isinstance(column, Uneven)
+            else column[0]
+            for column, spec in zip(self.columns(element[tf.newaxis]), self.specs, strict=True)
+        ]
+
+
+class RecordDecoder(ParsingDecoder):
     """For TFDS's serialized examples. It gives what `builder.as_dataset` does.
 
     It also reads nested sequences of fixed length and empty tensors, which TFDS only writes.
     """
-
-    batchable = True
 
     def __init__(self, info: Any, decoders: Any, as_supervised: bool) -> None:
         self._features, self._decoders = chosen_features(info, decoders)
@@ -147,14 +159,6 @@ class RecordDecoder(Decoder):
 
     def columns(self, elements: Any) -> list[Column]:
         return parsing.parse(elements, self._fields) + parsing.presence(elements, self._stand_ins)
-
-    def fields(self, element: Any) -> list[Any]:
-        return [
-            tf.ensure_shape(tf.reshape(column.values, column.shapes[0]), spec.shape)
-            if isinstance(column, Uneven)
-            else column[0]
-            for column, spec in zip(self.columns(element[tf.newaxis]), self.specs, strict=True)
-        ]
 
     def example(self, fields: Sequence[Any]) -> Tree:
         count = len(self._fields)

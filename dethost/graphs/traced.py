@@ -22,8 +22,16 @@ from dethost.batching.layout import NOTHING_RETURNED
 from dethost.batching.stored import Arrays
 from dethost.errors import ArgumentError
 from dethost.graphs import portions
-from dethost.graphs.decoders import RecordDecoder, RecordForm, TreeDecoder, is_fixed, static_shape
+from dethost.graphs.decoders import (
+    Decoder,
+    RecordDecoder,
+    RecordForm,
+    TreeDecoder,
+    is_fixed,
+    static_shape,
+)
 from dethost.graphs.diagnosis import Diagnosis
+from dethost.graphs.features import SpecDecoder, SpecForm
 from dethost.graphs.graph import ExampleGraph
 from dethost.graphs.runtime import on_cpu
 from dethost.graphs.tracing import Settings, failures, gist, tensor_spec, to_numpy
@@ -41,7 +49,8 @@ def _key_words(keys: Words) -> np.ndarray:
 class GraphProcessor:
     """Parses, decodes and preprocesses a whole batch in one call."""
 
-    def __init__(self, form: RecordForm | ArrayForm, settings: Settings) -> None:
+    def __init__(self, form: RecordForm | SpecForm | ArrayForm, settings: Settings) -> None:
+        self._is_records = not isinstance(form, ArrayForm)
         self._form, self._settings = form, settings
         self._graph: ExampleGraph = settings.trace(self._trace_example)
         settings.refuse_stateful(self._graph.function)
@@ -50,11 +59,12 @@ class GraphProcessor:
 
     def _trace_example(self) -> ExampleGraph:
         form = self._form
-        decoder: RecordDecoder | TreeDecoder
+        decoder: Decoder
         if isinstance(form, RecordForm):
             decoder = RecordDecoder(form.info, form.decoders, form.as_supervised)
+        elif isinstance(form, SpecForm):
+            decoder = SpecDecoder(form)
         else:
-            assert isinstance(form, ArrayForm)
             if any(issubclass(spec.holds, Mapping) for spec in form.specs):
                 raise ArgumentError(
                     "An array holds dicts, which TensorFlow cannot take. If they are whole "
@@ -64,7 +74,7 @@ class GraphProcessor:
         return ExampleGraph(decoder, self._settings.preprocess, self._settings.padding)
 
     def _trace_batch(self) -> Any:
-        graph, is_records = self._graph, isinstance(self._form, RecordForm)
+        graph, is_records = self._graph, self._is_records
         specs = [tf.TensorSpec([], tf.string)] if is_records else graph.decoder.specs
         stacked = list(map(_column_spec, specs))
 
@@ -111,7 +121,7 @@ class GraphProcessor:
             except RowError as error:
                 raise error.among(range(len(keys))[rows]) from error.__cause__
 
-        stored = portions.parsed_bytes(arrays[0]) if isinstance(self._form, RecordForm) else 0
+        stored = portions.parsed_bytes(arrays[0]) if self._is_records else 0
         columns = portions.in_portions(process, len(keys), max(stored, self._fixed_bytes))
         return Stacked(self._graph.structure, columns)
 
@@ -124,7 +134,7 @@ class GraphProcessor:
         )
 
     def _many(self, arrays: Arrays, words: np.ndarray) -> list[Column]:
-        inputs = arrays if isinstance(self._form, RecordForm) else self._array_inputs(arrays)
+        inputs = arrays if self._is_records else self._array_inputs(arrays)
         dtypes = (spec.dtype for spec in self._batch.structured_input_signature[0])
         with on_cpu():
             columns = self._batch(*map(tf.constant, [*inputs, words], dtypes))
@@ -155,6 +165,8 @@ class GraphProcessor:
         except failures() as error:
             if isinstance(self._form, RecordForm):
                 self._diagnosis.blame(row, arrays[0][0], error, gist(error))
+            elif isinstance(self._form, SpecForm):
+                self._form.blame(row, arrays[0][0])
             raise RowError(row, f"{self._settings.role} failed: {gist(error)}") from error
 
     @functools.cached_property

@@ -123,6 +123,7 @@ class Engine:
                 blank = self.finisher.blank_batch(1)
                 if self._batch_function is not None:
                     self._batch_function.check(blank, self.order.schedule.sizes[0])
+            self.row_maker.check_seams()
 
     def check_shape(self, rows: int, batch_dims: tuple[int, ...]) -> None:
         """Raises now whatever would fail every batch of this shape."""

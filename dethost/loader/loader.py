@@ -9,6 +9,7 @@ from dethost.batching.calling import Function
 from dethost.batching.padding import Padding, as_padding
 from dethost.devices.topology import resolve_host
 from dethost.errors import ArgumentError, ArgumentTypeError
+from dethost.formats import decoded
 from dethost.graphs import callbacks
 from dethost.graphs.runtime import on_cpu
 from dethost.graphs.tracing import tensor_spec
@@ -21,9 +22,13 @@ from dethost.planning.blocks import BlockShuffle
 from dethost.planning.plan import Plan
 from dethost.planning.seeds import Seed
 from dethost.sources.base import Source, reader_of
+from dethost.sources.reader import Reader
 from dethost.util import arguments, trees
 from dethost.util.lazy import tf
 from dethost.util.trees import Tree
+
+# How many times the examples that it uses a read may decode, without a warning.
+_MOST_WASTE = 16
 
 
 class Loader:
@@ -40,8 +45,7 @@ class Loader:
     True
 
     Args:
-        source: The examples: a `TfdsSource`, an `ArraySource`, a `SequenceSource`, or a `Source`
-            of your own.
+        source: The examples: a `FileSource`, a `TfdsSource`, or any other `Source`.
         global_batch_size: The rows of a step over all hosts, or a schedule of them by step.
         seed: An integer or a JAX key, the same on every host.
         shuffle: True, False or a `BlockShuffle`.
@@ -74,8 +78,8 @@ class Loader:
     ) -> None:
         if not isinstance(source, Source):
             raise ArgumentTypeError(
-                "source must be a TfdsSource, an ArraySource, a SequenceSource or a subclass of "
-                f"dethost.Source, not {source!r:.80}."
+                "source must be a FileSource, a TokenSource, a TfdsSource, an ArraySource, a "
+                f"SequenceSource or a subclass of dethost.Source, not {source!r:.80}."
             )
         if not isinstance(options, LoaderOptions | None):
             raise ArgumentTypeError(f"options must be LoaderOptions or None, not {options!r:.80}.")
@@ -102,11 +106,7 @@ class Loader:
         self._engine.check_settings()
         self._checks = Checks(self._engine)
         self._announced: set[str] = set()
-        if reader.is_remote and self.plan.shuffle is True:
-            logging.warning(
-                "A full shuffle of remote data takes a request for each record. "
-                "shuffle=BlockShuffle() is the faster choice."
-            )
+        _warn_of_slow_order(reader, self.plan.shuffle)
 
     def __len__(self) -> int:
         if self.plan.num_steps is None:
@@ -209,3 +209,24 @@ class Loader:
             )
             count = tf.data.INFINITE_CARDINALITY if steps is None else steps - step
             return dataset.apply(tf.data.experimental.assert_cardinality(count))
+
+
+def _warn_of_slow_order(reader: Reader, shuffle: bool | BlockShuffle) -> None:
+    if reader.coarse is None:
+        if reader.is_remote and shuffle is True:
+            logging.warning(
+                "A full shuffle of remote data takes a request for each record. "
+                "shuffle=BlockShuffle() is the faster choice."
+            )
+        return
+    total, block = reader.coarse
+    run = (shuffle.block_size or 1) if isinstance(shuffle, BlockShuffle) else 1
+    if shuffle and total > decoded.most_bytes() and block > _MOST_WASTE * run:
+        logging.warning(
+            "This shuffle decodes a row group or compressed file of about %d examples for %s, "
+            "since the data's %d MB do not fit the cache of %d MB. source.prepare(directory) "
+            "stores the examples once so that any shuffle is fast. Or shuffle in longer runs, as "
+            "with BlockShuffle(block_size=%d), or raise DETHOST_DECODED_CACHE_BYTES.",
+            *(block, f"each run of {run}" if run > 1 else "nearly every example"),
+            *(total / 1e6, decoded.most_bytes() / 1e6, block),
+        )

@@ -16,16 +16,8 @@ from dethost.devices import settings
 from dethost.errors import ArgumentError, DataError, Error, WorkerError
 from dethost.loader import worker
 from dethost.loader.engine import Engine, Input, Outcome, Task
-from dethost.util import parcels, pickling
+from dethost.util import parcels, pickling, processes
 from dethost.util.threads import result_of
-
-_ENVIRONMENT = {
-    "JAX_PLATFORMS": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",
-    "HIP_VISIBLE_DEVICES": "-1",
-    # loky takes the pages of a memory map for a leak, and would restart the worker for them.
-    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",
-}
 
 _pools: "weakref.WeakSet[WorkerPool]" = weakref.WeakSet()
 _closes_at_exit = threading.Event()
@@ -51,12 +43,8 @@ class WorkerPool:
         for slot in range(1, len(self._files)):
             self._free.put(slot)
         self._write_pipeline()
-        self._pool = loky.ProcessPoolExecutor(
-            engine.options.num_workers,
-            context=loky.backend.get_context("loky"),
-            initializer=worker.start,
-            initargs=(self._process, self._files),
-            env={**_ENVIRONMENT, **settings.as_environment()},
+        self._pool = processes.new_pool(
+            engine.options.num_workers, worker.start, (self._files,), settings.as_environment()
         )
         _pools.add(self)
 
@@ -87,7 +75,7 @@ class WorkerPool:
                 self._compare(*self._call(None, None))
             outcome, error = self._call(task, given)
         except loky.BrokenProcessPool as death:
-            codes = next((line for line in str(death).splitlines() if "exit codes" in line), "")
+            codes = processes.exit_codes(death)
             raise WorkerError(
                 f"At or soon after step {task.step}, a worker process died. {codes}. SIGKILL often "
                 "means that memory ran out: lower num_workers. To find a crash, use num_workers=0. "

@@ -12,7 +12,7 @@ from dethost.batching.layout import Layout, layout_like, layout_of
 from dethost.batching.padding import rules_for
 from dethost.batching.processors import PythonProcessor, examples_of
 from dethost.batching.stored import Stored, size_of
-from dethost.errors import ArgumentError, DataError
+from dethost.errors import ArgumentError, DataError, ExampleError
 from dethost.graphs.tracing import Settings
 from dethost.planning.order import FILLER, Draws, Order
 from dethost.sources.reader import PROBED_ROWS, Reader, processed
@@ -22,6 +22,7 @@ from dethost.util.vectors import Ints
 
 # How many rows are handled at a time where their size is known only afterwards.
 ROWS_UNSEEN = 64
+_MOST_SEAMS = 32
 
 
 class Reading(NamedTuple):
@@ -150,6 +151,23 @@ class RowMaker:
             has_any = True
         if not has_any:
             raise DataError("The first records are all damaged. Restore their files.")
+
+    def check_seams(self) -> None:
+        """Raises if the first example of a joined source does not fit those of the first source."""
+        reader = self._readers[0]
+        for index in reader.seams[:_MOST_SEAMS]:
+            try:
+                stored, key = reader.read(np.array([index])), self._order.first_key(index)
+                layout, examples = self.layout, processed(self._processors[0], stored, key)
+            except (RowError, DataError, ExampleError):
+                continue
+            try:
+                layout.arrays(examples_of(examples))
+            except RowError as error:
+                raise ArgumentError(
+                    f"The joined sources differ, as at {reader.describe(index)}: "
+                    f"{str(error).rstrip('.')}. Make them alike with map or preprocess_fn."
+                ) from None
 
     def is_sized(self, readings: Sequence[Reading]) -> bool:
         """Whether it is known how much memory these rows take, before they are made."""

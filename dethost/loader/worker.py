@@ -2,15 +2,9 @@
 
 import contextlib
 import functools
-import os
-import pickle
-import signal
-import threading
-import time
-import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,69 +12,17 @@ from dethost.batching.layout import Layout
 from dethost.errors import Error, WorkerError
 from dethost.loader.engine import Engine
 from dethost.util import parcels, pickling, trees
-
-_SECONDS_BETWEEN_LOOKS = 0.1
+from dethost.util.processes import SentError
 
 # The first holds the pipeline. Each of the others holds a task, and then its outcome.
 _files: list[Connection] = []
 _resources = contextlib.ExitStack()
 
 
-class SentError(NamedTuple):
-    """An error and its causes, with their tracebacks as text. Pickle would drop both."""
-
-    links: list[tuple[BaseException, str]]
-
-    @classmethod
-    def of(cls, error: BaseException | None) -> "SentError":
-        links, seen = [], []
-        while error is not None and error not in seen:
-            seen.append(error)
-            links.append((_picklable(error), "".join(traceback.format_tb(error.__traceback__))))
-            error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-        return cls(links)
-
-    def restored(self) -> BaseException | None:
-        cause = None
-        for error, frames in reversed(self.links):
-            error.add_note(f"Traceback in the worker process:\n{frames.rstrip()}")
-            error.__cause__, cause = cause, error
-        return cause
-
-
-class _WithoutInit(NamedTuple):
-    """Unpickles as an error whose `__init__` takes other arguments than its `args`."""
-
-    error: BaseException
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _new_error, (type(self.error), self.error.args), vars(self.error)
-
-
-def _new_error(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
-    return kind.__new__(kind, *args)
-
-
-def _picklable(error: BaseException) -> Any:
-    for form in (error, _WithoutInit(error)):
-        with contextlib.suppress(Exception):
-            if str(pickle.loads(pickling.dumps(form))) == str(error):
-                return form
-    return RuntimeError(f"{type(error).__name__}: {error}")
-
-
-def start(parent: int, files: Sequence[Connection]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+def start(files: Sequence[Connection]) -> None:
     _files.extend(files)
     with contextlib.suppress(Exception):  # The first task raises it again, where it can be told.
         _engine()
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
-    os._exit(1)
 
 
 @functools.cache

@@ -77,7 +77,7 @@ def restored_step(state: Any, plan: Plan, identity: Mapping[str, Any]) -> int:
         # First, since a BlockShuffle's defaults follow from the batch size.
         _check_schedule(schedule, plan, step)
     for field in _MUST_EQUAL:
-        for name, before, now in _differences(field, saved[field], current[field]):
+        for name, before, now in differences(field, saved[field], current[field]):
             raise ArgumentError(
                 f"The state was saved with {name}={before:.200}, but this loader has "
                 f"{name}={now:.200}, so its batches are others. Make the loader as it was, or "
@@ -88,7 +88,7 @@ def restored_step(state: Any, plan: Plan, identity: Mapping[str, Any]) -> int:
     return plan.checked_step(step, "The state's step", may_be_end=True)
 
 
-def _differences(name: str, saved: Any, current: Any) -> Iterator[tuple[str, str, str]]:
+def differences(name: str, saved: Any, current: Any) -> Iterator[tuple[str, str, str]]:
     """Yields the innermost places at which two JSON values differ, with both values in words."""
     if saved == current:
         return
@@ -99,7 +99,7 @@ def _differences(name: str, saved: Any, current: Any) -> Iterator[tuple[str, str
         return
     for key in {**saved, **current}:
         if key in saved and key in current:
-            yield from _differences(f"{name}/{key}", saved[key], current[key])
+            yield from differences(f"{name}/{key}", saved[key], current[key])
         else:
             before, now = (repr(x[key]) if key in x else _ABSENT for x in (saved, current))
             yield f"{name}/{key}", before, now

@@ -1,17 +1,22 @@
 """The class that all sources have in common."""
 
 import abc
+import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
 
 from dethost.batching.calling import Function
-from dethost.batching.processors import examples_of
 from dethost.errors import ArgumentTypeError, OutOfRangeError
-from dethost.sources import finding
+from dethost.sources import finding, scanning
 from dethost.sources.custom import CustomReader
-from dethost.sources.reader import Reader, naming_rows, processed
+from dethost.sources.examples import ExampleReader
+from dethost.sources.mapping import Mapped
+from dethost.sources.prepared import PreparedReader
+from dethost.sources.preparing import prepare
+from dethost.sources.reader import Reader
 from dethost.sources.selection import Selection
 from dethost.util import arguments
 from dethost.util.trees import Tree
@@ -82,6 +87,47 @@ class Source(abc.ABC):
         """Returns `select(find(predicate))`: a source with a length like any other."""
         return self.select(self.find(predicate))
 
+    def map(self, function: Function) -> "Source":
+        """Returns a source that applies `function` to an example each time that it is read.
+
+        >>> import dethost
+        >>> dethost.SequenceSource(["a", "b"]).map(dethost.numpy_fn(str.upper))[1]
+        'B'
+
+        Args:
+            function: A TensorFlow function or a `numpy_fn`, from one example to one. It gets no
+                key, so an example is the same in every epoch.
+        """
+        return _Mapped(reader_of(self), function)
+
+    def prepare(
+        self,
+        directory: str | os.PathLike[str],
+        function: Function | None = None,
+        *,
+        version: str | None = None,
+        executor: Executor | None = None,
+    ) -> "PreparedSource":
+        """Stores what `function` makes of each example, once, and returns that as a source.
+
+        A second call returns quickly, an interrupted one goes on where it was, and several may run
+        at once. A folder made from another source, `version` or function is refused.
+
+        >>> import dethost, tempfile
+        >>> def words(text):
+        ...     yield from text.split()
+        >>> list(dethost.SequenceSource(["a b", "", "c"]).prepare(tempfile.mkdtemp(), words))
+        ['a', 'b', 'c']
+
+        Args:
+            directory: A folder of its own: a path, or an `s3://` or `gs://` URL.
+            function: Plain Python. It returns an example, or None to drop it, or yields any number.
+            version: Any string. Change it with the function, which is compared only on a sample.
+            executor: Runs the work, as Dask's `client.get_executor()` does. By default, a large job
+                runs on local worker processes.
+        """
+        return PreparedSource(prepare(reader_of(self), directory, function, version, executor))
+
 
 class NativeSource(Reader, Source):
     """A source that is its own reader, as dethost's are."""
@@ -91,10 +137,11 @@ class NativeSource(Reader, Source):
 
     def __getitems__(self, indices: Iterable[int]) -> list[Tree]:
         checked = np.array([self._checked(index) for index in indices], np.int64)
-        if not len(checked):
-            return []
-        with naming_rows(self, checked):
-            return list(examples_of(processed(self.decoder, self.read(checked))))
+        return scanning.examples_at(self, checked) if len(checked) else []
+
+    def __iter__(self) -> Iterator[Tree]:
+        is_own = reader_of(self) is self and not isinstance(self, ExampleReader)
+        return scanning.examples(self, range(len(self))) if is_own else super().__iter__()
 
     def _checked(self, index: Any) -> int:
         if isinstance(index, slice | list):
@@ -112,6 +159,18 @@ class NativeSource(Reader, Source):
 
 class _Selected(Selection, NativeSource):
     pass
+
+
+class _Mapped(Mapped, NativeSource):
+    pass
+
+
+class PreparedSource(PreparedReader, NativeSource):
+    """What `prepare` returns."""
+
+    def input_of(self, index: int) -> int:
+        """Returns the index, in the source that was prepared, of the example that gave this one."""
+        return self.input_at(self._checked(index))
 
 
 def reader_of(source: Source) -> Reader:

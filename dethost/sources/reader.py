@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from dethost.batching.columns import RowError
 from dethost.batching.processors import Processed, Processor, PythonProcessor, examples_of
 from dethost.batching.stored import Stored
 from dethost.errors import DataError
+from dethost.formats.decoded import Coarse
 from dethost.graphs.objects import ObjectProcessor
 from dethost.graphs.tracing import Settings
 from dethost.util.trees import Tree
@@ -29,12 +30,16 @@ class Reader(abc.ABC):
         example_bytes: The average size of a row as it is read, where that is known.
         runs_python: Whether each row takes calls of Python code.
         holds_gil: Whether it is known that a second thread would only slow its reading down.
+        coarse: The blocks that its examples lie in, if they cannot be decoded one by one.
+        seams: Indices at which examples may begin to have other features.
     """
 
     is_remote = False
     example_bytes: float | None = None
     runs_python = False
     holds_gil = False
+    coarse: Coarse | None = None
+    seams: Sequence[int] = ()
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -91,8 +96,61 @@ class Reader(abc.ABC):
     def kept_open(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def block_start(self, index: int) -> int:
+        """Returns the index from which decoding has to begin, to reach this one."""
+        return index
+
     def describe(self, index: int) -> str:
         return f"index {index}"
+
+
+class Wrapper(Reader):
+    """Leaves everything to another reader, for a subclass to change some of it."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self.is_remote, self.example_bytes = reader.is_remote, reader.example_bytes
+        self.runs_python, self.holds_gil = reader.runs_python, reader.holds_gil
+        self.coarse, self.seams = reader.coarse, reader.seams
+
+    def __len__(self) -> int:
+        return len(self._reader)
+
+    def read(self, indices: Ints) -> Stored:
+        return self._reader.read(indices)
+
+    def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
+        return self._reader.read_within(indices, most_bytes)
+
+    @property
+    def decoder(self) -> Processor:
+        return self._reader.decoder
+
+    def fused(self, settings: Settings) -> Processor | None:
+        return self._reader.fused(settings)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return self._reader.identity
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        return self._reader.traits
+
+    def is_damaged(self, stored: Stored, row: int) -> bool:
+        return self._reader.is_damaged(stored, row)
+
+    def stored_bytes(self, indices: Ints) -> float:
+        return self._reader.stored_bytes(indices)
+
+    def kept_open(self) -> contextlib.AbstractContextManager[None]:
+        return self._reader.kept_open()
+
+    def block_start(self, index: int) -> int:
+        return self._reader.block_start(index)
+
+    def describe(self, index: int) -> str:
+        return self._reader.describe(index)
 
 
 def processed(processor: Processor, stored: Stored, keys: Words | None = None) -> Processed:

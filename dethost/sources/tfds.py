@@ -7,11 +7,10 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from absl import logging
 
 from dethost.batching.processors import Processor
-from dethost.batching.stored import Failure, Stored
+from dethost.batching.stored import Stored
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.formats import specs
 from dethost.formats.catalog import Catalog, overrides
@@ -73,7 +72,7 @@ class TfdsSource(NativeSource):
         refuse_chain(folder or "")
         ranges = catalog.shard_ranges(self._parts)
         try:
-            self._records = Records(ranges, catalog.file_format, folder)
+            self._records = Records.of_tfds(ranges, catalog.file_format, folder)
         except MissingError:
             if catalog.builder is builder_or_directory and _has_no_shard(catalog, ranges[0].path):
                 raise DataError(_without_shards(catalog, own_methods, ranges[0].path)) from None
@@ -108,11 +107,10 @@ class TfdsSource(NativeSource):
         return {name: x for name, x in state.items() if name not in ("decoder", "diagnosis")}
 
     def read(self, indices: Ints) -> Stored:
-        return _stored(*self._records.read(indices))
+        return self._records.read(indices)
 
     def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
-        found = self._records.read_within(indices, most_bytes)
-        return None if found is None else _stored(*found)
+        return self._records.read_within(indices, most_bytes)
 
     @functools.cached_property
     def decoder(self) -> Processor:
@@ -161,10 +159,6 @@ class TfdsSource(NativeSource):
 
     def __repr__(self) -> str:
         return f"TfdsSource({self._name!r}, {canonical(self._parts)!r})"
-
-
-def _stored(records: np.ndarray, damage: dict[int, str]) -> Stored:
-    return Stored([records], {row: Failure(text, is_damage=True) for row, text in damage.items()})
 
 
 def _has_no_shard(catalog: Catalog, shard_path: str) -> bool:

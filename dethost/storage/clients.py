@@ -31,6 +31,7 @@ _NETWORK_FAULTS = {
     "IncompleteReadError",
     "ResponseParserError",
 }
+_PASSING_CODES = ("RequestTimeout", "ConditionalRequestConflict")
 
 
 class ShortBodyError(OSError):
@@ -41,6 +42,7 @@ class Client:
     """An asynchronous file system for a URL.
 
     Attributes:
+        can_create: Whether a file can be written on the condition that it is not there.
         stall: The seconds without progress after which an attempt is given up.
         sees_stalls: Whether the client watches its sockets for that, while it reads.
     """
@@ -48,6 +50,7 @@ class Client:
     def __init__(self, url: str, deadline: float) -> None:
         self._kind = _KINDS.get(url.split(":")[0])
         self.has_folders = self._kind not in ("s3", "gcs")
+        self.can_create = not self.has_folders
         self.sees_stalls = self._kind in ("s3", "http")
         # gcsfs retries on its own and cannot be told not to, so an attempt takes longer.
         self.stall = deadline / 2 if self._kind == "gcs" else max(deadline / 6, 2)
@@ -89,6 +92,8 @@ class Client:
             if self._kind == "http" and cause and _status(cause) != 404:
                 raise cause from None
             raise
+        if info.get("type") == "directory" or _is_index_page(path, info):
+            return Stamp(0, 0, is_folder=True)
         if info["size"] is None:
             raise OSError("the server does not tell its size (Content-Length)")
         return _stamp(info)
@@ -105,6 +110,16 @@ class Client:
                 children[name] = children.get(name) or entry["type"] == "directory"
         return children
 
+    async def create(self, path: str, content: bytes) -> bool:
+        try:
+            await self.files._pipe_file(path, content, mode="create")
+        except Exception as error:
+            status = _status(error) or getattr(error, "code", None)
+            if isinstance(error, FileExistsError) or status == 412:
+                return False
+            raise
+        return True
+
     def may_pass(self, error: Exception) -> bool:
         if isinstance(error, TimeoutError | ShortBodyError):
             return True
@@ -112,7 +127,7 @@ class Client:
             return False
         if (status := _status(error)) is not None:
             code = _s3_response(error).get("Error", {}).get("Code")
-            return status >= 500 or status in (408, 429) or code == "RequestTimeout"
+            return status >= 500 or status in (408, 429) or code in _PASSING_CODES
         if getattr(error, "errno", None) in (errno.EIO, errno.EBUSY):
             return True
         return any(kind.__name__ in _NETWORK_FAULTS for kind in type(error).__mro__)
@@ -121,6 +136,11 @@ class Client:
         if self._kind == "gcs":  # gcsfs has no class for a 403.
             return str(error).startswith("Forbidden")
         return isinstance(error, PermissionError) or _status(error) == 403
+
+
+def _is_index_page(path: str, info: Mapping[str, Any]) -> bool:
+    """Web servers list a folder as a page, at an address that ends with a slash."""
+    return info.get("mimetype") == "text/html" and str(info.get("url", path)).endswith("/")
 
 
 def _s3_response(error: BaseException) -> Mapping[str, Any]:

@@ -1,20 +1,31 @@
 """Files on this machine."""
 
 import contextlib
+import errno
 import os
+import stat
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from dethost.errors import DataError
 from dethost.storage import batched
 from dethost.storage.descriptors import OpenFiles, open_descriptor
-from dethost.storage.stores import OnForbidden, Ranges, Stamp, changed, unreadable
+from dethost.storage.stores import (
+    ForbiddenError,
+    MissingError,
+    OnForbidden,
+    Ranges,
+    Stamp,
+    changed,
+    unreadable,
+)
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.vectors import runs
 
 PARTIAL = ".partial"
+_WITHOUT_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EMLINK)
 
 
 class LocalStore:
@@ -24,6 +35,7 @@ class LocalStore:
     """
 
     is_remote = False
+    can_create = True
 
     def __init__(self) -> None:
         self._files = OpenFiles()
@@ -32,14 +44,10 @@ class LocalStore:
         return self._files.kept_open()
 
     def stamps(self, paths: Sequence[str]) -> list[Stamp]:
-        stamps = []
-        for path in paths:
-            try:
-                status = os.stat(path)
-            except OSError as error:
-                raise unreadable(path, error) from error
-            stamps.append(Stamp(status.st_size, status.st_mtime_ns % 2**64, status.st_ctime_ns))
-        return stamps
+        return list(map(_stamp, paths))
+
+    def stamp_if_there(self, paths: Sequence[str]) -> list[Stamp | None]:
+        return list(map(_stamp_if_there, paths))
 
     def read(self, ranges: Ranges) -> bytes:
         if batched.suits(ranges) and (content := _read_together(ranges, self._files)) is not None:
@@ -65,17 +73,54 @@ class LocalStore:
             raise unreadable(folder, error) from error
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
-        partial = f"{path}.{uuid.uuid4().hex[:12]}{PARTIAL}"
-        try:
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        with _partial(path) as partial:
             with open(partial, "wb") as file:
                 file.writelines(chunks)
             os.replace(partial, path)
-        except OSError as error:
-            raise DataError(f"{path} cannot be written: {error}") from error
-        finally:
-            with contextlib.suppress(OSError):
-                os.remove(partial)
+
+    def create(self, path: str, chunks: Iterable[bytes]) -> bool:
+        with _partial(path) as partial:
+            with open(partial, "wb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(file.fileno())
+            try:
+                os.link(partial, path)
+            except OSError as error:
+                if os.path.exists(path):
+                    return False
+                if error.errno not in _WITHOUT_LINKS:
+                    raise
+                os.rename(partial, path)  # As on a mounted bucket.
+            return True
+
+
+@contextlib.contextmanager
+def _partial(path: str) -> Iterator[str]:
+    partial = f"{path}.{uuid.uuid4().hex[:12]}{PARTIAL}"
+    try:
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        yield partial
+    except OSError as error:
+        raise DataError(f"{path} cannot be written: {error}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(partial)
+
+
+def _stamp(path: str) -> Stamp:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    is_folder = stat.S_ISDIR(status.st_mode)
+    return Stamp(status.st_size, status.st_mtime_ns % 2**64, status.st_ctime_ns, 0, is_folder)
+
+
+def _stamp_if_there(path: str) -> Stamp | None:
+    with contextlib.suppress(MissingError, ForbiddenError):
+        return _stamp(path)
+    return None
 
 
 def _contents(path: str, on_forbidden: OnForbidden) -> bytes | None:

@@ -1,6 +1,7 @@
 """Files behind fsspec URLs, read with concurrent ranged requests."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import random
@@ -19,6 +20,7 @@ from dethost.storage.stores import (
     Ranges,
     Stamp,
     changed,
+    shown,
     unreadable,
 )
 from dethost.util import arguments
@@ -41,6 +43,7 @@ class RemoteStore:
         # connections.
         self._clients: list[Client] = []
         self._connect()
+        self.can_create = self._client.can_create
 
     def _connect(self) -> None:
         self._client = Client(self._url, self._deadline)
@@ -50,6 +53,14 @@ class RemoteStore:
 
     def stamps(self, paths: Sequence[str]) -> list[Stamp]:
         return self._run(lambda path: self._request(path, lambda: self._client.stamp(path)), paths)
+
+    def stamp_if_there(self, paths: Sequence[str]) -> list[Stamp | None]:
+        async def stamp(path: str) -> Stamp | None:
+            with contextlib.suppress(MissingError, ForbiddenError):
+                return await self._request(path, lambda: self._client.stamp(path))
+            return None
+
+        return self._run(stamp, paths)
 
     def read(self, ranges: Ranges) -> bytes:
         async def fetch(path: str, size: int, start: int, length: int) -> bytes:
@@ -105,6 +116,20 @@ class RemoteStore:
             await asyncio.wait_for(upload(), self._patience(len(content)))
 
         self._run(lambda _: self._request(path, put, len(content)), [path])
+
+    def create(self, path: str, chunks: Iterable[bytes]) -> bool:
+        content = b"".join(chunks)
+
+        async def put() -> bool:
+            creating = self._client.create(path, content)
+            return await asyncio.wait_for(creating, self._patience(len(content)))
+
+        try:
+            return self._run(lambda _: self._request(path, put, len(content)), [path])[0]
+        except MissingError:
+            raise DataError(f"{shown(path)} cannot be written: there is no such bucket.") from None
+        except DataError as error:
+            raise DataError(str(error).replace("cannot be read", "cannot be written")) from None
 
     def _patience(self, length: int) -> float:
         return self._client.stall + length / _SLOWEST_BYTES_PER_SECOND

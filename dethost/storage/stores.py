@@ -1,5 +1,6 @@
 """What every store promises, and the errors that it gives."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -31,6 +32,7 @@ class Stamp(NamedTuple):
     version: int
     touched: int = 0
     settled: float = 0
+    is_folder: bool = False
 
 
 class Ranges(NamedTuple):
@@ -58,11 +60,15 @@ class Store(Protocol):
     """Every failure is a `DataError` that names the file."""
 
     is_remote: bool
+    can_create: bool
 
     def stamps(self, paths: Sequence[str]) -> list[Stamp]: ...
 
     def read(self, ranges: Ranges) -> bytes:
         """Returns all the ranges laid end to end. None is ever short."""
+
+    def stamp_if_there(self, paths: Sequence[str]) -> list[Stamp | None]:
+        """Returns None for the files that are missing or forbidden."""
 
     def read_optional(
         self, paths: Sequence[str], on_forbidden: OnForbidden = None, expected_bytes: int = 0
@@ -74,6 +80,9 @@ class Store(Protocol):
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
         """Writes a file so that readers see all of it or none."""
+
+    def create(self, path: str, chunks: Iterable[bytes]) -> bool:
+        """Writes likewise, and lastingly. If the file is there, it stays, and this is False."""
 
     def children(self, folder: str) -> dict[str, bool]:
         """Returns all names in a folder, and whether each may be a folder itself."""
@@ -91,6 +100,10 @@ def shown(text: str) -> str:
     """
     text = re.sub(r"(?<=://)[^/\s]*:[^\s]*@|(?<=://)[^/\s]*@", "", text)
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+
+
+def base_name(path: str) -> str:
+    return os.path.basename(shown(path) if is_url(path) else path)
 
 
 def unreadable(path: str, error: BaseException) -> DataError:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from dethost.batching.stored import Stored
 from dethost.errors import DataError
 from dethost.formats.catalog import Catalog
 from dethost.formats.records import Records
@@ -21,11 +22,9 @@ _RESTORE = "Restore it, or prepare the dataset again."
 _CHUNK_BYTES = 16 << 20
 
 
-def _chunks(
-    shard: ShardRange, catalog: Catalog, index_dir: str | None
-) -> Iterator[tuple[np.ndarray, dict[int, str]]]:
+def _chunks(shard: ShardRange, catalog: Catalog, index_dir: str | None) -> Iterator[Stored]:
     whole = shard._replace(skip=0, take=shard.length)
-    records = Records([whole], catalog.file_format, index_dir)
+    records = Records.of_tfds([whole], catalog.file_format, index_dir)
     chunk = max(1, _CHUNK_BYTES * shard.length // max(records.shards[0].stamp.size, 1))
     with records.kept_open():
         for start in range(0, shard.length, chunk):
@@ -58,8 +57,8 @@ def check_shards(catalog: Catalog, parts: Sequence[Part], index_dir: str | None)
             digest = hashlib.sha256()
             damaged: list[str] = []
             try:
-                for data, damage in _chunks(shard, catalog, index_dir):
-                    damaged += damage.values()
+                for (data,), damage in _chunks(shard, catalog, index_dir):
+                    damaged += [failure.problem for failure in damage.values()]
                     digest.update(b"".join(filter(None, data)))
                     bar.update(len(data))
             except DataError as error:

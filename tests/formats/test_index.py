@@ -12,7 +12,7 @@ import tensorflow_datasets as tfds
 from helpers import run_python, shard_paths
 
 from dethost import DataError, TfdsSource
-from dethost.formats import framing, index, tfrecord
+from dethost.formats import entries, framing, index
 from dethost.testing import write_dataset
 
 READ = """if True:
@@ -31,7 +31,7 @@ def records(dataset, **options):
 def scans(request, monkeypatch, cache_dir):
     """Lists the shards that get scanned, with entries held in memory or looked up in files."""
     if request.param == "on disk":
-        monkeypatch.setattr(tfrecord, "_MOST_ENTRIES_IN_MEMORY", 0)
+        monkeypatch.setattr(entries, "_MOST_ENTRIES_IN_MEMORY", 0)
     scanned, scan = [], framing.scan
     monkeypatch.setattr(
         framing, "scan", lambda store, shard: scanned.append(shard) or scan(store, shard)

@@ -325,9 +325,9 @@ FORK = """
     for url, folder in zip(sys.argv[1::2], sys.argv[2::2]):
         source, local = (dethost.TfdsSource(place, "train") for place in (url, folder))
         read(source, 0)
-        reader = source._records._reader
+        reader = source._records.reader
         # As a thread of the parent does, while it downloads.
-        locks = [reader._lock, *getattr(reader, "_shard_locks", [])]
+        locks = [getattr(reader, "_entries", reader)._lock, *getattr(reader, "_shard_locks", [])]
         holder = threading.Thread(target=lambda: [lock.acquire() for lock in locks])
         holder.start(), holder.join()
         in_child(lambda: read(source, 7) == read(local, 7))

@@ -1,0 +1,58 @@
+"""A prepared folder as a reader."""
+
+import functools
+
+import numpy as np
+
+from dethost.batching.processors import Processor
+from dethost.errors import ArgumentError, DataError
+from dethost.formats import pages
+from dethost.formats.manifest import Folder, seal_of
+from dethost.formats.records import Records
+from dethost.formats.schema import RecordsDecoder
+from dethost.formats.shards import Shard
+from dethost.sources.sharded import ShardedReader
+from dethost.storage.stores import shown
+
+
+class PreparedReader(ShardedReader):
+    def __init__(self, folder: Folder, columns: list[str] | None = None) -> None:
+        header = folder.header()
+        summaries = folder.manifest(header) if header else None
+        if header is None or summaries is None:
+            raise DataError(
+                f"{folder} is not finished, since it has no manifest. Call prepare again, which "
+                "goes on where it was."
+            )
+        self._place, self._schema, self._columns = folder.place, header.schema(), columns
+        names = list(dict.fromkeys(key for x in self._schema.features for key in x.path[:1]))
+        if missing := [name for name in columns or () if name not in names]:
+            raise ArgumentError(f"{folder} has no column {missing[0]!r}. It has {names}.")
+        paths = [folder.shard_path(header, number) for number in range(len(summaries))]
+        shards = []
+        for path, stamp, summary in zip(paths, folder.store.stamps(paths), summaries, strict=True):
+            pages.check_size(path, stamp.size, summary)
+            shards.append(Shard(path, summary.examples, stamp))
+        reader = functools.partial(pages.PageReader, header=header, summaries=summaries)
+        content = seal_of([header.features, [summary.digest for summary in summaries]])
+        super().__init__(
+            Records(folder.store, shards, reader),
+            {"format": "prepared", "content": content},
+            {"columns": columns},
+        )
+        self.example_bytes = sum(summary.size for summary in summaries) / max(len(self), 1)
+        self.runs_python = not RecordsDecoder(self._schema, columns).is_flat
+
+    @functools.cached_property
+    def decoder(self) -> Processor:
+        return RecordsDecoder(self._schema, self._columns)
+
+    def input_at(self, index: int) -> int:
+        shards, records = self._records.shard_map.locate(np.array([index]))
+        rows, is_sound = self._records.reader.rows(shards, records)
+        if not is_sound[0]:
+            raise pages.unfit(self._records.shards[shards[0]].path, "its table is damaged")
+        return int(rows[0, 1])
+
+    def __repr__(self) -> str:
+        return f"FileSource({shown(self._place)!r})"

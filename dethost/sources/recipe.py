@@ -1,0 +1,161 @@
+"""A source and the function that prepares it: what they give, and the header that says so."""
+
+import collections
+import hashlib
+import json
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from dethost.batching.calling import Function, code_of, invoke, takes
+from dethost.batching.owning import owner_of
+from dethost.errors import ArgumentError, ExampleError
+from dethost.formats import values
+from dethost.formats.manifest import Folder, Header
+from dethost.formats.schema import Inference
+from dethost.planning.state import differences
+from dethost.sources import scanning
+from dethost.sources.reader import Reader
+from dethost.util.progress import progress
+from dethost.util.trees import Tree
+
+_SAMPLES = 36
+# How many outputs to look through for the type of a feature that is None or empty at first.
+_MOST_UNTYPED = 1000
+_SHARD_BYTES, _GUESSED_BYTES = 128 << 20, 4096
+_FEWEST_SHARDS, _LONGEST_RUN = 32, 2**20
+_END = object()
+
+
+class Recipe:
+    """`is_shared` says that several threads call this very function.
+
+    Attributes:
+        seconds: How long the function took on each sample.
+    """
+
+    def __init__(self, reader: Reader, function: Function | None, is_shared: bool = False) -> None:
+        self.reader, self.function, self._is_shared = reader, function, is_shared
+        self.seconds: list[float] = []
+
+    def failure(self, index: int, problem: str) -> ExampleError:
+        return ExampleError(f"At {self.reader.describe(index)}: {problem.rstrip('.')}.")
+
+    def outputs(self, indices: range) -> Iterator[tuple[int, Iterator[Tree]]]:
+        """Yields each input's index, and its outputs. Each must be used before the next."""
+        for index, example in zip(indices, scanning.examples(self.reader, indices), strict=True):
+            yield index, self._outputs(index, example)
+
+    def _outputs(self, index: int, example: Tree) -> Iterator[Tree]:
+        function, result = self.function, example
+        call = owner_of(code_of(function)).call if self._is_shared else invoke
+        try:
+            if function is not None:
+                is_spread = type(example) is tuple and takes(function, len(example))
+                result = call(function, *(example if is_spread else [example]))
+            if isinstance(result, Iterator):
+                while (output := call(next, result, _END)) is not _END:
+                    if output is not None:
+                        yield output
+                return
+        except Exception as error:
+            raise self.failure(index, f"prepare's function raised {error!r}") from error
+        if function and isinstance(result, list) and result and isinstance(result[0], Mapping):
+            problem = (
+                "prepare's function returned a list of dicts. For several examples, yield each"
+            )
+            raise self.failure(index, problem)
+        if result is not None:
+            yield result
+
+    def digested(self, index: int, outputs: Iterable[Tree], digest: Any) -> Iterator[Tree]:
+        """Passes outputs on, and adds them to a digest that does not depend on a schema."""
+        for output in outputs:
+            try:
+                digest.update(values.packed(_sorted(output)))
+            except (TypeError, ValueError, RecursionError) as error:
+                raise self.failure(index, f"the result cannot be stored: {error}") from None
+            yield output
+
+    def _samples(self, runs: Iterable[range], inference: Inference | None) -> list[list[Any]]:
+        samples = []
+        for index, outputs in (pair for run in runs for pair in self.outputs(run)):
+            digest, started = hashlib.sha256(), time.monotonic()
+            for output in self.digested(index, outputs, digest):
+                if inference is not None:
+                    self._learn(inference, index, output)
+            samples.append([index, sample_of(digest)])
+            self.seconds.append(time.monotonic() - started)
+        return samples
+
+    def _learn(self, inference: Inference, index: int, output: Tree) -> None:
+        try:
+            inference.add(output)
+        except ValueError as error:
+            raise self.failure(index, str(error)) from None
+
+    def _learn_more(self, inference: Inference) -> None:
+        seen = 0
+        with progress("Looking for a first example", len(self.reader), " examples") as bar:
+            for index, outputs in self.outputs(range(len(self.reader))):
+                for output in outputs:
+                    self._learn(inference, index, output)
+                    seen += 1
+                if inference.is_sure or seen >= _MOST_UNTYPED:
+                    return
+                bar.update()
+
+    def _source(self) -> dict[str, Any]:
+        described = {**self.reader.identity, **self.reader.traits}
+        return dict(json.loads(json.dumps(described)))
+
+    def header(self, version: str | None) -> Header:
+        reader, inference, size = self.reader, Inference(), len(self.reader)
+        starts = sorted({reader.block_start(size * n // 3) for n in range(3)}) if size else []
+        runs = [
+            range(start, min(start + _SAMPLES // len(starts), stop))
+            for start, stop in zip(starts, [*starts[1:], size], strict=False)
+        ]
+        samples = self._samples(runs, inference)
+        if not inference.is_sure:
+            self._learn_more(inference)
+        worth = int(_SHARD_BYTES / max(reader.example_bytes or _GUESSED_BYTES, 1))
+        run = max(min(worth, -(-size // _FEWEST_SHARDS), _LONGEST_RUN), 1)
+        features = [[list(path), kind, rank] for path, kind, rank in inference.features()]
+        return Header(version, self._source(), size, run, features or [[[], "value", 0]], samples)
+
+    def refuse_other(self, folder: Folder, header: Header, version: str | None) -> None:
+        """Raises unless this would make the same shards, as far as can be told."""
+        then = {"version": header.version, "size": header.size, "source": header.source}
+        now = {"version": version, "size": len(self.reader), "source": self._source()}
+        for key in then:
+            for name, before, after in differences(key, then[key], now[key]):
+                raise _refusal(folder, f"with {name}={before:.200}, and now that is {after:.200}")
+        runs = collections.defaultdict(list)
+        for place, (index, _) in enumerate(header.samples):
+            runs[index - place].append(index)
+        samples = self._samples((range(run[0], run[-1] + 1) for run in runs.values()), None)
+        for own, stored in zip(samples, header.samples, strict=True):
+            if own != stored:
+                cause = f"by another function or from other data: {self.reader.describe(own[0])}"
+                raise _refusal(folder, f"{cause} now gives another result")
+
+
+def sample_of(digest: Any) -> str:
+    return str(digest.hexdigest()[:16])
+
+
+def _sorted(value: Any) -> Any:
+    """The order of a dict's keys may come from a set, and so differ between processes."""
+    if isinstance(value, Mapping):
+        return {key: _sorted(value[key]) for key in sorted(value, key=str)}
+    if isinstance(value, list) and value and isinstance(value[0], Mapping):
+        return list(map(_sorted, value))
+    return value
+
+
+def _refusal(folder: Folder, how: str) -> ArgumentError:
+    return ArgumentError(
+        f"{folder} was prepared {how}. It is left as it is. Prepare into another folder, or delete "
+        "this one. To read a finished one as it is, use FileSource(directory)."
+    )

@@ -1,0 +1,95 @@
+"""What the readers of loose files have in common."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from absl import logging
+
+from dethost.batching.stored import Stored
+from dethost.errors import DataError
+from dethost.formats.discovery import File, as_place, is_in_series, some
+from dethost.formats.records import Records
+from dethost.formats.shards import UNCOUNTED, Shard
+from dethost.sources.reader import Reader
+from dethost.sources.traits import digest
+from dethost.storage.stores import base_name, shown
+from dethost.util.vectors import Ints
+
+
+def as_index_dir(index_dir: Any) -> str | None:
+    return None if index_dir is None else as_place("index_dir", index_dir)
+
+
+def uncounted(files: Sequence[File], *, may_be_empty: bool) -> list[Shard]:
+    """Leaves out empty files, unless the format has none and one seems to be a lost shard."""
+    empty = [file for file in files if file.stamp and not file.stamp.size]
+    for file in [] if may_be_empty else empty:
+        if is_in_series(file) or len(empty) == len(files):
+            raise DataError(f"{shown(file.path)} has 0 bytes, so it is cut. Restore it.")
+    if empty:
+        logging.warning("These files are empty: %s.", some(file.path for file in empty))
+    return [Shard(x.path, UNCOUNTED, x.stamp) for x in files if x.stamp and x.stamp.size]
+
+
+def digest_of(values: Iterable[Any]) -> str:
+    return digest(json.dumps(list(values)).encode())
+
+
+def names_and_sizes(shards: Sequence[Shard]) -> str:
+    known = digest_of((base_name(shard.path), shard.stamp.size) for shard in shards)
+    return f"{len(shards)} of {sum(shard.stamp.size for shard in shards)} bytes, {known}"
+
+
+def indexed_content(shards: Sequence[Shard]) -> str:
+    return digest_of(shard.summary.hex() for shard in shards)
+
+
+class ShardedReader(Reader):
+    """`what` and `signs` are the identity and the traits."""
+
+    noun = "record"
+
+    def __init__(self, records: Records, what: dict[str, Any], signs: dict[str, Any]) -> None:
+        self._records, self._what, self._signs = records, what, signs
+        self.is_remote = records.is_remote
+        self.example_bytes = sum(s.stamp.size for s in records.shards) / max(self._total(), 1)
+
+    def _total(self) -> int:
+        return sum(shard.length for shard in self._records.shards)
+
+    def __len__(self) -> int:
+        return self._records.shard_map.size
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "decoder"}
+
+    def read(self, indices: Ints) -> Stored:
+        return self._records.read(indices)
+
+    def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
+        return self._records.read_within(indices, most_bytes)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {"dataset": self._what}
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        return self._signs
+
+    def stored_bytes(self, indices: Ints) -> float:
+        exact = self._records.stored_bytes(indices)
+        return super().stored_bytes(indices) if exact is None else exact
+
+    def kept_open(self) -> contextlib.AbstractContextManager[None]:
+        return self._records.kept_open()
+
+    def _number_of(self, shard: int, record: int) -> int:
+        return record
+
+    def describe(self, index: int) -> str:
+        shard, record = self._records.shard_map.place_of(index)
+        path = shown(self._records.shards[shard].path)
+        return f"index {index} ({self.noun} {self._number_of(shard, record)} of {path})"

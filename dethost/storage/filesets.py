@@ -1,0 +1,110 @@
+"""Reading many small ranges of some files in few requests."""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from dethost.storage.local import LocalStore
+from dethost.storage.stores import Ranges, Store
+from dethost.util import forks
+from dethost.util.vectors import Ints
+
+_LONGEST_REQUEST = 8 << 20
+# A remote request also fetches a gap of up to this many average ranges, and this many bytes.
+_MOST_SKIPPED_RANGES = 3
+_MOST_SKIPPED_BYTES = 512 << 10
+_SKIPPED_IN_TABLES = 16 << 10
+_MOST_TABLE_BYTES_IN_MEMORY = 64 << 20
+
+
+class FileSet:
+    """Files with the sizes that they had at first. Ranges are asked for file by file."""
+
+    def __init__(self, store: Store, paths: Sequence[str], sizes: Sequence[int]) -> None:
+        self.store, self.paths, self.sizes = store, paths, np.array(sizes, np.int64)
+
+    def kept_open(self) -> contextlib.AbstractContextManager[None]:
+        if isinstance(self.store, LocalStore):
+            return self.store.kept_open()
+        return contextlib.nullcontext()
+
+    def gather(
+        self, files: Ints, starts: Ints, lengths: Ints, skipped: int = 0
+    ) -> tuple[bytes, Ints]:
+        """Reads ranges that are not empty. Returns the bytes, and where each range ends in them."""
+        gaps = starts[1:] - starts[:-1] - lengths[:-1]
+        widest = 0
+        if self.store.is_remote:
+            widest = min(_MOST_SKIPPED_RANGES * int(lengths.mean() + 1), _MOST_SKIPPED_BYTES)
+            widest = max(widest, skipped)
+        begins = np.ones(len(starts), bool)
+        begins[1:] = (gaps < 0) | (gaps > widest) | (files[1:] != files[:-1])
+        begins[1:] |= starts[1:] // _LONGEST_REQUEST != starts[:-1] // _LONGEST_REQUEST
+        spans = lengths.copy()
+        spans[1:] += np.where(begins[1:], 0, gaps)
+        heads = np.flatnonzero(begins)
+        sizes = np.add.reduceat(spans, heads)
+        ranges = Ranges(self.paths, self.sizes, files[heads], starts[heads], sizes)
+        return self.store.read(ranges), spans.cumsum()
+
+    def cut(self, files: Ints, starts: Ints, lengths: Ints) -> list[bytes]:
+        """Returns the bytes of each range."""
+        stops, content = np.zeros(len(files), np.int64), b""
+        if (real := lengths > 0).any():
+            content, stops[real] = self.gather(files[real], starts[real], lengths[real])
+        bounds = map(slice, (stops - lengths).tolist(), stops.tolist())
+        return list(map(content.__getitem__, bounds))
+
+    def heads(self, most: int) -> list[bytes]:
+        files = np.arange(len(self.paths))
+        return self.cut(files, np.zeros_like(files), np.minimum(self.sizes, most))
+
+    def tails(self, most: int) -> list[bytes]:
+        lengths = np.minimum(self.sizes, most)
+        return self.cut(np.arange(len(self.paths)), self.sizes - lengths, lengths)
+
+
+class Tables:
+    """A stretch of each file, in which places are counted. Small ones are held in memory."""
+
+    def __init__(self, files: FileSet, origins: Sequence[int], lengths: Sequence[int]) -> None:
+        self._files, self._bases = files, np.cumsum([0, *lengths])
+        self._origins = np.array(origins, np.int64)
+        self._is_held = np.zeros(len(lengths), bool)
+        small = self._bases[-1] <= _MOST_TABLE_BYTES_IN_MEMORY
+        self._memory = np.empty(self._bases[-1], np.uint8) if small else None
+        forks.give_locks(self)
+
+    def make_locks(self) -> None:
+        self._lock = threading.Lock()
+
+    def take(self, files: Ints, starts: Ints, dtype: str, count: int = 1) -> np.ndarray:
+        """Returns `count` numbers from each place, in any order, as the rows of an array."""
+        width, places = np.dtype(dtype).itemsize * count, self._bases[files] + starts
+        if not len(places):
+            return np.zeros((0, count), dtype)
+        if self._memory is not None:
+            self._hold(files, self._memory)
+            content = self._memory
+        else:
+            distinct, first, back = np.unique(places, return_index=True, return_inverse=True)
+            widths = np.full(len(distinct), width)
+            files, starts = files[first], self._origins[files[first]] + starts[first]
+            read, stops = self._files.gather(files, starts, widths, _SKIPPED_IN_TABLES)
+            content, places = np.frombuffer(read, np.uint8), (stops - width)[back]
+        windows = np.ndarray((len(content) - width + 1, width), np.uint8, content, strides=(1, 1))
+        rows: np.ndarray = np.ascontiguousarray(windows[places]).view(dtype)
+        return rows
+
+    def _hold(self, files: Ints, memory: np.ndarray) -> None:
+        if self._is_held[files].all():
+            return
+        with self._lock:
+            new = np.unique(files[~self._is_held[files]])
+            lengths = self._bases[new + 1] - self._bases[new]
+            tables = self._files.cut(new, self._origins[new], lengths)
+            for file, table in zip(new, tables, strict=True):
+                memory[self._bases[file] : self._bases[file + 1]] = np.frombuffer(table, np.uint8)
+            self._is_held[new] = True

@@ -1,0 +1,96 @@
+"""What all of dethost's worker processes share: their start, their end and their errors."""
+
+import contextlib
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from dethost.util import pickling
+
+_SECONDS_BETWEEN_LOOKS = 0.1
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "-1",
+    # loky takes the pages of a memory map for a leak, and would restart the worker for them.
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",
+}
+
+
+def new_pool(
+    count: int, start: Callable[..., None], args: tuple[Any, ...], environment: Mapping[str, str]
+) -> Any:
+    """Returns an executor whose workers see no GPU, and end when this process does."""
+    import loky
+
+    return loky.ProcessPoolExecutor(
+        count,
+        context=loky.backend.get_context("loky"),
+        initializer=_start,
+        initargs=(os.getpid(), start, args),
+        env={**_ENVIRONMENT, **environment},
+    )
+
+
+def _start(parent: int, start: Callable[..., None], args: tuple[Any, ...]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    start(*args)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    os._exit(1)
+
+
+def exit_codes(death: BaseException) -> str:
+    return next((line for line in str(death).splitlines() if "exit codes" in line), "")
+
+
+class SentError(NamedTuple):
+    """An error and its causes, with their tracebacks as text. Pickle would drop both."""
+
+    links: list[tuple[BaseException, str]]
+
+    @classmethod
+    def of(cls, error: BaseException | None) -> "SentError":
+        links, seen = [], []
+        while error is not None and error not in seen:
+            seen.append(error)
+            links.append((_picklable(error), "".join(traceback.format_tb(error.__traceback__))))
+            error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        return cls(links)
+
+    def restored(self) -> BaseException | None:
+        cause = None
+        for error, frames in reversed(self.links):
+            error.add_note(f"Traceback in the worker process:\n{frames.rstrip()}")
+            error.__cause__, cause = cause, error
+        return cause
+
+
+class _WithoutInit(NamedTuple):
+    """Unpickles as an error whose `__init__` takes other arguments than its `args`."""
+
+    error: BaseException
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_error, (type(self.error), self.error.args), vars(self.error)
+
+
+def _new_error(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    return kind.__new__(kind, *args)
+
+
+def _picklable(error: BaseException) -> Any:
+    for form in (error, _WithoutInit(error)):
+        with contextlib.suppress(Exception):
+            if str(pickle.loads(pickling.dumps(form))) == str(error):
+                return form
+    return RuntimeError(f"{type(error).__name__}: {error}")

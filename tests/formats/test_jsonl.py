@@ -1,0 +1,167 @@
+"""JSON Lines as people save it."""
+
+import codecs
+import gzip
+import json
+import re
+
+import pytest
+from helpers import alone, in_order, real
+from writers import lines, zstd
+
+import dethost
+from dethost import BlockShuffle, DataError, FileSource, Loader, LoaderOptions
+from dethost.formats import decoded, jsonl
+
+ROWS = [{"id": n, "text": f"é\u2028\x85\x0c {n}\n"} for n in range(6)]
+CLEAN = lines(ROWS)
+SAVED = {
+    "CRLF": CLEAN.replace(b"\n", b"\r\n"),
+    "byte-order mark": codecs.BOM_UTF8 + CLEAN,
+    "joined with cat": codecs.BOM_UTF8 + lines(ROWS[:2]) + codecs.BOM_UTF8 + lines(ROWS[2:]),
+    "blank lines": b"\n \r\n" + CLEAN.replace(b"\n", b"\n\n\t\n") + b" ",
+    "no last newline": CLEAN[:-1],
+    "indented": b" " + CLEAN.replace(b"\n", b" \n "),
+    "other order": lines(dict(reversed(row.items())) if row["id"] % 2 else row for row in ROWS),
+}
+
+
+def source_of(tmp_path, content, name="a.jsonl", **options):
+    (tmp_path / name).write_bytes(content)
+    return FileSource(tmp_path / name, **options)
+
+
+@pytest.mark.parametrize("way", SAVED)
+@pytest.mark.parametrize("piece", [7, 1 << 20])
+def test_as_editors_save_it(tmp_path, way, piece, monkeypatch):
+    monkeypatch.setattr(jsonl, "_PIECE", piece)
+    for name, compress in {
+        "a.jsonl": bytes,
+        "a.jsonl.gz": gzip.compress,
+        "a.json.zst": zstd,
+    }.items():
+        halves = compress(SAVED[way][:50]) + compress(SAVED[way][50:])
+        source = source_of(tmp_path, halves, name)
+        assert list(source) == ROWS
+        assert real(alone(in_order(source, 4)), "text") == [row["text"] for row in ROWS]
+
+
+def test_as_hugging_face_writes_it(tmp_path):
+    import datasets
+
+    datasets.Dataset.from_list(ROWS).to_json(tmp_path / "a.json")
+    datasets.Dataset.from_list(ROWS).to_json(tmp_path / "a.json.gz", compression="gzip")
+    assert list(FileSource(tmp_path / "a.json")) == list(FileSource(tmp_path / "a.json.gz")) == ROWS
+
+
+def test_values_are_exact_and_an_absent_column_is_none(tmp_path):
+    rows = [{"hash": 2**64 + 1, "x": 0.1, "half": "\ud83d"}, {"hash": 1}]
+    content = "\n".join(map(json.dumps, rows)).encode()
+    assert list(source_of(tmp_path, content)) == rows
+    assert list(source_of(tmp_path, content, columns=["x"])) == [{"x": 0.1}, {"x": None}]
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        (CLEAN[:-4], "a.jsonl", "cut in line 6, its last: it is not valid JSON"),
+        (json.dumps(ROWS).encode(), "a.jsonl", "line 1 begins a JSON array"),
+        (json.dumps(ROWS, indent=1).encode(), "a.jsonl", "line 1 begins a JSON array"),
+        (b"\n" + json.dumps(ROWS[0], indent=1).encode(), "a.json", "line 2 .*several lines"),
+        (CLEAN.decode().encode("utf-16"), "a.jsonl", "line 1 is UTF-16"),
+        (CLEAN.decode().encode("utf-16-be"), "a.jsonl", "line 1 is UTF-16"),
+        (CLEAN.replace(b"\n", b"\r"), "a.jsonl", "line 1 ends in a bare carriage return"),
+        (gzip.compress(CLEAN), "a.jsonl", "but is compressed with gzip"),
+        (CLEAN, "a.jsonl.gz", "but is plain text"),
+        (gzip.compress(CLEAN)[:-3], "a.jsonl.gz", "cut or damaged"),
+        (zstd(CLEAN)[:-3], "a.jsonl.zst", "cut or damaged"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "a.jsonl.gz", "git lfs pull"),
+    ],
+    ids=range(12),
+)
+def test_what_is_no_json_lines_is_refused_at_once(tmp_path, content, name, message):
+    with pytest.raises(DataError, match=f"{re.escape(name)}.*{message}"):
+        source_of(tmp_path, content, name)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"id": 1, "te', "not valid JSON"),
+        (b'{"id": 1} {"id": 2}', "Extra data at character 11"),
+        (b"7", "must be a JSON object"),
+        ('{"id": "é"}'.encode("cp1252"), "not UTF-8"),
+        (b'{"id":' + b"[" * 100 + b"]" * 100 + b"}", "nested more than 100 deep"),
+        (b'{"id":' + b"[" * 10**6, "nested more than 100 deep"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_line_is_named_as_an_editor_counts(tmp_path, line, message):
+    source = source_of(tmp_path, b'\n{"id": 0}\n\n' + line + b'\n{"id": 2}\n')
+    with pytest.raises(DataError, match=rf"line 4 of .*a\.jsonl.*{message}"):
+        list(alone(in_order(source)))
+    tolerant = in_order(source, options=LoaderOptions(max_bad_records=1))
+    assert real(alone(tolerant)) == [0, 2]
+    examples = iter(source)
+    assert next(examples) == {"id": 0}
+    with pytest.raises(DataError, match="line 4 of"):
+        next(examples)
+
+
+def test_limits(tmp_path, monkeypatch):
+    deepest = b'{"id":' + b"[" * 99 + b"]" * 99 + b"}"
+    assert source_of(tmp_path, deepest)[0] == json.loads(deepest)
+    monkeypatch.setattr(jsonl, "LONGEST_LINE", 1 << 20)
+    with pytest.raises(DataError, match=r"Line 7 of .* longer than 1 MiB"):
+        source_of(tmp_path, CLEAN + lines([{"text": "a" * 3_000_000}]) + CLEAN)
+    monkeypatch.setattr(jsonl, "MOST_DECODED", 1 << 20)
+    with pytest.raises(DataError, match="more than 500 times its size"):
+        source_of(tmp_path, zstd(b"{}\n" * 10**6), "b.jsonl.zst")
+
+
+def test_a_shared_index_of_an_older_content_is_never_believed(tmp_path, command, cache_dir):
+    rows = [{"id": f"{n:05}"} for n in range(5000)]
+    source_of(tmp_path, lines(rows), index_dir=tmp_path / "indexes")
+    rows[0] = {"id": "first"}
+    assert list(source_of(tmp_path, lines(rows), index_dir=tmp_path / "indexes")) == rows
+    rows[2500] = {"id": "other"}
+    with pytest.raises(DataError, match=r"Line 2501 .* since its index was built \(.*indexes"):
+        list(source_of(tmp_path, lines(rows), index_dir=tmp_path / "indexes"))
+    command("index", tmp_path / "a.jsonl", "-o", tmp_path / "indexes")
+    assert list(FileSource(tmp_path / "a.jsonl", index_dir=tmp_path / "indexes")) == rows
+
+
+@pytest.fixture
+def large(tmp_path, monkeypatch):
+    """Returns 8 MB in one compressed file, and a list of the pieces that get decoded."""
+    rows = [{"id": n, "text": "a" * 1000} for n in range(8000)]
+    source = source_of(tmp_path, gzip.compress(lines(rows), 1), "a.jsonl.gz")
+    made = []
+    monkeypatch.setattr(jsonl, "Piece", lambda *args: made.append(0) or decoded.Piece(*args))
+    monkeypatch.setattr(decoded, "_account", decoded._Account())
+    return source, made
+
+
+def test_a_file_larger_than_the_cache_is_decoded_once_in_order(large, monkeypatch):
+    source, made = large
+    monkeypatch.setenv("DETHOST_DECODED_CACHE_BYTES", str(5 << 20))
+    assert [example["id"] for example in source] == list(range(8000))
+    assert len(made) == 8 and decoded._account._held <= 5 << 20
+
+
+def test_the_cache_grows_when_a_shuffle_needs_it(large, monkeypatch, warnings_logged):
+    source, made = large
+    monkeypatch.setattr(decoded, "_AT_FIRST", 4 << 20)
+    loader = Loader(source, global_batch_size=10, seed=0, num_epochs=1)
+    assert sorted(real(alone(loader))) == list(range(8000))
+    assert len(made) < 40 and not warnings_logged()
+
+
+def test_a_shuffle_that_would_decode_without_end_is_warned_of(large, monkeypatch, warnings_logged):
+    source = dethost.concatenate([large[0].select(range(8000))])
+    monkeypatch.setenv("DETHOST_DECODED_CACHE_BYTES", str(5 << 20))
+    for shuffle in (False, BlockShuffle(4000, 1, 1)):
+        Loader(source, global_batch_size=10, seed=0, shuffle=shuffle)
+    assert not warnings_logged()
+    Loader(source, global_batch_size=10, seed=0)
+    assert re.search("nearly every example.*prepare.*BlockShuffle", warnings_logged()[0])
