@@ -4,14 +4,14 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 from typing import Any, NamedTuple
 
 from dethost.errors import DataError
 from dethost.formats.schema import Feature, Schema
 from dethost.planning.state import check_version
-from dethost.storage.listing import is_glob
 from dethost.storage.opening import store_for
-from dethost.storage.stores import shown
+from dethost.storage.stores import is_url, shown
 
 VERSION = 1
 HEADER, MANIFEST = "dethost_header.json", "dethost_manifest.json"
@@ -88,7 +88,7 @@ class Summary(NamedTuple):
 
 def is_prepared(place: str) -> bool:
     path = os.path.join(place, HEADER)
-    if is_glob(os.path.basename(place)) and not os.path.isdir(place):
+    if is_url(place) and re.search(r"[*?]", place):  # A glob, or a signed address.
         return False
     (stamp,) = store_for(place).stamp_if_there([path])
     return stamp is not None and not stamp.is_folder

@@ -107,7 +107,7 @@ def base_name(path: str) -> str:
 
 
 def unreadable(path: str, error: BaseException) -> DataError:
-    if isinstance(error, FileNotFoundError):
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
         return MissingError(f"{shown(path)} is missing. Restore it, or prepare the dataset again.")
     kind = ForbiddenError if isinstance(error, PermissionError) else DataError
     return kind(shown(f"{path} cannot be read: {str(error) or type(error).__name__}"))
