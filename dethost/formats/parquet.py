@@ -87,8 +87,7 @@ class ParquetReader:
             if own[-1] - own[0] < len(own):
                 yield shard, piece.slice(own[0], len(own))
             else:
-                buffers = [None, pyarrow.py_buffer(own)]
-                yield shard, piece.take(pyarrow.Array.from_buffers("int64", len(own), buffers))
+                yield shard, piece.take(own)
 
     def _converted(self, parts: list[Any]) -> Stored:
         columns = pyarrow.Table.from_batches(parts).columns

@@ -67,6 +67,8 @@ def prepare(
             _write(job, crew, missing, is_first)
     if missing or folder.manifest(header) is None:
         _finish(folder, header, paths)
+    if not folder.store.is_remote:
+        _remove_partial(folder)
     return folder
 
 
@@ -209,8 +211,11 @@ def _finish(folder: Folder, header: Header, paths: dict[int, str]) -> None:
         for number, listed in enumerate(folder.manifest(header) or []):
             if listed != summaries[number]:
                 raise jobs.not_repeatable(paths[number], header.inputs(number))
-    # What killed callers have left. One that still runs finds its shard there, and goes on.
-    for name in [] if folder.store.is_remote else folder.store.children(folder.place):
-        if name.endswith(PARTIAL) and name.startswith(("shard-", "dethost_")):
-            with contextlib.suppress(OSError):
+
+
+def _remove_partial(folder: Folder) -> None:
+    """Killed callers leave such files. One that still runs finds its file finished, and goes on."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder.place):
+            if name.endswith(PARTIAL) and name.startswith(("shard-", "dethost_")):
                 os.remove(folder.path(name))

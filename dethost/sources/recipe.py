@@ -35,7 +35,8 @@ class Recipe:
     """
 
     def __init__(self, reader: Reader, function: Function | None, is_shared: bool = False) -> None:
-        self.reader, self.function, self._is_shared = reader, function, is_shared
+        self.reader, self.function = reader, function
+        self._call: Function = owner_of(code_of(function)).call if is_shared else invoke
         self.seconds: list[float] = []
 
     def failure(self, index: int, problem: str) -> ExampleError:
@@ -47,8 +48,7 @@ class Recipe:
             yield index, self._outputs(index, example)
 
     def _outputs(self, index: int, example: Tree) -> Iterator[Tree]:
-        function, result = self.function, example
-        call = owner_of(code_of(function)).call if self._is_shared else invoke
+        function, call, result = self.function, self._call, example
         try:
             if function is not None:
                 is_spread = type(example) is tuple and takes(function, len(example))

@@ -158,7 +158,8 @@ def test_records_are_bytes_without_a_spec(tmp_path):
     writers.tfrecord(path := tmp_path / "a.tfrecords", corpus(5))
     expected = list(map(writers.serialized, corpus(5)))
     assert list(FileSource(path)) == expected
-    assert next(alone(in_order(FileSource(path), 5)))[0].tolist() == expected
+    loader = dethost.Loader(FileSource(path), global_batch_size=5, shuffle=False)
+    assert next(alone(loader)).tolist() == expected
 
 
 def test_each_kind_of_spec(tmp_path, warnings_logged):

@@ -13,7 +13,7 @@ from writers import KINDS, PADDING, corpus, documents_in, documents_of
 
 import dethost
 from dethost import BlockShuffle, DataError, Loader, LoaderOptions
-from dethost.formats import entries
+from dethost.formats import entries, index
 from dethost.storage import filesets
 
 DOCUMENTS = corpus()
@@ -220,7 +220,9 @@ def test_a_missing_shard_is_refused_at_construction(kind, folder):
 
 @pytest.mark.parametrize("kind", INDEXED)
 @pytest.mark.parametrize("where", ["beside", "index_dir", "bucket"])
-def test_the_command_indexes_once_for_all(kind, where, folder, command, s3, request, cache_dir):
+def test_the_command_indexes_once_for_all(
+    kind, where, folder, command, s3, request, cache_dir, monkeypatch
+):
     _, opener = writers.write(kind, folder, DOCUMENTS)
     place = s3.upload_tree(folder, bucket_for(request)) if where == "bucket" else folder
     options = {"index_dir": folder.with_name("indexes")} if where == "index_dir" else {}
@@ -228,9 +230,8 @@ def test_the_command_indexes_once_for_all(kind, where, folder, command, s3, requ
     words += [word for value in options.values() for word in ("-o", value)]
     status, output, _ = command("index", place, *words)
     assert (status, output[:15]) == (0, "Wrote 3 indexes")
-    source = opener(place, **options)
-    assert not cache_dir.exists()
-    assert documents_of(source) == DOCUMENTS
+    monkeypatch.delattr(index.Index, "built")
+    assert documents_of(opener(place, **options)) == DOCUMENTS
     assert cache_dir.exists() == (where == "bucket")
 
 
