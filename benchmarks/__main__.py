@@ -8,11 +8,22 @@ import platform
 import re
 from functools import partial
 
-from benchmarks import behaviour, data, endurance, lookahead, mixing, remote, scale, throughput
+from benchmarks import (
+    behaviour,
+    data,
+    endurance,
+    files,
+    lookahead,
+    mixing,
+    remote,
+    scale,
+    throughput,
+)
 
 SECTIONS = {
     **{name: partial(throughput.run, name) for name in throughput.WORKLOADS},
     **behaviour.SECTIONS,
+    **files.SECTIONS,
     **lookahead.SECTIONS,
     **scale.SECTIONS,
     "endurance": endurance.run,

@@ -28,10 +28,10 @@ def _rate(make: Make, seconds: float = 3) -> float:
     return rate(make(), seconds)
 
 
-def best_grain(work: p.Workload) -> Make:
+def best_of(grain: Callable[[int, int], p.Batches]) -> Make:
     cores = len(os.sched_getaffinity(0))
     settings = [(0, 0), (cores, 0), (16, 0), (0, cores)]
-    makers = {each: partial(p.grain_batches, work, *each) for each in settings}
+    makers = {each: partial(grain, *each) for each in settings}
     best = max(makers, key=lambda each: fresh(partial(_rate, makers[each])))
     print(f"\nGrain is fastest with {best[0]} threads and {best[1]} workers.")
     return makers[best]
@@ -48,7 +48,7 @@ def _first_epoch(make: Make, size: int) -> dict[str, Any]:
     return {name: (leaf.shape, leaf.dtype, sums[name]) for name, leaf in batch.items()}
 
 
-def _check_same_work(makers: dict[str, Make], size: int, tolerance: float) -> None:
+def check_same_work(makers: dict[str, Make], size: int, tolerance: float) -> None:
     epochs = {name: fresh(partial(_first_epoch, make, size)) for name, make in makers.items()}
     for one, other in itertools.pairwise(epochs.values()):
         if one.keys() != other.keys() or not all(
@@ -73,7 +73,8 @@ def _loaders(make: Callable[..., p.Batches]) -> dict[str, Make]:
 
 def _stored(work: p.Workload, peers: dict[str, Any], more: dict[str, Make] | None = None) -> Tools:
     makers = {
-        tool: partial(make, work) if make else best_grain(work) for tool, make in peers.items()
+        tool: partial(make, work) if make else best_of(partial(p.grain_batches, work))
+        for tool, make in peers.items()
     }
     loaders = _loaders(partial(p.loader, work))
     return {**loaders, **makers, **(more or {})}, fresh(partial(_size, work))
@@ -134,7 +135,7 @@ def run(name: str, runs: int) -> None:
     makers, size = WORKLOADS[name]()
     delivering = {tool: make for tool, make in makers.items() if tool not in _PARTIAL}
     # Each tool draws other crops, so those sums agree only roughly.
-    _check_same_work(delivering, size, 2e-3 if name == "jpegs" else 1e-6)
+    check_same_work(delivering, size, 2e-3 if name == "jpegs" else 1e-6)
     seconds = 9 if name in ("jpegs", "tokenizer") else 3
     rates = in_turn({tool: partial(_rate, make, seconds) for tool, make in makers.items()}, runs)
     first = next(iter(rates))

@@ -45,8 +45,14 @@ class Stacked(NamedTuple):
 
 
 def _copied_rows(column: Column) -> Iterable[Any]:
-    if isinstance(column, np.ndarray) and column.ndim > 1 and column.dtype != object:
+    if isinstance(column, Uneven):
+        if column.values.dtype.kind in "biuf" and column.shapes.shape[1] == 1:
+            stops = column.shapes.cumsum().tolist()
+            return (column.values[a:b].copy() for a, b in zip([0, *stops], stops, strict=False))
+    elif column.ndim > 1 and column.dtype != object:
         return map(np.array, column)
+    elif column.ndim == 1 and (column.dtype.kind in "biuf" or holds_only(column, STRINGS)):
+        return iter(column)
     return map(owned, rows_of(column))
 
 

@@ -3,6 +3,7 @@
 import array
 import contextlib
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
@@ -12,7 +13,6 @@ import numpy as np
 
 from dethost.batching.stored import Stored
 from dethost.errors import DataError
-from dethost.formats import framing
 from dethost.formats.manifest import Header, Summary, sealed, unsealed
 from dethost.formats.shards import Shard, files_of
 from dethost.planning.permutation import derive
@@ -20,9 +20,9 @@ from dethost.storage.filesets import FileSet, Tables
 from dethost.storage.stores import Store, shown
 from dethost.util.vectors import Ints, Words, objects
 
-PAGE = 4096
+PAGE = 1024
 _PAYLOAD = PAGE - 4
-_PAGES_AT_ONCE = 256
+_PAGES_AT_ONCE = 1024
 # Beside the dims, a row of the table has the record's start, its input, and a check.
 _OTHER_COLUMNS = 3
 _MOST_SKIPPED_BYTES = 512 << 10
@@ -48,9 +48,13 @@ def _salt(summary: Summary) -> int:
     return int(summary.digest[:16], 16)
 
 
-def _page_checks(payloads: list[bytes], salts: Any, numbers: Ints) -> np.ndarray:
+def _page_checks(payloads: np.ndarray, salts: Any, numbers: Ints) -> np.ndarray:
     """Salted, so that a page of another place or shard fails."""
-    checksums = np.fromiter(map(google_crc32c.value, payloads), np.uint32, len(payloads))
+    each = payloads.view(f"V{_PAYLOAD}")[:, 0]
+    # A few at a time, which stay in the processor's cache.
+    groups = (each[at : at + 64].tolist() for at in range(0, len(each), 64))
+    found = map(google_crc32c.value, itertools.chain.from_iterable(groups))
+    checksums = np.fromiter(found, np.uint32, len(each))
     checks: np.ndarray = checksums ^ derive(salts, numbers).astype(np.uint32)
     return checks
 
@@ -91,9 +95,8 @@ class ShardWriter:
         for first in range(0, _page_count(summary), _PAGES_AT_ONCE):
             content = self._spool.read(_PAYLOAD * _PAGES_AT_ONCE)
             content += bytes(-len(content) % _PAYLOAD)
-            payloads = [content[at : at + _PAYLOAD] for at in range(0, len(content), _PAYLOAD)]
-            checks = _page_checks(payloads, _salt(summary), first + np.arange(len(payloads)))
-            words = np.frombuffer(content, "<u4").reshape(len(payloads), -1)
+            words = np.frombuffer(content, "<u4").reshape(-1, _PAYLOAD // 4)
+            checks = _page_checks(words, _salt(summary), first + np.arange(len(words)))
             yield np.column_stack([words, checks]).tobytes()
         table = self._table()
         checks = _row_checks(table, _salt(summary), np.arange(len(table)))
@@ -204,23 +207,25 @@ class PageReader:
         first += self._first_pages[shards]
         counts = np.where(lengths > 0, (offsets + lengths - 1) // _PAYLOAD + 1, 0)
         wanted = np.arange(counts.sum()) + (first - counts.cumsum() + counts).repeat(counts)
-        if not len(pages := np.unique(wanted)):
+        if not len(wanted):
             return [b""] * len(shards), np.ones(len(shards), bool)
-        skipped = min(3 * int(lengths.mean()), _MOST_SKIPPED_BYTES)
-        content, is_bad = self._payloads(pages, skipped)
+        wanted.sort()
+        pages = wanted[np.append(True, wanted[1:] != wanted[:-1])]
+        payloads, is_bad = self._payloads(pages, 3 * int(lengths.mean()))
         places = np.searchsorted(pages, first)
-        begins = places * _PAYLOAD + offsets
+        begins, flat = places * _PAYLOAD + offsets, payloads.reshape(-1).data
         bounds = map(slice, begins.tolist(), (begins + lengths).tolist())
         bad_before = np.concatenate([[0], is_bad.cumsum()])
         is_whole = bad_before[places + counts] == bad_before[places]
-        return list(map(content.__getitem__, bounds)), is_whole
+        return list(map(bytes, map(flat.__getitem__, bounds))), is_whole
 
-    def _payloads(self, pages: Ints, skipped: int) -> tuple[bytes, np.ndarray]:
+    def _payloads(self, pages: Ints, skipped: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns what these pages hold, and which fail their check."""
         shards = np.searchsorted(self._first_pages, pages, "right") - 1
         numbers = pages - self._first_pages[shards]
         starts, sizes = self._origin + PAGE * numbers, np.full(len(pages), PAGE)
-        read, stops = self._files.gather(shards, starts, sizes, skipped)
-        bounds = map(slice, (stops - PAGE).tolist(), (stops - PAGE + _PAYLOAD).tolist())
-        payloads = list(map(read.__getitem__, bounds))
-        stored = framing.words_at(read, stops - PAGE + _PAYLOAD, "<u4")
-        return b"".join(payloads), _page_checks(payloads, self._salts[shards], numbers) != stored
+        skipped = min(skipped, _MOST_SKIPPED_BYTES)
+        content, stops = self._files.gather(shards, starts, sizes, skipped)
+        words, own = np.frombuffer(content, "<u4").reshape(-1, PAGE // 4), stops // PAGE - 1
+        payloads = words[own, :-1].view(np.uint8)
+        return payloads, _page_checks(payloads, self._salts[shards], numbers) != words[own, -1]

@@ -22,7 +22,7 @@ from dethost.storage.storefile import StoreFile
 from dethost.storage.stores import Store, changed
 from dethost.util.vectors import Ints, Words, runs
 
-_PIECE_BYTES, _PIECE_ROWS = 4 << 20, 4096
+_PIECE_BYTES, _PIECE_ROWS = 2 << 20, 4096
 _PARSED_FOOTER_FACTOR = 8
 
 
@@ -91,7 +91,11 @@ class ParquetReader:
 
     def _converted(self, parts: list[Any]) -> Stored:
         columns = pyarrow.Table.from_batches(parts).columns
-        pairs = [arrow.values_of(pyarrow.concat_arrays(column.chunks)) for column in columns]
+        # Text needs no copy to be joined, since each string is made apart anyway.
+        joined = (
+            x if arrow.is_string(x.type) else pyarrow.concat_arrays(x.chunks) for x in columns
+        )
+        pairs = list(map(arrow.values_of, joined))
         values, nulls = zip(*pairs, strict=True)
         return Stored([*values, np.stack(nulls, axis=1)], {})
 

@@ -251,7 +251,7 @@ def test_damage_that_a_checksum_finds_can_become_filler(kind, folder):
     paths, opener = writers.write(kind, folder, DOCUMENTS)
     source, before = opener(folder), paths[1].stat()
     content = bytearray(paths[1].read_bytes())
-    content[{"prepared": 4200, "tfrecord": 20}.get(kind, 14)] ^= 1
+    content[{"prepared": 2100, "tfrecord": 20}.get(kind, 14)] ^= 1
     paths[1].write_bytes(content)
     os.utime(paths[1], ns=(before.st_atime_ns, before.st_mtime_ns))
     if kind == "tfrecord":  # It holds its own checksums.

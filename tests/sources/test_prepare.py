@@ -239,7 +239,7 @@ def test_safetensors_opens_a_shard(tmp_path):
     SequenceSource(rows).prepare(tmp_path)
     tensors = load_file(max(tmp_path.glob("shard-*")))
     start, input, length, _ = tensors["table"][1]
-    found = tensors["pages"][:, :4092].ravel()[start:].view(np.int32)[:length]
+    found = tensors["pages"][:, :1020].ravel()[start:].view(np.int32)[:length]
     assert input == 63 and found.tolist() == rows[63].tolist()
 
 
@@ -251,4 +251,4 @@ def test_a_row_of_fixed_shape_takes_one_request(tmp_path, monkeypatch):
         source = FileSource(f"{server.url}/a")
         server.reset()
         assert source[155]["tokens"].tolist() == tokens[155].tolist()
-        assert len(server.log) == 1 and server.log[0]["bytes"] <= 5 * 2048 + 2 * 4096
+        assert len(server.log) == 1 and server.log[0]["bytes"] <= 5 * 2048 + 2 * 1024 + 50

@@ -225,7 +225,7 @@ def test_a_file_system_without_links(tmp_path, expected, monkeypatch):
     assert contents(tmp_path) == expected
 
 
-@pytest.mark.parametrize("limit", [100, 6000, 9000, 5 << 20])
+@pytest.mark.parametrize("limit", [100, 3000, 6000, 5 << 20])
 def test_a_full_disk(tmp_path, limit):
     """A limit on a file's size fails a write halfway, as a full disk does, and needs no mount."""
     code = f"""{PROGRAM}
@@ -243,7 +243,7 @@ assert list(map(len, source.prepare(sys.argv[1], grow))) == [*range(0, 8 * 199, 
 """
     output = run_python(code, tmp_path).stdout
     assert str(tmp_path) in output and "cannot be written" in output
-    assert (int(output.split()[-1]) > 1) == (limit > 8192)
+    assert (int(output.split()[-1]) > 1) == (limit > 4000)
 
 
 def test_on_s3(tmp_path, expected):
