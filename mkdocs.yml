@@ -10,6 +10,8 @@ nav:
   - Tutorial: index.md
   - How to:
       - jax.md
+      - sources.md
+      - preparing.md
       - recipes.md
       - own-source.md
       - workers.md

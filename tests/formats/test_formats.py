@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import writers
 from helpers import alone, as_numpy, assert_identical, in_order, real, run_python
 
 import dethost
@@ -93,6 +94,36 @@ def test_an_index_of_version_1_opens(tmp_path, cache_dir, monkeypatch):
     path.write_bytes(index._preamble(2) + b"anything")
     with pytest.raises(dethost.Error, match="format version 2.*upgrade dethost"):
         in_order(dethost.TfdsSource(folder, "train")).batch(0)
+
+
+def test_indexes_of_loose_files_of_version_1_open(cache_dir, monkeypatch):
+    monkeypatch.delattr(index.Index, "built")
+    folder, expected = FORMATS / "loose-index-1", writers.corpus(5)
+    assert writers.documents_of(dethost.FileSource(folder / "a.jsonl.gz")) == expected
+    assert writers.documents_of(writers.with_spec(folder / "a.tfrecord")) == expected
+    assert writers.documents_of(writers.ended(folder / "a.bin", dtype="uint16")) == expected
+
+
+def prepared_sample(n):
+    if n < 5:
+        meta = {"n": np.int8(n), "pair": (2**70, None), "words": np.array([b"a"], object)}
+        yield {
+            "tokens": np.arange(300 * n, dtype=np.uint16),
+            "text": "é" * n or None,
+            "inner": {"grid": np.full((2, n), n / 2, np.float32), "raw": b"\0"},
+            "steps": [meta, {"x": np.arange(2)}],
+        }
+
+
+def test_a_prepared_folder_of_version_1_opens_and_goes_on(tmp_path):
+    folder = shutil.copytree(FORMATS / "prepared-1", tmp_path / "data")
+    source = dethost.FileSource(folder)
+    assert repr(list(source)) == repr([x for n in (1, 0, 4) for x in prepared_sample(n)])
+    assert source.identity["dataset"]["content"] == "@@"
+    (folder / "shard-00002-of-00004.safetensors").unlink()
+    dethost.SequenceSource([1, 0, 4, 9]).prepare(folder, prepared_sample, version="1")
+    for path in (FORMATS / "prepared-1").iterdir():
+        assert (folder / path.name).read_bytes() == path.read_bytes()
 
 
 def test_checkpoints_of_the_first_stages_open(monkeypatch):
