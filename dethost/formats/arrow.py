@@ -95,7 +95,7 @@ def values_of(array: Any) -> tuple[np.ndarray, np.ndarray]:
         present = array.drop_null().to_numpy(zero_copy_only=False)
         values = np.zeros(len(array), present.dtype)
         values[~nulls] = present
-    elif is_number(array.type) or is_string(array.type):
+    elif is_number(array.type):
         values = array.to_numpy(zero_copy_only=False)
     elif _is_list(array.type):
         values = objects(_lists(array))

@@ -22,7 +22,7 @@ from dethost.util.vectors import Ints, Words, objects
 
 PAGE = 1024
 _PAYLOAD = PAGE - 4
-_PAGES_AT_ONCE = 1024
+_PAGES_AT_ONCE, _SPOOLED_AT_ONCE = 1024, 64 << 10
 # Beside the dims, a row of the table has the record's start, its input, and a check.
 _OTHER_COLUMNS = 3
 _MOST_SKIPPED_BYTES = 512 << 10
@@ -72,17 +72,25 @@ class ShardWriter:
     def __init__(self, spool: IO[bytes], width: int) -> None:
         self._spool, self._width, self._size = spool, width, 0
         self._rows, self._digest = array.array("q"), hashlib.sha256()
+        self._unwritten = bytearray()
 
     def add(self, input: int, dims: list[int], record: bytes) -> None:
         self._rows.fromlist([self._size, input, *dims])
         self._size += len(record)
-        self._spool.write(record)
-        self._digest.update(record)
+        self._unwritten += record
+        if len(self._unwritten) > _SPOOLED_AT_ONCE:
+            self._flush()
+
+    def _flush(self) -> None:
+        self._spool.write(self._unwritten)
+        self._digest.update(self._unwritten)
+        self._unwritten.clear()
 
     def _table(self) -> Ints:
         return np.frombuffer(self._rows, np.int64).reshape(-1, self._width + _OTHER_COLUMNS - 1)
 
     def summary(self) -> Summary:
+        self._flush()
         digest, dims = self._digest.copy(), self._table()[:, 2:]
         digest.update(self._rows)
         bounds = dims if len(dims) else np.zeros((1, self._width), np.int64)

@@ -116,7 +116,10 @@ def _collect(structure: Tree, value: Any, path: Path, found: list[Any]) -> None:
         if value.keys() != structure.keys():
             raise ValueError(_other_features(path, list(value), list(structure)))
         for key, branch in structure.items():
-            _collect(branch, value[key], (*path, key), found)
+            if branch == 0:
+                found.append(value[key])
+            else:
+                _collect(branch, value[key], (*path, key), found)
     elif type(structure) is type(value) is tuple and len(value) == len(structure):
         for key, branch in enumerate(structure):
             _collect(branch, value[key], (*path, key), found)
@@ -193,6 +196,8 @@ def _encoded(feature: Feature, dtype: np.dtype[Any], value: Any) -> tuple[Sequen
 
 
 def _as_feature(value: Any, dtype: np.dtype[Any], rank: int) -> np.ndarray | None:
+    if type(value) is np.ndarray and value.dtype == dtype and value.ndim == rank:
+        return value
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError("its mask would be lost. Store array.filled(value), and the mask apart")
     try:

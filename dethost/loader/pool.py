@@ -44,7 +44,7 @@ class WorkerPool:
             self._free.put(slot)
         self._write_pipeline()
         self._pool = processes.new_pool(
-            engine.options.num_workers, worker.start, (self._files,), settings.as_environment()
+            engine.options.num_workers, settings.as_environment(), worker.start, self._files
         )
         _pools.add(self)
 

@@ -17,7 +17,6 @@ _SPOOLED_IN_MEMORY = 4 << 20
 
 # Each thread loads a copy of its own, so that they share no function's state.
 _loaded = threading.local()
-_pickled_jobs: dict[str, bytes] = {}
 
 
 class Report(NamedTuple):
@@ -88,15 +87,11 @@ def not_repeatable(path: str, inputs: range) -> DataError:
     )
 
 
-def hold(name: str, pickled: bytes) -> None:
-    _pickled_jobs[name] = pickled
-
-
-def write_pickled(name: str, pickled: bytes | None, number: int) -> Report:
-    """With no `pickled`, the process has been given the job by `hold`."""
+def write_pickled(name: str, pickled: bytes, number: int) -> Report:
+    """`pickled` may be empty where this thread has had the job before."""
     try:
         if getattr(_loaded, "name", None) != name:
-            _loaded.job, _loaded.name = _unpickled(pickled or _pickled_jobs[name]), name
+            _loaded.job, _loaded.name = _unpickled(pickled), name
         report: Report = _loaded.job.write(number)
     except BaseException as error:
         return Report(error=SentError.of(error))

@@ -1,6 +1,6 @@
 """`prepare`: which shards are missing, and who writes them."""
 
-import collections
+import bisect
 import contextlib
 import functools
 import multiprocessing
@@ -10,7 +10,7 @@ import statistics
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import Any
 
 from absl import logging
 
@@ -38,9 +38,8 @@ _MOST_WORKERS = 32
 _FEWEST_SUBMITTED, _MOST_SUBMITTED, _MOST_SUBMITTED_BYTES = 32, 4096, 1 << 30
 
 
-class _Crew(NamedTuple):
-    submit: Callable[[int], futures.Future[Report]]
-    capacity: int
+# Writes one shard at a time.
+_Lane = Callable[[int], futures.Future[Report]]
 
 
 def prepare(
@@ -63,8 +62,8 @@ def prepare(
     if missing := [number for number, stamp in enumerate(stamps) if stamp is None]:
         _refuse_store(folder)
         job = Job(recipe, folder, header)
-        with _crew(job, executor, missing) as crew:
-            _write(job, crew, missing, is_first)
+        with _lanes(job, executor, missing) as lanes:
+            _write(job, lanes, missing, is_first)
     if missing or folder.manifest(header) is None:
         _finish(folder, header, paths)
     if not folder.store.is_remote:
@@ -108,23 +107,35 @@ def _refuse_store(folder: Folder) -> None:
 
 
 @contextlib.contextmanager
-def _crew(job: Job, executor: futures.Executor | None, missing: list[int]) -> Iterator[_Crew]:
+def _lanes(
+    job: Job, executor: futures.Executor | None, missing: list[int]
+) -> Iterator[list[_Lane]]:
     name = uuid.uuid4().hex
     if isinstance(executor, futures.ThreadPoolExecutor):
-        yield _Crew(lambda number: executor.submit(job.write, number), _MOST_SUBMITTED)
+        yield [lambda number: executor.submit(job.write, number)] * _MOST_SUBMITTED
     elif executor is not None:
-        pickled = _pickled(job)
-        capacity = max(_MOST_SUBMITTED_BYTES // len(pickled), _FEWEST_SUBMITTED)
-        write = functools.partial(jobs.write_pickled, name, pickled)
-        yield _Crew(lambda number: executor.submit(write, number), min(capacity, _MOST_SUBMITTED))
+        write = functools.partial(jobs.write_pickled, name, pickled := _pickled(job))
+        count = min(max(_MOST_SUBMITTED_BYTES // len(pickled), _FEWEST_SUBMITTED), _MOST_SUBMITTED)
+        yield [lambda number: executor.submit(write, number)] * count
     elif (count := _worker_count(job, missing)) > 1 and (pickled := _pickled_or_not(job)):
-        pool = processes.new_pool(count, jobs.hold, (name, pickled), settings.as_environment())
-        try:
-            yield _Crew(functools.partial(pool.submit, jobs.write_pickled, name, None), count + 1)
-        finally:
-            pool.shutdown(kill_workers=True)
+        # A pool for each, so that one worker gets neighbouring shards, and decodes a block once.
+        with contextlib.ExitStack() as stack:
+            lanes: list[_Lane] = []
+            for _ in range(count):
+                pool = processes.new_pool(1, settings.as_environment())
+                stack.callback(pool.shutdown, kill_workers=True)
+                lanes.append(_lane_of(pool, name, pickled))
+            yield lanes
     else:
-        yield _Crew(lambda number: Threads(0).submit(lambda: job.write(number)), 1)
+        yield [lambda number: Threads(0).submit(lambda: job.write(number))]
+
+
+def _lane_of(pool: futures.Executor, name: str, pickled: bytes) -> _Lane:
+    """Sends the job along with the first task only."""
+    unsent = [pickled]
+    return lambda number: pool.submit(
+        jobs.write_pickled, name, unsent.pop() if unsent else b"", number
+    )
 
 
 def _worker_count(job: Job, missing: list[int]) -> int:
@@ -165,28 +176,34 @@ def _pickled_or_not(job: Job) -> bytes:
         return b""
 
 
-def _write(job: Job, crew: _Crew, missing: list[int], is_first: bool) -> None:
-    """Goes on from a random shard, and jumps to another on meeting some other caller's work."""
-    todo, running, differing = collections.deque(missing), dict[futures.Future[Report], int](), None
-    sizes = {number: len(job.header.inputs(number)) for number in missing}
-    jumps = not is_first
+def _write(job: Job, lanes: list[_Lane], missing: list[int], is_first: bool) -> None:
+    """Lanes begin far apart and go on in order. One jumps when it meets somebody else's work."""
+    lanes, chance, differing = lanes[: len(missing)], random.SystemRandom(), None
+    todo, running = list(missing), dict[futures.Future[Report], tuple[int, _Lane]]()
+
+    def start(lane: _Lane, number: int) -> None:
+        del todo[bisect.bisect_left(todo, number)]
+        running[lane(number)] = number, lane
+
     try:
         with progress("Preparing", job.header.size, " examples") as bar:
-            bar.update(job.header.size - sum(sizes.values()))
-            while todo or running:
-                if jumps and todo:
-                    todo.rotate(random.SystemRandom().randrange(len(todo)))
-                while todo and len(running) < crew.capacity:
-                    running[crew.submit(todo[0])] = todo[0]
-                    todo.popleft()
+            bar.update(job.header.size - sum(len(job.header.inputs(each)) for each in missing))
+            turn = 0 if is_first else chance.randrange(len(missing))
+            for place, lane in enumerate(lanes):
+                start(lane, missing[(turn + place * len(missing) // len(lanes)) % len(missing)])
+            while running:
                 done = futures.wait(running, return_when=futures.FIRST_COMPLETED).done
-                future = min(done, key=running.__getitem__)
-                report = future.result()
+                future = min(done, key=lambda each: running[each][0])
+                (number, lane), report = running.pop(future), future.result()
                 if (error := report.error.restored()) is not None:
                     raise error
-                bar.update(sizes[running.pop(future)])
-                jumps = not report.has_written
+                bar.update(len(job.header.inputs(number)))
                 differing = report.differing if differing is None else differing
+                place = bisect.bisect_left(todo, number)
+                if report.has_written and todo[place : place + 1] == [number + 1]:
+                    start(lane, number + 1)
+                elif todo:
+                    start(lane, chance.choice(todo))
     except futures.BrokenExecutor as death:
         raise WorkerError(
             f"A worker died while preparing {job.folder}. {processes.exit_codes(death)}. SIGKILL "

@@ -23,7 +23,7 @@ _ENVIRONMENT = {
 
 
 def new_pool(
-    count: int, start: Callable[..., None], args: tuple[Any, ...], environment: Mapping[str, str]
+    count: int, environment: Mapping[str, str], start: Callable[..., None] | None = None, *args: Any
 ) -> Any:
     """Returns an executor whose workers see no GPU, and end when this process does."""
     import loky
@@ -37,10 +37,11 @@ def new_pool(
     )
 
 
-def _start(parent: int, start: Callable[..., None], args: tuple[Any, ...]) -> None:
+def _start(parent: int, start: Callable[..., None] | None, args: tuple[Any, ...]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
-    start(*args)
+    if start is not None:
+        start(*args)
 
 
 def _end_with(parent: int) -> None:

@@ -119,7 +119,7 @@ def test_a_prepared_folder_of_version_1_opens_and_goes_on(tmp_path):
     folder = shutil.copytree(FORMATS / "prepared-1", tmp_path / "data")
     source = dethost.FileSource(folder)
     assert repr(list(source)) == repr([x for n in (1, 0, 4) for x in prepared_sample(n)])
-    assert source.identity["dataset"]["content"] == "@@"
+    assert source.identity["dataset"]["content"] == "677d9097e13b69d68a277dff653e36fb"
     (folder / "shard-00002-of-00004.safetensors").unlink()
     dethost.SequenceSource([1, 0, 4, 9]).prepare(folder, prepared_sample, version="1")
     for path in (FORMATS / "prepared-1").iterdir():
