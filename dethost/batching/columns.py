@@ -52,7 +52,7 @@ def _copied_rows(column: Column) -> Iterable[Any]:
     elif column.ndim > 1 and column.dtype != object:
         return map(np.array, column)
     elif column.ndim == 1 and (column.dtype.kind in "biuf" or holds_only(column, STRINGS)):
-        return iter(column)
+        return list(column)
     return map(owned, rows_of(column))
 
 
