@@ -134,6 +134,21 @@ def _cure(name: str) -> str:
     )
 
 
+def _nones(tree: Tree, path: Path = ()) -> list[str]:
+    if tree is None:
+        return [trees.name_of(path)]
+    return [name for key, x in trees.children(tree) or () for name in _nones(x, (*path, key))]
+
+
+def _about_none(tree: Tree, index: int | None = None) -> str:
+    if not (names := _nones(tree)):
+        return ""
+    return (
+        f" {'It' if index is None else f'Index {index}'} has None (null) in {names}, which no "
+        "array can hold. Replace that or filter it out, with a dethost.numpy_fn."
+    )
+
+
 class Layout(NamedTuple):
     structure: Tree
     leaves: list[Leaf]
@@ -153,7 +168,8 @@ class Layout(NamedTuple):
         values = dict(trees.flatten(example))
         if values.keys() != paths:
             own, first = list(map(trees.name_of, values)), [leaf.rule.name for leaf in self.leaves]
-            raise RowError(row, f"it has the features {own}, but index 0 has {first}.")
+            problem = f"it has the features {own}, but index 0 has {first}."
+            raise RowError(row, problem + _about_none(example) + _about_none(self.structure, 0))
         arrays = []
         for leaf in self.leaves:
             try:
@@ -228,7 +244,8 @@ def layout_like(examples: Iterable[Tree], padding: Padding) -> Layout:
     first = next(remaining)
     values = dict(trees.flatten(first))
     if not values:
-        raise RowError(0, f"it is {first!r}. {NOTHING_RETURNED}")
+        cure = _about_none(first) if first else f" {NOTHING_RETURNED}"
+        raise RowError(0, f"it is {first!r}.{cure}")
     specs = {path: _spec_of(path, value) for path, value in values.items()}
     # An empty list has no dtype, and NumPy's guess of float64 would spread to every batch.
     untyped = {path for path, value in values.items() if isinstance(value, list) and not value}

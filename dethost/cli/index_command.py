@@ -17,7 +17,7 @@ from dethost.sources import token_files
 from dethost.sources.sharded import as_index_dir, uncounted
 from dethost.storage.listing import Lister, is_glob
 from dethost.storage.opening import store_for
-from dethost.storage.stores import base_name, shown
+from dethost.storage.stores import base_name, shown, without_query
 from dethost.util import arguments
 from dethost.util.progress import progress
 
@@ -45,7 +45,7 @@ def _is_tfds(options: argparse.Namespace) -> bool:
     (stamp,) = (store := store_for(place)).stamp_if_there([place])
     if stamp is None:
         # A TFDS name, or a folder on a server that lists none.
-        return not is_glob(shown(name)) and format_of(base_name(name)) is None
+        return not is_glob(without_query(name)) and format_of(base_name(name)) is None
     if not stamp.is_folder:
         return False
     # Older versions of TFDS wrote no features.json, and Hugging Face writes the other file too.
@@ -83,6 +83,7 @@ def _of_files(options: argparse.Namespace) -> _Work:
 def run(options: argparse.Namespace) -> int:
     kind, shards = _of_tfds(options) if _is_tfds(options) else _of_files(options)
     written = []
+    owners: dict[str, Shard] = {}
     if shards and isinstance(kind, Kind):
         folder = as_index_dir(options.index_dir or None)
         data, target = store_for(shards[0].path), store_for(folder or shards[0].path)
@@ -90,7 +91,13 @@ def run(options: argparse.Namespace) -> int:
         with progress("Indexing", sum(shard.stamp.size for shard in shards), "B") as bar:
             for shard in shards:
                 index = Index.built(kind, data, shard)
-                target.write(path := indexes.place_for(index), [index.head])
+                path = indexes.place_for(index)
+                if (other := owners.setdefault(path, index.shard)).summary != index.shard.summary:
+                    raise ArgumentError(
+                        f"{shown(other.path)} and {shown(shard.path)} differ, but would share an "
+                        "index. Rename one, or leave --index-dir out."
+                    )
+                target.write(path, [index.head])
                 written.append(shown(path))
                 bar.update(shard.stamp.size)
     if options.json:

@@ -13,11 +13,11 @@ from absl import logging
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.storage.listing import Lister, is_glob
 from dethost.storage.opening import refuse_chain, store_for
-from dethost.storage.stores import Stamp, Store, base_name, is_url, shown
+from dethost.storage.stores import Stamp, Store, base_name, is_url, shown, without_query
 
 _AUXILIARY = re.compile(
-    r"""\..* | _[^.]* | (readme|license|licence|notice|citation)(\.(txt|rst|cff))? | thumbs\.db
-    | desktop\.ini | .*\.(md|crc|md5|sha1|sha256|lock|index|partial) | .*_\$folder\$
+    r"""\..* | _[^.]*(\.json)? | (readme|license|licence|notice|citation)(\.(txt|rst|cff))?
+    | thumbs\.db | desktop\.ini | .*\.(md|crc|md5|sha1|sha256|lock|index|partial) | .*_\$folder\$
     | (dataset_infos?|dataset_dict|features|state|metadata|dethost_\w+)\.json""",
     re.VERBOSE | re.IGNORECASE,
 )
@@ -76,7 +76,7 @@ def listed(places: list[str]) -> tuple[Store, list[File]]:
     store = store_for(places[0])
     lister, files = Lister(store, _is_hidden), []
     for place, stamp in zip(places, store.stamp_if_there(places), strict=True):
-        if stamp is None and not is_glob(shown(place)):
+        if stamp is None and not is_glob(without_query(place)):
             (stamp,) = store.stamps([place])
         if stamp is not None and not stamp.is_folder:
             files.append(File(place, None, stamp))
@@ -86,7 +86,20 @@ def listed(places: list[str]) -> tuple[Store, list[File]]:
             files += [File(path, place) for path in paths]
         else:
             raise DataError(f"{shown(place)} {'holds' if stamp else 'matches'} no file.")
+    _warn_of_skipped(sorted(lister.skipped))
     return store, files
+
+
+def _warn_of_skipped(folders: list[str]) -> None:
+    if logs := [x for x in folders if base_name(x) in ("_delta_log", ".hoodie")]:
+        logging.warning(
+            "%s is a table's log, which dethost does not read. It reads all files, also those with "
+            "rows that were deleted or replaced. Pass the table's current files as a list.",
+            some(logs),
+        )
+    others = [x for x in folders if base_name(x)[0] == "_" and x not in logs]
+    if others := [x for x in others if base_name(x) not in ("_temporary", "__pycache__")]:
+        logging.warning("These folders are left out, for their names: %s.", some(others))
 
 
 def without_auxiliary(files: list[File]) -> list[File]:
@@ -148,9 +161,13 @@ def _refuse_gaps(files: list[File]) -> None:
 
 def _warn_of_twins(files: list[File]) -> None:
     stems = collections.defaultdict(list)
+    counts: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
     for file in files:
         stems[re.sub(f"{COMPRESSED}$", "", file.path)].append(file.path)
-    if twins := next((paths for paths in stems.values() if len(paths) > 1), None):
+        if match := _SERIES.fullmatch(file.name):
+            counts[os.path.dirname(file.path), match[1]][match[3]] = file.path
+    groups = [*stems.values(), *(list(paths.values()) for paths in counts.values())]
+    if twins := next((paths for paths in groups if len(paths) > 1), None):
         logging.warning("The same examples seem to be read more than once: %s.", some(twins))
 
 

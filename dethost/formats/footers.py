@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +55,21 @@ def metadata_of(footer: bytes) -> Any:
     return pyarrow.parquet.read_metadata(pyarrow.BufferReader(_MAGIC + footer))
 
 
+def opened(file: Any, metadata: Any, **options: Any) -> Any:
+    # In nanoseconds, Spark's times before 1677 or after 2262 would wrap around.
+    return pyarrow.parquet.ParquetFile(
+        file, metadata=metadata, coerce_int96_timestamp_unit="us", **options
+    )
+
+
+def _labels(schema: Any, columns: Any) -> dict[str, Any]:
+    """Returns the names of the classes in each column, as Hugging Face lists them."""
+    with contextlib.suppress(TypeError, ValueError, KeyError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {x: features[x]["names"] for x in columns if "names" in features.get(x, ())}
+    return {}
+
+
 def _footer_length(store: Store, shard: Shard, tail: bytes) -> int:
     length = int.from_bytes(tail[:4], "little") + len(tail)
     if tail[4:] == _MAGIC and length + len(_MAGIC) <= shard.stamp.size:
@@ -77,11 +93,12 @@ def survey(
 ) -> tuple[list[Footer], dict[str, Any]]:
     """Returns each file's footer, and the type of each chosen column in all of them."""
     common: dict[str, Any] = {}
+    labels: dict[str, Any] = {}
     footers, first = [], ""
     for shard, raw in zip(shards, _raw_footers(store, shards), strict=True):
         with translated(shard.path):
             metadata = metadata_of(raw)
-            schema = metadata.schema.to_arrow_schema()
+            schema = opened(pyarrow.BufferReader(raw), metadata).schema_arrow
             own = [(field.name, arrow.plain_type(field.type)) for field in schema]
             footer = _footer(raw, metadata, leaves_of(schema, columns))
         _check_groups(shard, footer, metadata.num_rows)
@@ -90,6 +107,13 @@ def survey(
             kinds = _chosen(shard.path, own, columns)
             common = _merged(common, kinds, first, shard.path) if first else kinds
             first = first or shard.path
+            for name, classes in _labels(schema, kinds).items():
+                if labels.setdefault(name, classes) != classes:
+                    raise DataError(
+                        f"The labels in {name!r} stand for {classes!r:.100} in "
+                        f"{shown(shard.path)}, but for {labels[name]!r:.100} in the files before "
+                        "it. Make a source of each kind, map their labels, and concatenate them."
+                    )
     return footers, common
 
 
@@ -131,7 +155,9 @@ def _check_groups(shard: Shard, footer: Footer, rows: int) -> None:
 def _chosen(path: str, own: list[tuple[str, Any]], columns: list[str] | None) -> dict[str, Any]:
     names, kinds = [name for name, _ in own], dict(own)
     if missing := [name for name in columns or () if name not in kinds]:
-        raise ArgumentError(f"{shown(path)} has no column {missing[0]!r}. It has {names}.")
+        cure = " A partition's folder is no column: make a source of each, and add it with map."
+        cure *= f"/{missing[0]}=" in path
+        raise ArgumentError(f"{shown(path)} has no column {missing[0]!r}. It has {names}.{cure}")
     if twice := [name for name in columns or names if names.count(name) > 1]:
         raise DataError(
             f"{shown(path)} has several columns named {twice[0]!r}. Leave them out with columns=."

@@ -145,7 +145,8 @@ def _scan(store: Store, shard: Shard) -> np.ndarray:
             ends = ends[is_real]
         numbers = lines + np.flatnonzero(is_real)
         if len(ends) and not records:
-            _refuse_other_layout(shard.path, chunk[: ends[0]], numbers[0] + 1)
+            is_only = len(ends) == 1 and not chunk.endswith(b"\n")
+            _refuse_other_layout(shard.path, chunk[: ends[0]], numbers[0] + 1, is_only)
         lengths = np.diff([cutter.end - cutter.position, *ends, len(chunk)])
         if (is_long := lengths > LONGEST_LINE).any():
             raise DataError(
@@ -168,7 +169,7 @@ def _scan(store: Store, shard: Shard) -> np.ndarray:
     return entries
 
 
-def _refuse_other_layout(path: str, first: bytes, number: int) -> None:
+def _refuse_other_layout(path: str, first: bytes, number: int, is_only: bool) -> None:
     line = first.strip(_BLANK)
     convert = "Write one object on each line, as `jq -c '%s'` does."
     if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line[:2]:
@@ -177,6 +178,8 @@ def _refuse_other_layout(path: str, first: bytes, number: int) -> None:
         cause = f"begins a JSON array. {convert % '.[]'}"
     elif line == b"{":
         cause = f"begins an object that takes several lines. {convert % '.'}"
+    elif is_only and re.match(rb'{"[^"]*":{"0":', line):
+        cause = "holds whole columns. In pandas, write with orient='records' and lines=True."
     elif re.search(rb"}\r+{", line):
         cause = "ends in a bare carriage return. Save the file with LF or CRLF line endings."
     else:

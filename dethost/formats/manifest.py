@@ -46,12 +46,15 @@ class Header:
 
     Attributes:
         run: How many inputs each shard is made from.
+        files: A digest of the times or versions of the source's files, and one of all their bytes
+            if those are few.
         samples: For some inputs, a digest of what the function makes of each.
     """
 
     version: str | None
     source: dict[str, Any]
     size: int
+    files: list[str | None]
     run: int
     features: list[Any]
     samples: list[list[Any]]

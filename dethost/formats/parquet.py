@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow
-import pyarrow.parquet
 
 from dethost.batching.columns import Stacked, column_of, holds_only
 from dethost.batching.owning import owned
@@ -15,7 +14,7 @@ from dethost.batching.processors import Processed
 from dethost.batching.stored import Arrays, Stored
 from dethost.formats import arrow
 from dethost.formats.decoded import Blocks, Piece
-from dethost.formats.footers import Footer, digest_of, leaves_of, metadata_of, translated
+from dethost.formats.footers import Footer, digest_of, leaves_of, metadata_of, opened, translated
 from dethost.formats.shards import Shard, files_of
 from dethost.formats.watch import Guard
 from dethost.storage.storefile import StoreFile
@@ -120,17 +119,17 @@ def _decoded(
     file: StoreFile, path: str, metadata: Any, group: int, kinds: Any, rows: int, stored: int
 ) -> Iterator[Piece]:
     with translated(path):
-        opened = pyarrow.parquet.ParquetFile(
+        reader = opened(
             file,
-            metadata=metadata,
+            metadata,
             buffer_size=min(file.best_read, max(stored, 1024)),
             pre_buffer=False,
             page_checksum_verification=True,
         )
         left = metadata.row_group(group).num_rows
-        buffers = min(stored, file.best_read * len(leaves_of(opened.schema_arrow, kinds)))
+        buffers = min(stored, file.best_read * len(leaves_of(reader.schema_arrow, kinds)))
         held: list[Any] = []
-        for batch in opened.iter_batches(rows, [group], list(kinds), use_threads=False):
+        for batch in reader.iter_batches(rows, [group], list(kinds), use_threads=False):
             columns = [_checked(batch.column(name), kind) for name, kind in kinds.items()]
             held.append(pyarrow.RecordBatch.from_arrays(columns, list(kinds)))
             # pyarrow may end a batch early, as where a dictionary changes.

@@ -22,6 +22,8 @@ FOLDER = "dethost_index"
 _TAGGED_BYTES = 4096
 _SAMPLED_BYTES = 16 << 10
 _SAMPLED_AT_ONCE = 1024
+_MOST_DOUBTED_BYTES = 1 << 30
+_LONGEST_NAME = 160
 
 
 def samples(store: Store, shards: Sequence[Shard]) -> list[str]:
@@ -37,6 +39,15 @@ def samples(store: Store, shards: Sequence[Shard]) -> list[str]:
 
 def _tag(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _is_older(index: Index, shard: Shard) -> bool:
+    """Whether a local file that is yet to be counted was written after this index."""
+    if shard.length != UNCOUNTED or is_url(shard.path) or index.head == header(index.shard):
+        return False
+    with contextlib.suppress(OSError):
+        return os.stat(str(index.path)).st_mtime_ns < shard.stamp.version
+    return False
 
 
 def _note(error: DataError) -> None:
@@ -65,10 +76,16 @@ class Indexes:
         return [
             os.path.join(
                 folder or os.path.join(os.path.dirname(shard.path), FOLDER),
-                f"{base_name(shard.path)}{tag}.index",
+                f"{self._name_of(shard)}{tag}.index",
             )
             for shard, tag in zip(shards, tags, strict=True)
         ]
+
+    def _name_of(self, shard: Shard) -> str:
+        name = base_name(shard.path)
+        if not self._kind.suffix or len(os.fsencode(name)) <= _LONGEST_NAME:
+            return name
+        return _tag(os.fsencode(name))
 
     def _shelves(self) -> list[tuple[str | None, bool]]:
         own = [(self._index_dir, True), (self._index_dir, False)] if self._index_dir else []
@@ -92,6 +109,10 @@ class Indexes:
     def get(self, shards: Sequence[Shard], among: Sequence[Shard]) -> list[Index]:
         """Returns the indexes of some of a dataset's shards."""
         found = self._find(shards)
+        # Newer than its index, a file may only have been copied, so not much is scanned for that.
+        doubted = {n for n, index in enumerate(found) if index and _is_older(index, shards[n])}
+        if sum(shards[number].stamp.size for number in doubted) <= _MOST_DOUBTED_BYTES:
+            found = [None if n in doubted else index for n, index in enumerate(found)]
         missing = sum(s.stamp.size for s, index in zip(shards, found, strict=True) if not index)
         if missing:
             self._announce(among)

@@ -105,6 +105,8 @@ def _bare_body(path: str, head: bytes, size: int, dtype: np.dtype[Any] | None) -
                 "Every second token of %s is close to 0, as if it held uint32 and not %s.",
                 *(shown(path), dtype.name),
             )
+    if dtype.kind == "i" and np.frombuffer(head, dtype).min(initial=0) < -1000:
+        logging.warning("%s has tokens far below 0, as if it held no %s.", shown(path), dtype.name)
     return Body(dtype, 0, (size // dtype.itemsize,))
 
 

@@ -1,6 +1,7 @@
 """Parsing records by a user's `tf.io.parse_example` spec."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,7 +52,8 @@ class SpecForm:
         except failures() as error:
             held = keys_in(record)
             has = "It is no tf.train.Example." if held is None else f"It has the keys {held}."
-            raise RowError(row, f"its record does not fit features: {gist(error)} {has}") from error
+            cause = re.sub(r"{{.*?}} *| *\[Op:.*", "", gist(error))
+            raise RowError(row, f"its record does not fit features: {cause} {has}") from error
 
 
 def keys_in(record: bytes) -> list[str] | None:

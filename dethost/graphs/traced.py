@@ -33,6 +33,7 @@ from dethost.graphs.decoders import (
 from dethost.graphs.diagnosis import Diagnosis
 from dethost.graphs.features import SpecDecoder, SpecForm
 from dethost.graphs.graph import ExampleGraph
+from dethost.graphs.mistakes import check_traced
 from dethost.graphs.runtime import on_cpu
 from dethost.graphs.tracing import Settings, failures, gist, tensor_spec, to_numpy
 from dethost.util import trees
@@ -54,6 +55,8 @@ class GraphProcessor:
         self._form, self._settings = form, settings
         self._graph: ExampleGraph = settings.trace(self._trace_example)
         settings.refuse_stateful(self._graph.function)
+        if settings.preprocess is not None:
+            check_traced(self._graph.function.graph, settings.preprocess.function, settings.role)
         if self._graph.is_dense:
             self._batch = settings.trace(self._trace_batch)
 

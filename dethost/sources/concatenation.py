@@ -92,6 +92,7 @@ class _Concatenation(NativeSource):
         if coarse := [part.coarse for part in used.values() if part.coarse]:
             totals, blocks = zip(*coarse, strict=True)
             self.coarse = Coarse(sum(totals), float(np.average(blocks, weights=np.add(totals, 1))))
+        self.files = [file for part in used.values() for file in part.files]
         seams = (int(self._starts[n]) + x for n, part in used.items() for x in (0, *part.seams))
         self.seams = list(seams)[1:]
 

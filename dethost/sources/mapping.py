@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,8 @@ class _Checked:
         for row, result in enumerate(results):
             if result is None:
                 raise RowError(row, _NOTHING)
+            if isinstance(result, types.GeneratorType):
+                raise RowError(row, f"{_ROLE} yields. For several examples from one, use prepare.")
         return results
 
 

@@ -40,6 +40,7 @@ class PreparedReader(ShardedReader):
             {"format": "prepared", "content": content},
             {"columns": columns},
         )
+        self.files = ()
         self.example_bytes = sum(summary.size for summary in summaries) / max(len(self), 1)
         self.runs_python = not RecordsDecoder(self._schema, columns).is_flat
 

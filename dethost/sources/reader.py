@@ -13,6 +13,7 @@ from dethost.batching.processors import Processed, Processor, PythonProcessor, e
 from dethost.batching.stored import Stored
 from dethost.errors import DataError
 from dethost.formats.decoded import Coarse
+from dethost.formats.shards import Shard
 from dethost.graphs.objects import ObjectProcessor
 from dethost.graphs.tracing import Settings
 from dethost.util.trees import Tree
@@ -31,6 +32,7 @@ class Reader(abc.ABC):
         runs_python: Whether each row takes calls of Python code.
         holds_gil: Whether it is known that a second thread would only slow its reading down.
         coarse: The blocks that its examples lie in, if they cannot be decoded one by one.
+        files: The files that it reads, where its identity and traits could miss an edit of them.
         seams: Indices at which examples may begin to have other features.
     """
 
@@ -39,6 +41,7 @@ class Reader(abc.ABC):
     runs_python = False
     holds_gil = False
     coarse: Coarse | None = None
+    files: Sequence[Shard] = ()
     seams: Sequence[int] = ()
 
     @abc.abstractmethod
@@ -111,7 +114,7 @@ class Wrapper(Reader):
         self._reader = reader
         self.is_remote, self.example_bytes = reader.is_remote, reader.example_bytes
         self.runs_python, self.holds_gil = reader.runs_python, reader.holds_gil
-        self.coarse, self.seams = reader.coarse, reader.seams
+        self.coarse, self.seams, self.files = reader.coarse, reader.seams, reader.files
 
     def __len__(self) -> int:
         return len(self._reader)

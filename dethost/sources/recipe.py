@@ -7,15 +7,21 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import google_crc32c
+from absl import logging
+
 from dethost.batching.calling import Function, code_of, invoke, takes
 from dethost.batching.owning import owner_of
 from dethost.errors import ArgumentError, ExampleError
 from dethost.formats import values
-from dethost.formats.manifest import Folder, Header
+from dethost.formats.manifest import Folder, Header, seal_of
 from dethost.formats.schema import Inference
 from dethost.planning.state import differences
 from dethost.sources import scanning
 from dethost.sources.reader import Reader
+from dethost.storage.opening import store_for
+from dethost.storage.storefile import StoreFile
+from dethost.storage.stores import is_url
 from dethost.util.progress import progress
 from dethost.util.trees import Tree
 
@@ -24,7 +30,13 @@ _SAMPLES = 36
 _MOST_UNTYPED = 1000
 _SHARD_BYTES, _GUESSED_BYTES = 128 << 20, 4096
 _FEWEST_SHARDS, _LONGEST_RUN = 32, 2**20
+_MOST_COMPARED_BYTES = 256 << 20
 _END = object()
+_KEEPS_STATE = (
+    "prepare's function gave another result when it was called again. It is called more than once "
+    "on some inputs, in any order and in several processes, so it must keep no state and seed "
+    "whatever it draws by the example. To drop duplicates, select the examples to keep first"
+)
 
 
 class Recipe:
@@ -109,6 +121,21 @@ class Recipe:
         described = {**self.reader.identity, **self.reader.traits}
         return dict(json.loads(json.dumps(described)))
 
+    def _stamps(self) -> str:
+        return seal_of([file.stamp.version for file in self.reader.files])
+
+    def _checksum(self) -> str | None:
+        if sum(file.stamp.size for file in self.reader.files) > _MOST_COMPARED_BYTES:
+            return None
+        checksum, stores = 0, {}
+        for file in self.reader.files:
+            if (kind := is_url(file.path) and file.path.split(":")[0]) not in stores:
+                stores[kind] = store_for(file.path)
+            opened = StoreFile(stores[kind], file.path, file.stamp.size)
+            while content := opened.read(opened.best_read):
+                checksum = google_crc32c.extend(checksum, content)
+        return f"{checksum:08x}"
+
     def header(self, version: str | None) -> Header:
         reader, inference, size = self.reader, Inference(), len(self.reader)
         starts = sorted({reader.block_start(size * n // 3) for n in range(3)}) if size else []
@@ -117,12 +144,16 @@ class Recipe:
             for start, stop in zip(starts, [*starts[1:], size], strict=False)
         ]
         samples = self._samples(runs, inference)
+        for own, again in zip(samples, self._samples([range(min(size, 3))], None), strict=False):
+            if own != again:
+                raise self.failure(own[0], _KEEPS_STATE)
         if not inference.is_sure:
             self._learn_more(inference)
         worth = int(_SHARD_BYTES / max(reader.example_bytes or _GUESSED_BYTES, 1))
         run = max(min(worth, -(-size // _FEWEST_SHARDS), _LONGEST_RUN), 1)
         features = [[list(path), kind, rank] for path, kind, rank in inference.features()]
-        return Header(version, self._source(), size, run, features or [[[], "value", 0]], samples)
+        files, features = [self._stamps(), self._checksum()], features or [[[], "value", 0]]
+        return Header(version, self._source(), size, files, run, features, samples)
 
     def refuse_other(self, folder: Folder, header: Header, version: str | None) -> None:
         """Raises unless this would make the same shards, as far as can be told."""
@@ -139,6 +170,17 @@ class Recipe:
             if own != stored:
                 cause = f"by another function or from other data: {self.reader.describe(own[0])}"
                 raise _refusal(folder, f"{cause} now gives another result")
+        stamps, checksum = header.files
+        if stamps == self._stamps():
+            return
+        if checksum is None:
+            logging.warning(
+                "The source's files were copied or written again since %s was begun. Their sizes "
+                "and a sample are the same, so it is used. If they were edited, prepare anew.",
+                folder,
+            )
+        elif checksum != self._checksum():
+            raise _refusal(folder, "from files that have been edited since")
 
 
 def sample_of(digest: Any) -> str:

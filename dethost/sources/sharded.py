@@ -53,7 +53,7 @@ class ShardedReader(Reader):
 
     def __init__(self, records: Records, what: dict[str, Any], signs: dict[str, Any]) -> None:
         self._records, self._what, self._signs = records, what, signs
-        self.is_remote = records.is_remote
+        self.is_remote, self.files = records.is_remote, records.shards
         self.example_bytes = sum(s.stamp.size for s in records.shards) / max(self._total(), 1)
 
     def _total(self) -> int:

@@ -89,7 +89,7 @@ class TfdsSource(NativeSource):
         # Not TFDS's own info, which would open its folder again when it is unpickled.
         needed = {name: getattr(info, name) for name in ("name", "features", "supervised_keys")}
         self._form = RecordForm(types.SimpleNamespace(**needed), decoders, bool(as_supervised))
-        self.is_remote = self._records.is_remote
+        self.is_remote, self.files = self._records.is_remote, self._records.shards
         listed = [info.splits[name] for name in {part.split for part in self._parts}]
         if all(split.num_bytes for split in listed):
             total, count = sum(s.num_bytes for s in listed), sum(s.num_examples for s in listed)

@@ -14,6 +14,7 @@ from dethost.batching.processors import Processor
 from dethost.batching.stored import Arrays, Stored
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.formats import discovery, megatron, tokens
+from dethost.formats.naming import format_of
 from dethost.formats.records import MakeReader, Records
 from dethost.formats.shards import UNCOUNTED, Shard, files_of
 from dethost.formats.shelves import Indexes, samples
@@ -104,6 +105,12 @@ def token_files(places: list[str]) -> tuple[Store, list[Shard], list[Shard]]:
             f"{discovery.some(places)} has no .bin, .idx or .npy file. Name others by a glob."
         )
     files = discovery.chosen(store, files, lambda x: bool(_SUFFIX.search(x)) == is_telling)
+    for file in files:
+        if format_of(file.name) or re.search(rf"({discovery.COMPRESSED}|\.npz)$", file.name):
+            raise DataError(
+                f"{shown(file.path)} holds no bare tokens, as its name says. Unpack it, or use "
+                "FileSource."
+            )
     stamp_of = {file.path: file.stamp for file in files}
     files = [
         file._replace(path=file.path[:-4] + ".bin") if file.path.endswith(".idx") else file
@@ -145,7 +152,9 @@ def _with_tables(
     reader = functools.partial(megatron.MegatronReader, tables={x.path: t for x, t in pairs})
     what = {"files": names_and_sizes([*files, *indexes])}
     content = digest_of(samples(store, [*files, *indexes]))
-    return _Documents(Records(store, shards, reader), dtype, what, content)
+    documents = _Documents(Records(store, shards, reader), dtype, what, content)
+    documents.files = [*files, *indexes]
+    return documents
 
 
 def bodies_of(

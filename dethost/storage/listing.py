@@ -14,13 +14,17 @@ def is_glob(path: str) -> bool:
 
 
 class Lister:
-    """Lists each folder once. It enters no folder whose name `is_hidden`, unless that is spelt out.
+    """Lists each folder once. It enters no folder whose name `is_hidden`, unless a glob begins so.
 
     A name with `[` or `*` in it stands for itself where there is such a file.
+
+    Attributes:
+        skipped: The hidden folders that it has met.
     """
 
     def __init__(self, store: Store, is_hidden: Callable[[str], bool]) -> None:
         self._store, self._is_hidden = store, is_hidden
+        self.skipped: set[str] = set()
         self._listed: dict[str, dict[str, bool]] = {}
 
     def _children(self, folder: str) -> dict[str, bool]:
@@ -36,6 +40,11 @@ class Lister:
             self._listed[folder] = children
         return self._listed[folder]
 
+    def _enters(self, folder: str, name: str) -> bool:
+        if self._is_hidden(name):
+            self.skipped.add(os.path.join(folder, name))
+        return not self._is_hidden(name)
+
     def _folders(self, folder: str, seen: set[str]) -> Iterator[str]:
         """Yields a folder and all below it. Links may lead to one twice, or in a circle."""
         if (real := folder if is_url(folder) else os.path.realpath(folder)) in seen:
@@ -43,7 +52,7 @@ class Lister:
         seen.add(real)
         yield folder
         for name, is_folder in sorted(self._children(folder).items()):
-            if is_folder and not self._is_hidden(name):
+            if is_folder and self._enters(folder, name):
                 yield from self._folders(os.path.join(folder, name), seen)
 
     def under(self, folder: str) -> list[str]:
@@ -72,7 +81,7 @@ class Lister:
         children = self._children(folder)
         for name in [part] if part in children else fnmatch.filter(children, part):
             path = os.path.join(folder, name)
-            if children[name] and (name == part or not self._is_hidden(name)):
+            if children[name] and (name[0] == part[0] or self._enters(folder, name)):
                 yield from self._matches(path, rest)
             elif not children[name] and not rest:
                 yield path

@@ -102,8 +102,13 @@ def shown(text: str) -> str:
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
 
 
+def without_query(path: str) -> str:
+    """Only on the web does `?` begin a query. Elsewhere it is a character, or a wildcard."""
+    return path.partition("?")[0] if path.startswith(("http://", "https://")) else path
+
+
 def base_name(path: str) -> str:
-    return os.path.basename(shown(path) if is_url(path) else path)
+    return os.path.basename(without_query(path))
 
 
 def unreadable(path: str, error: BaseException) -> DataError:

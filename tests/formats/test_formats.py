@@ -96,9 +96,11 @@ def test_an_index_of_version_1_opens(tmp_path, cache_dir, monkeypatch):
         in_order(dethost.TfdsSource(folder, "train")).batch(0)
 
 
-def test_indexes_of_loose_files_of_version_1_open(cache_dir, monkeypatch):
+def test_indexes_of_loose_files_of_version_1_open(tmp_path, cache_dir, monkeypatch):
     monkeypatch.delattr(index.Index, "built")
-    folder, expected = FORMATS / "loose-index-1", writers.corpus(5)
+    folder, expected = shutil.copytree(FORMATS / "loose-index-1", tmp_path / "a"), writers.corpus(5)
+    for path in folder.glob("a.*"):
+        os.utime(path, (1, 1))
     assert writers.documents_of(dethost.FileSource(folder / "a.jsonl.gz")) == expected
     assert writers.documents_of(writers.with_spec(folder / "a.tfrecord")) == expected
     assert writers.documents_of(writers.ended(folder / "a.bin", dtype="uint16")) == expected

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import os
 import re
 
 import pytest
@@ -11,7 +12,7 @@ from writers import lines, zstd
 
 import dethost
 from dethost import BlockShuffle, DataError, FileSource, Loader, LoaderOptions
-from dethost.formats import decoded, jsonl
+from dethost.formats import decoded, jsonl, shelves
 
 ROWS = [{"id": n, "text": f"é\u2028\x85\x0c {n}\n"} for n in range(6)]
 CLEAN = lines(ROWS)
@@ -71,13 +72,14 @@ def test_values_are_exact_and_an_absent_column_is_none(tmp_path):
         (CLEAN.decode().encode("utf-16"), "a.jsonl", "line 1 is UTF-16"),
         (CLEAN.decode().encode("utf-16-be"), "a.jsonl", "line 1 is UTF-16"),
         (CLEAN.replace(b"\n", b"\r"), "a.jsonl", "line 1 ends in a bare carriage return"),
+        (b'{"id":{"0":1,"1":2}}', "a.json", "whole columns.*lines=True"),
         (gzip.compress(CLEAN), "a.jsonl", "but is compressed with gzip"),
         (CLEAN, "a.jsonl.gz", "but is plain text"),
         (gzip.compress(CLEAN)[:-3], "a.jsonl.gz", "cut or damaged"),
         (zstd(CLEAN)[:-3], "a.jsonl.zst", "cut or damaged"),
         (b"version https://git-lfs.github.com/spec/v1\n", "a.jsonl.gz", "git lfs pull"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_what_is_no_json_lines_is_refused_at_once(tmp_path, content, name, message):
     with pytest.raises(DataError, match=f"{re.escape(name)}.*{message}"):
@@ -119,12 +121,20 @@ def test_limits(tmp_path, monkeypatch):
         source_of(tmp_path, zstd(b"{}\n" * 10**6), "b.jsonl.zst")
 
 
-def test_a_shared_index_of_an_older_content_is_never_believed(tmp_path, command, cache_dir):
+def test_a_shared_index_of_an_older_content_is_never_believed(
+    tmp_path, command, cache_dir, monkeypatch
+):
     rows = [{"id": f"{n:05}"} for n in range(5000)]
     source_of(tmp_path, lines(rows), index_dir=tmp_path / "indexes")
     rows[0] = {"id": "first"}
     assert list(source_of(tmp_path, lines(rows), index_dir=tmp_path / "indexes")) == rows
-    rows[2500] = {"id": "other"}
+    for text, limit in {"newer": 1 << 30, "other": 0}.items():
+        monkeypatch.setattr(shelves, "_MOST_DOUBTED_BYTES", limit)
+        for path in (tmp_path / "indexes").iterdir():
+            os.utime(path, (0, 0))
+        rows[2500] = {"id": text}
+        if limit:
+            assert list(source_of(tmp_path, lines(rows), index_dir=tmp_path / "indexes")) == rows
     with pytest.raises(DataError, match=r"Line 2501 .* since its index was built \(.*indexes"):
         list(source_of(tmp_path, lines(rows), index_dir=tmp_path / "indexes"))
     command("index", tmp_path / "a.jsonl", "-o", tmp_path / "indexes")
@@ -165,3 +175,20 @@ def test_a_shuffle_that_would_decode_without_end_is_warned_of(large, monkeypatch
     assert not warnings_logged()
     Loader(source, global_batch_size=10, seed=0)
     assert re.search("nearly every example.*prepare.*BlockShuffle", warnings_logged()[0])
+
+
+@pytest.mark.parametrize("texts", [["a", None], [None, "a"]])
+def test_a_null_is_called_so(tmp_path, texts):
+    for more in {}, {"id": 1}:
+        source = source_of(tmp_path, lines({"text": text, **more} for text in texts))
+        with pytest.raises(dethost.Error, match=r"None \(null\) in \['text'\].*numpy_fn"):
+            list(alone(in_order(source)))
+
+
+def test_two_files_never_share_an_index_and_a_long_name_has_one(tmp_path, command):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        rows = [{"id": folder if n == 2500 else "c"} for n in range(5000)]
+        (tmp_path / folder / f"{'x' * 240}.jsonl").write_bytes(lines(rows))
+    assert "would share an index" in command("index", tmp_path, "-o", tmp_path / ".indexes")[2]
+    assert "Wrote 2 indexes" in command("index", tmp_path)[1]

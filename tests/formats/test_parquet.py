@@ -157,3 +157,26 @@ def test_limits_and_what_is_no_parquet(tmp_path, monkeypatch):
     (tmp_path / "1.parquet").rename(tmp_path / "x-0-of-1.parquet").write_bytes(b"")
     with pytest.raises(DataError, match="has 0 bytes"):
         FileSource(tmp_path)
+
+
+def test_the_far_dates_of_spark(tmp_path):
+    times = np.array(["1500-01-01", "9999-12-31"], "M8[us]")
+    source = source_of(tmp_path, {"time": times}, use_deprecated_int96_timestamps=True)
+    assert [example["time"] for example in source] == list(times)
+
+
+def test_labels_that_stand_for_other_classes(tmp_path):
+    import datasets
+
+    for names in "ab", "ba":
+        features = datasets.Features(
+            id=datasets.Value("int8"), label=datasets.ClassLabel(names=list(names))
+        )
+        datasets.Dataset.from_dict({"id": [0], "label": [0]}, features).to_parquet(
+            tmp_path / f"lang={names}" / "0.parquet"
+        )
+    with pytest.raises(DataError, match=r"stand for \['b', 'a'\] in .*lang=ba"):
+        FileSource(tmp_path)
+    assert len(FileSource(tmp_path, columns=["id"])) == 2
+    with pytest.raises(dethost.Error, match="partition's folder is no column"):
+        FileSource(tmp_path, columns=["lang"])

@@ -110,6 +110,13 @@ def test_a_wrong_dtype_or_eos_id_shows(tmp_path, warnings_logged):
     writers.bare(tmp_path / "a.bin", DOCUMENTS, "uint32")
     TokenSource(tmp_path, dtype="uint16")
     assert "as if it held uint32" in warnings_logged()[1]
+    writers.bare(tmp_path / "a.bin", [[50256]])
+    TokenSource(tmp_path, dtype="int16")
+    assert "far below 0" in warnings_logged()[2]
+    for name in "a.npy.gz", "a.npz", "a.parquet":
+        (tmp_path / name).write_bytes(b"ab")
+        with pytest.raises(DataError, match="holds no bare tokens"):
+            TokenSource(tmp_path / name, dtype="uint16")
 
 
 def test_a_damaged_table_names_the_document(tmp_path):

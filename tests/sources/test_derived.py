@@ -89,3 +89,17 @@ def test_a_state_knows_the_parts_and_their_order(repeats):
 def test_what_is_no_list_of_sources(sources):
     with pytest.raises(ArgumentError, match="concatenate needs"):
         concatenate(sources)
+
+
+def test_python_that_traces_to_nonsense_is_noticed(warnings_logged):
+    texts = SequenceSource([{"text": "why"}, {"text": "who"}])
+    for function in lambda e: {"text": f"{e['text']}?"}, lambda e: {"text": str([e["text"]])}:
+        with pytest.raises(ArgumentError, match=r"has formatted a tensor.*numpy_fn"):
+            texts.map(function)
+        with pytest.raises(ArgumentError, match="preprocess_fn has formatted a tensor"):
+            list(alone(in_order(texts, preprocess_fn=function)))
+    assert len(texts.filter(lambda _: True)) == 2 and not warnings_logged()
+    texts.filter(lambda example: isinstance(example["text"], str))
+    assert "same result for every example" in warnings_logged()[0]
+    with pytest.raises(ExampleError, match=r"yields.*use prepare"):
+        texts.map(numpy_fn(lambda example: (x for x in example)))[0]

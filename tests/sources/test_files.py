@@ -92,6 +92,11 @@ def test_likely_mistakes_are_warned_of(tmp_path, warnings_logged):
     writers.jsonl(fill(tmp_path / "twins", "a.jsonl") / "a.jsonl.gz", [[1]])
     FileSource(tmp_path / "twins")
     assert "more than once" in warnings_logged()[1]
+    FileSource(fill(tmp_path / "old", "a-0-of-1.jsonl", "a-0-of-2.jsonl", "a-1-of-2.jsonl"))
+    assert "more than once" in warnings_logged()[2]
+    FileSource(fill(tmp_path / "delta", "a.jsonl", "_delta_log/0.json", "_en/b.jsonl"))
+    assert "table's log" in warnings_logged()[3] and "_en" in warnings_logged()[4]
+    assert names(tmp_path / "delta" / "_e*" / "*") == ["_en/b.jsonl"]
 
 
 @pytest.mark.parametrize(
@@ -135,6 +140,7 @@ def test_globs_and_failing_listings_on_a_bucket(tmp_path):
         url = s3.upload_tree(tmp_path, "globs")
         assert names(f"{url}/a") == names(f"{url}/a/**/*.jsonl") == ["a/1.jsonl", "a/b/2.jsonl"]
         assert names(f"{url}/a*/?.jsonl") == ["a/1.jsonl", "ab/3.jsonl"]
+        assert names(f"{url}/a/?.jsonl") == ["a/1.jsonl"]
         s3.is_hit = lambda request: "a%2Fb" in request.path and "list-type" in request.path
         s3.faults = iter([403] * 9)
         with pytest.raises(DataError, match="a/b cannot be read"):

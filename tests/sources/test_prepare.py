@@ -1,6 +1,7 @@
 """What `prepare` stores, and what it refuses."""
 
 import json
+import os
 import shutil
 
 import hypothesis
@@ -15,6 +16,7 @@ import dethost
 from dethost import DataError, FileSource, SequenceSource
 from dethost.errors import ArgumentError, ExampleError, FormatError
 from dethost.formats import manifest
+from dethost.sources import recipe
 from dethost.storage import filesets
 
 
@@ -252,3 +254,32 @@ def test_a_row_of_fixed_shape_takes_one_request(tmp_path, monkeypatch):
         server.reset()
         assert source[155]["tokens"].tolist() == tokens[155].tolist()
         assert len(server.log) == 1 and server.log[0]["bytes"] <= 5 * 2048 + 2 * 1024 + 50
+
+
+def test_a_function_with_state_is_refused_before_anything_is_written(tmp_path):
+    seen = set()
+    with pytest.raises(ExampleError, match="must keep no state"):
+        numbers(100).prepare(
+            tmp_path, lambda e: None if e["id"] in seen else seen.add(e["id"]) or e
+        )
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_an_edit_that_no_sample_meets(tmp_path, monkeypatch, warnings_logged, is_large):
+    def prepare():
+        source = dethost.concatenate([numbers(0), dethost.TokenSource(path).select(range(5000))])
+        return source.prepare(tmp_path / "out")
+
+    monkeypatch.setattr(recipe, "_MOST_COMPARED_BYTES", 0 if is_large else 1 << 30)
+    np.save(path := tmp_path / "a.npy", tokens := np.ones((5000, 16), np.int32))
+    prepare(), prepare()
+    assert not warnings_logged()
+    os.utime(path, (1, 1))
+    prepare()
+    assert ["copied or written again" in x for x in warnings_logged()] == [True] * is_large
+    if not is_large:
+        tokens[1234] = 2
+        np.save(path, tokens)
+        with pytest.raises(ArgumentError, match="files that have been edited since"):
+            prepare()
