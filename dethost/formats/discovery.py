@@ -18,7 +18,8 @@ from dethost.storage.stores import Stamp, Store, base_name, is_url, shown, witho
 _AUXILIARY = re.compile(
     r"""\..* | _[^.]*(\.json)? | (readme|license|licence|notice|citation)(\.(txt|rst|cff))?
     | thumbs\.db | desktop\.ini | .*\.(md|crc|md5|sha1|sha256|lock|index|partial) | .*_\$folder\$
-    | (dataset_infos?|dataset_dict|features|state|metadata|dethost_\w+)\.json""",
+    | (dataset_infos?|dataset_dict|features|state|metadata|dethost_\w+)\.json
+    | shard-\d+-of-\d+\.safetensors""",
     re.VERBOSE | re.IGNORECASE,
 )
 _SERIES = re.compile(r"(.*?)(\d+)[-_]of[-_](\d+)([^/]*)")

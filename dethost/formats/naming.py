@@ -4,6 +4,7 @@ import re
 
 from dethost.errors import ArgumentError, DataError
 from dethost.formats.discovery import COMPRESSED, File, chosen, listed, some, without_auxiliary
+from dethost.formats.manifest import HEADER
 from dethost.storage.stores import Store
 
 _NUMBERED = r"([-_.]\d+([-_]of[-_]\d+)?)?"
@@ -27,7 +28,11 @@ def data_files(places: list[str], format: str | None) -> tuple[Store, str, list[
         raise ArgumentError(f"format must be one of {FORMATS} or None, not {format!r:.80}.")
     store, everything = listed(places)
     if not (files := without_auxiliary(everything)):
-        raise DataError(f"{some(places)} has no data, but only {some(x.name for x in everything)}.")
+        names = [file.name for file in everything]
+        cure = " A prepared folder opens alone, by its own path. Join several with concatenate."
+        raise DataError(
+            f"{some(places)} has no data, but only {some(names)}.{cure * (HEADER in names)}"
+        )
     kinds = {file.name: format_of(file.name) for file in files}
     # Beside files of a sure format, a plain .json is likelier to describe them.
     is_alone = "jsonl" not in kinds.values() if format == "jsonl" else not any(kinds.values())
@@ -60,8 +65,6 @@ def _only_format(files: list[File], kinds: dict[str, str | None]) -> str:
 def _advice(name: str) -> str:
     if name.endswith((".bin", ".idx", ".npy")):
         return "For tokens, use TokenSource."
-    if name.endswith(".safetensors"):
-        return "A prepared folder is opened alone, by its own path. Join several with concatenate."
     if name.endswith(".arrow"):
         return "For Hugging Face's own folders, use SequenceSource(datasets.load_from_disk(...))."
     return f"If it is one of {FORMATS}, pass that as format=."

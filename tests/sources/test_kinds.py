@@ -134,6 +134,16 @@ def test_workers_give_the_same_and_tensorflow_is_never_imported(folder):
     run_python(code, os.path.dirname(writers.__file__), folder, *WITHOUT_TENSORFLOW)
 
 
+def test_workers_read_from_a_bucket(folder, s3):
+    openers = {
+        kind: writers.write(kind, folder / kind, DOCUMENTS[:30])[1] for kind in WITHOUT_TENSORFLOW
+    }
+    url = s3.upload_tree(folder, "workers")
+    source = dethost.concatenate([opener(f"{url}/{kind}") for kind, opener in openers.items()])
+    on_workers = shuffled(source, options=LoaderOptions(num_workers=1))
+    assert_identical(list(alone(on_workers)), list(alone(shuffled(source))))
+
+
 def test_workers_parse_by_a_spec(folder):
     kinds = "tfrecord", "array_record"
     parts = [writers.write(kind, folder / kind, DOCUMENTS)[1](folder / kind) for kind in kinds]

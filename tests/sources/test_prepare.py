@@ -283,3 +283,12 @@ def test_an_edit_that_no_sample_meets(tmp_path, monkeypatch, warnings_logged, is
         np.save(path, tokens)
         with pytest.raises(ArgumentError, match="files that have been edited since"):
             prepare()
+
+
+def test_a_prepared_folder_inside_its_source_is_not_read_as_data(tmp_path, warnings_logged):
+    (tmp_path / "part-0").write_text('{"id": 0}')
+    for _ in range(2):
+        assert list(FileSource(tmp_path, format="jsonl").prepare(tmp_path / "out")) == [{"id": 0}]
+    assert not warnings_logged()
+    with pytest.raises(DataError, match="A prepared folder opens alone"):
+        FileSource(tmp_path / "o*")
