@@ -101,7 +101,10 @@ def as_uneven(array: np.ndarray) -> Uneven:
 
 def as_array(leaf: Any) -> np.ndarray:
     """Converts a Python value. Strings get the dtype `object`, which keeps them whole."""
-    array = np.asarray(leaf)
+    try:
+        array = np.asarray(leaf)
+    except UnicodeDecodeError:  # Bytes beside text, which NumPy would decode.
+        return np.asarray(leaf, object)
     if array.dtype.kind in "SUT":
         return np.asarray(leaf, object)
     if isinstance(leaf, list) and array.dtype == np.float64 and (abs(array) >= 2**53).any():

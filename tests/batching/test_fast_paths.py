@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 from helpers import examples
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dethost import Padding
@@ -52,6 +52,7 @@ def fitted(layout, rows):
 
 @settings(max_examples=examples(600))
 @given(flat_examples())
+@example(([{"x": [b""]}, {"x": [b"\x80", "3"]}], Padding(shapes={"x": [3]})))
 def test_flat_dicts_are_joined_as_any_tree_is(case):
     rows, padding = case
     layout = layout_like(rows, padding)
@@ -64,11 +65,11 @@ ARRAYS = st.sampled_from([np.arange(6).reshape(2, 3).T, np.array([[1], None], ob
 
 
 @given(st.dictionaries(st.text(max_size=1), st.one_of(*SCALARS, ODD, ARRAYS)))
-def test_flat_dicts_are_copied_as_any_tree_is(example):
+def test_flat_dicts_are_copied_as_any_tree_is(features):
     def copied():
         originals = []
-        result = owning.owned(example, originals)
-        shared = [result[name] is value for name, value in example.items()]
+        result = owning.owned(features, originals)
+        shared = [result[name] is value for name, value in features.items()]
         return repr(result), shared, set(map(id, originals))
 
     with mock.patch.object(owning, "_flat_copy", return_value=None):
