@@ -28,7 +28,7 @@ _Work = tuple[Kind | str, list[Shard]]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_dataset(parser, required=True, also="files, a folder or a glob, ")
     add = parser.add_argument
-    add("more", metavar="FILE", nargs="*", help="more files, as when the shell expands a glob")
+    add("more", metavar="FILE", nargs="*", default=[], help="more, as when a shell expands a glob")
     add("--index-dir", "--output", "-o", help="a folder or URL (default: beside the data)")
     add("--format", type=flags.word, choices=FORMATS, help="of files (default: by their names)")
     add("--eos-id", type=flags.number, metavar="N", help="for tokens: what ends each document")

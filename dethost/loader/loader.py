@@ -78,7 +78,7 @@ class Loader:
     ) -> None:
         if not isinstance(source, Source):
             raise ArgumentTypeError(
-                "source must be a FileSource, a TokenSource, a TfdsSource, an ArraySource, a "
+                "source must be a TfdsSource, a FileSource, a TokenSource, an ArraySource, a "
                 f"SequenceSource or a subclass of dethost.Source, not {source!r:.80}."
             )
         if not isinstance(options, LoaderOptions | None):

@@ -270,10 +270,12 @@ def test_close_ends_workers_that_are_stuck_and_frees_their_files():
 
 
 STUCK = """
-import sys, time
+import signal, sys, time
 import numpy as np
 import dethost
 
+# A shell's background job inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 stuck = dethost.numpy_fn(lambda number: time.sleep(600 * (number >= 2)) or number)
 loader = dethost.Loader(
     dethost.ArraySource(np.arange(100)), global_batch_size=2, shuffle=False,
