@@ -21,6 +21,7 @@ from dethost.sources.arrays import ArraySource
 from dethost.sources.base import Source
 from dethost.sources.concatenation import concatenate
 from dethost.sources.files import FileSource
+from dethost.sources.mixture import Mixture
 from dethost.sources.sequences import SequenceSource
 from dethost.sources.tfds import TfdsSource
 from dethost.sources.token_files import TokenSource
@@ -36,6 +37,7 @@ __all__ = [
     "Loader",
     "LoaderIterator",
     "LoaderOptions",
+    "Mixture",
     "Padding",
     "Plan",
     "RemainderOptions",

@@ -89,6 +89,8 @@ class Leaf(NamedTuple):
                 return np.asarray(column)
             column = as_uneven(column)
         self._check(column.shapes)
+        if column.values.dtype != self.dtype:
+            column = column._replace(values=self._converted_values(column))
         count = len(column.shapes)
         if column.values.size == count * np.prod(self.shape):
             return np.reshape(column.values, (count, *self.shape))
@@ -99,6 +101,16 @@ class Leaf(NamedTuple):
             for target, row in zip(batch, rows_of(column), strict=True):
                 target[tuple(map(slice, row.shape))] = row
         return batch
+
+    def _converted_values(self, column: Uneven) -> np.ndarray:
+        if (values := exactly(column.values, self.dtype)) is not None:
+            return values
+        row = next(n for n, x in enumerate(rows_of(column)) if exactly(x, self.dtype) is None)
+        raise RowError(
+            row,
+            f"the feature {self.rule.name!r} has the dtype {column.values.dtype}, and that of "
+            f"index 0 {self.dtype}. Give all examples one type.",
+        )
 
     def _check(self, shapes: np.ndarray) -> None:
         name, is_padded = self.rule.name, self.rule.shape is not None

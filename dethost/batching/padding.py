@@ -168,3 +168,16 @@ def add_mask(batch: Tree, mask: Any, mask_key: str | None) -> Tree:
             "replace. Name the mask otherwise, with padding=Padding(mask_key='is_real')."
         )
     return {**features, mask_key: mask}
+
+
+def with_feature(example: Tree, option: str, key: str, value: Any) -> Tree:
+    """Adds a last leaf to an example or a batch. `option` is the argument that asked for it."""
+    if type(example) is tuple:
+        return (*example, value)
+    features = example if isinstance(example, trees.MAPPINGS) else {"example": example}
+    if key in features:
+        raise ArgumentError(
+            f"The examples already have a feature {key!r}, which {option}={key!r} would replace. "
+            f"Choose another {option}."
+        )
+    return {**features, key: value}

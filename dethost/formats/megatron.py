@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dethost.batching.stored import Stored
+from dethost.batching.stored import Failure, Stored
 from dethost.errors import DataError
 from dethost.formats import signatures
-from dethost.formats.shards import Shard, files_of
+from dethost.formats.shards import Shard, files_of, unmeasurable
 from dethost.formats.tokens import refuse_long
 from dethost.formats.watch import Guard
 from dethost.storage.filesets import Tables
@@ -132,17 +132,36 @@ class MegatronReader:
         begins[real], ends[real] = starts[heads[real]], stops[(heads + counts - 1)[real]]
         return begins, ends - begins, is_sound
 
-    def read(self, shards: Ints, records: Ints, most_bytes: float) -> Stored | None:
+    def _guarded(self, shards: Ints) -> contextlib.AbstractContextManager[None]:
         used = np.unique(shards)
-        with self._guard.over([*used.tolist(), *(used + len(self._shards)).tolist()]):
+        return self._guard.over([*used.tolist(), *(used + len(self._shards)).tolist()])
+
+    def _damage(self, shard: int, record: int) -> Failure:
+        detail = "its bounds, lengths and offsets disagree"
+        return self._own[shard].file.damage(record, detail, "Document")
+
+    def _sound_spans(self, shards: Ints, records: Ints) -> tuple[Ints, Ints]:
+        starts, lengths, is_sound = self._spans(shards, records)
+        for row in np.flatnonzero(~is_sound)[:1]:
+            raise unmeasurable(self._damage(shards[row], records[row]))
+        return starts, lengths
+
+    def sizes(self, shards: Ints, records: Ints) -> Ints:
+        with self._guarded(shards):
+            return self._sound_spans(shards, records)[1]
+
+    def slices(self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints) -> Stored:
+        with self._guarded(shards):
+            starts = self._sound_spans(shards, records)[0] + offsets
+            return Stored([objects(self._files.cut(shards, starts, lengths))], {})
+
+    def read(self, shards: Ints, records: Ints, most_bytes: float) -> Stored | None:
+        with self._guarded(shards):
             starts, lengths, is_sound = self._spans(shards, records)
             if lengths.sum() > most_bytes:
                 return None
             refuse_long(self._shards, shards, records, lengths)
             data = self._files.cut(shards, starts, lengths)
-        detail = "its bounds, lengths and offsets disagree"
-        damage = {
-            row: self._own[shards[row]].file.damage(records[row], detail, "Document")
-            for row in np.flatnonzero(~is_sound).tolist()
-        }
+        bad = np.flatnonzero(~is_sound).tolist()
+        damage = {row: self._damage(shards[row], records[row]) for row in bad}
         return Stored([objects(data)], damage)

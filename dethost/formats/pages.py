@@ -11,7 +11,7 @@ from typing import IO, Any
 import google_crc32c
 import numpy as np
 
-from dethost.batching.stored import Stored
+from dethost.batching.stored import Failure, Stored
 from dethost.errors import DataError
 from dethost.formats.manifest import Header, Summary, sealed, unsealed
 from dethost.formats.shards import Shard, files_of
@@ -200,14 +200,16 @@ class PageReader:
         if lengths.sum() > most_bytes:
             return None
         data, is_whole = self.cut(shards, starts, lengths)
-        bad = np.flatnonzero(~(is_sound & is_whole))
-        for shard in np.unique(shards[bad]).tolist():
+        return Stored([objects(data), dims], self.damage(shards, records, is_sound & is_whole))
+
+    def damage(self, shards: Ints, records: Ints, is_sound: np.ndarray) -> dict[int, Failure]:
+        bad = np.flatnonzero(~is_sound)
+        for shard in set(shards[bad].tolist()):
             self._shards[shard].check_unchanged(self._store)
-        damage = {
+        return {
             row: self._shards[shards[row]].damage(records[row], "its checksum fails")
             for row in bad.tolist()
         }
-        return Stored([objects(data), dims], damage)
 
     def cut(self, shards: Ints, starts: Ints, lengths: Ints) -> tuple[list[bytes], np.ndarray]:
         """Returns stretches of the shards' records, and whether all pages of each are sound."""

@@ -101,14 +101,6 @@ class Inference:
         return [feature or Feature(path, "value") for path, feature in self._features.items()]
 
 
-def _structure(paths: Sequence[Path]) -> Tree:
-    if list(paths) in ([], [()]):
-        return 0
-    keys = dict.fromkeys(path[0] for path in paths)
-    branches = {key: _structure([path[1:] for path in paths if path[0] == key]) for key in keys}
-    return branches if isinstance(paths[0][0], str) else tuple(branches.values())
-
-
 def _collect(structure: Tree, value: Any, path: Path, found: list[Any]) -> None:
     if structure == 0:
         found.append(value)
@@ -140,7 +132,7 @@ class Schema:
 
     def __init__(self, features: Sequence[Feature]) -> None:
         self.features = list(features)
-        self.structure = _structure([feature.path for feature in features])
+        self.structure = trees.from_paths([feature.path for feature in features])
         self.bounds = np.cumsum([0, *(feature.width for feature in features)]).tolist()
         self.dtypes = [values.dtype_named(x.kind if x.is_array else "uint8") for x in features]
 
@@ -220,17 +212,17 @@ class RecordsDecoder:
     def __init__(self, schema: Schema, columns: Sequence[str] | None) -> None:
         self._schema = schema
         paths = [feature.path for feature in schema.features]
-        self._chosen = list(range(len(paths)))
+        self.chosen = list(range(len(paths)))
         if columns is not None:
-            self._chosen = [n for name in columns for n in self._chosen if paths[n][:1] == (name,)]
-        self._structure = _structure([paths[number] for number in self._chosen])
-        self.is_flat = all(schema.features[number].kind != "value" for number in self._chosen)
+            self.chosen = [n for name in columns for n in self.chosen if paths[n][:1] == (name,)]
+        self._structure = trees.from_paths([paths[number] for number in self.chosen])
+        self.is_flat = all(schema.features[number].kind != "value" for number in self.chosen)
 
     def run(self, arrays: Arrays, keys: Words) -> Processed:
         records, dims = arrays
         sizes = self._schema.sizes(dims)
         stops, columns, nulls = sizes.cumsum(axis=1), [], []
-        for number in self._chosen:
+        for number in self.chosen:
             parts = records.tolist()
             if len(self._schema.features) > 1:
                 starts = stops[:, number] - sizes[:, number]

@@ -47,6 +47,13 @@ class Shard(NamedTuple):
         return Failure(problem, is_damage=True)
 
 
+def unmeasurable(damage: Failure) -> DataError:
+    return DataError(
+        f"{damage.problem} Packing needs its length. Restore the file, or select the other "
+        "examples first."
+    )
+
+
 def files_of(store: Store, shards: Sequence[Shard]) -> FileSet:
     return FileSet(store, [shard.path for shard in shards], [shard.stamp.size for shard in shards])
 

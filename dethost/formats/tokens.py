@@ -14,6 +14,7 @@ from absl import logging
 from dethost.batching.stored import Stored
 from dethost.errors import ArgumentError, DataError
 from dethost.formats import signatures
+from dethost.formats.entries import Spans
 from dethost.formats.index import Kind
 from dethost.formats.shards import Shard, files_of
 from dethost.formats.spans import Cutter, SpanReader
@@ -29,6 +30,7 @@ LONGEST_DOCUMENT = 1 << 30
 _LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_HEADER = 1024
 _CHUNK = 8 << 20
+_MOST_CHECKED_BYTES = 64 << 10
 
 
 class Body(NamedTuple):
@@ -136,14 +138,20 @@ class RowReader:
     def stored_bytes(self, shards: Ints, records: Ints) -> int:
         return int(self._lengths[shards].sum())
 
+    def sizes(self, shards: Ints, records: Ints) -> Ints:
+        return self._lengths[shards]
+
+    def slices(self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints) -> Stored:
+        starts = self._offsets[shards] + records * self._lengths[shards] + offsets
+        with self._guard.over(np.unique(shards).tolist()):
+            return Stored([objects(self._files.cut(shards, starts, lengths))], {})
+
     def read(self, shards: Ints, records: Ints, most_bytes: float) -> Stored | None:
         lengths = self._lengths[shards]
         if lengths.sum() > most_bytes:
             return None
         refuse_long(self._shards, shards, records, lengths)
-        with self._guard.over(np.unique(shards).tolist()):
-            data = self._files.cut(shards, self._offsets[shards] + records * lengths, lengths)
-        return Stored([objects(data)], {})
+        return self.slices(shards, records, np.zeros_like(lengths), lengths)
 
 
 def ended_by(eos_id: int, dtype: np.dtype[Any]) -> Kind:
@@ -163,6 +171,43 @@ def _scan(eos_id: int, dtype: np.dtype[Any], store: Store, shard: Shard) -> np.n
 
 
 class EndedReader(SpanReader):
+    def __init__(
+        self, store: Store, shards: Sequence[Shard], kind: Kind, index_dir: str | None
+    ) -> None:
+        super().__init__(store, shards, kind, index_dir)
+        self._guard = Guard(store, shards)
+        self._is_verified = np.zeros(len(shards), bool)
+
+    def _verified_spans(self, shards: Ints, records: Ints) -> Spans:
+        """Checks whole indexes, where no document's checksum would tell of a corrupt entry."""
+        spans = self._entries.spans(shards, records, self.longest)
+        if self._is_verified[shards].all():
+            return spans
+        for shard in np.unique(shards[~self._is_verified[shards]]).tolist():
+            self._entries.renew(shard)
+            self._is_verified[shard] = True
+        return self._entries.spans(shards, records, self.longest)
+
+    def sizes(self, shards: Ints, records: Ints) -> Ints:
+        return self._verified_spans(shards, records).lengths
+
+    def slices(self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints) -> Stored:
+        """A checksum covers a whole document, so a slice of a long one goes without."""
+        spans = self._verified_spans(shards, records)
+        is_long = spans.lengths > np.maximum(lengths, _MOST_CHECKED_BYTES)
+        short, long = np.flatnonzero(~is_long), np.flatnonzero(is_long)
+        data, damage = np.empty(len(shards), object), {}
+        if len(short):
+            whole = self.read(shards[short], records[short], math.inf)
+            assert whole is not None
+            bounds = map(slice, offsets[short].tolist(), (offsets + lengths)[short].tolist())
+            data[short] = objects(list(map(bytes.__getitem__, whole.arrays[0], bounds)))
+            damage = {int(short[row]): why for row, why in whole.failures.items()}
+        with self._guard.over(np.unique(shards[long]).tolist()):
+            starts = spans.starts[long] + offsets[long]
+            data[long] = objects(self._files.cut(shards[long], starts, lengths[long]))
+        return Stored([data], damage)
+
     def _cut(self, shards: Ints, starts: Ints, lengths: Ints) -> list[bytes]:
         return super()._cut(shards, starts, lengths * (lengths <= LONGEST_DOCUMENT))
 

@@ -101,6 +101,7 @@ class Engine:
             preprocess = Preprocess(preprocess_fn, seeded=order.seed is not None)
         settings = Settings("preprocess_fn", preprocess, padding, options.allow_stateful)
         self.row_maker = RowMaker(readers, order, settings, tolerant=tolerant)
+        self.specimens = self.row_maker.specimens
         self._batch_function = _batch_function(batch_fn, options)
         self.has_examples = len(readers[0]) > 0
         self.runs_python = any(map(is_numpy_fn, (preprocess_fn, batch_fn))) or any(
@@ -113,8 +114,8 @@ class Engine:
 
     @functools.cached_property
     def finisher(self) -> Finisher:
-        first_row = self.row_maker.first_row if self.has_examples else None
-        return Finisher(self.row_maker.layout, self.mask_key, self._batch_function, first_row)
+        first_row = self.specimens.first_row if self.has_examples else None
+        return Finisher(self.specimens.layout, self.mask_key, self._batch_function, first_row)
 
     def check_settings(self) -> None:
         """Raises now whatever would fail every batch. An example's own failure waits its step."""
@@ -123,7 +124,7 @@ class Engine:
                 blank = self.finisher.blank_batch(1)
                 if self._batch_function is not None:
                     self._batch_function.check(blank, self.order.schedule.sizes[0])
-            self.row_maker.check_seams()
+            self.specimens.check_seams()
 
     def check_shape(self, rows: int, batch_dims: tuple[int, ...]) -> None:
         """Raises now whatever would fail every batch of this shape."""
@@ -158,14 +159,11 @@ class Engine:
     def _read(self, task: Task) -> Input:
         draws = self.order.draws(task.step, task.count, task.rows)
         readings = readings_of(draws, len(self.readers))
-        each = task.most_bytes / max(len(readings), 1)
-        return Input(
-            draws,
-            [
-                Reading(source, rows, self.readers[source].read_within(draws.indices[rows], each))
-                for source, rows, _ in readings
-            ],
-        )
+        each = task.most_bytes / max(sum(len(reading.rows) for reading in readings), 1)
+        for place, (source, rows, _) in enumerate(readings):
+            stored = self.readers[source].read_within(draws.indices[rows], each * max(len(rows), 1))
+            readings[place] = Reading(source, rows, stored)
+        return Input(draws, readings)
 
     def _add_batches(self, outcome: Outcome, task: Task, given: Input) -> None:
         width = len(task.rows)

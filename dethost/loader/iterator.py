@@ -16,8 +16,10 @@ from dethost.loader.delivery import Delivery
 from dethost.loader.engine import Engine
 from dethost.loader.views import View
 from dethost.loader.windows import window_buffer
+from dethost.planning.mixed_state import MixedLedger
+from dethost.planning.mixing import MixturePlan
 from dethost.planning.plan import Plan
-from dethost.planning.state import State, changed_traits, restored_step, settings_of, state_at
+from dethost.planning.state import Ledger, PlainLedger, State, changed_traits
 from dethost.util import threads, trees
 
 
@@ -38,9 +40,8 @@ class LoaderIterator:
     def __init__(
         self, engine: Engine, view: View, step: Any, *, agree: bool, checks: Checks | None = None
     ) -> None:
-        assert isinstance(engine.order, Plan)
         self._engine, self._view, self._checks = engine, view, checks or Checks(engine)
-        self._plan, self._reader = engine.order, engine.readers[0]
+        self._plan, self._ledger = engine.order, ledger_of(engine)
         self._agrees = agree and engine.options.check_agreement and agreement.has_peers()
         self.wait_seconds = 0.0
         self._start_afresh(is_closed=False)
@@ -95,7 +96,7 @@ class LoaderIterator:
             refusal = error  # Raising now would leave the other hosts waiting.
         engine = self._engine
         fields = {
-            **settings_of(self._plan, self._reader.identity),
+            **self._ledger.settings(),
             "mask": engine.mask_key,
             "filler": engine.padding.filler,
             "padding": [_plain(engine.padding.shapes), _plain(engine.padding.values)],
@@ -161,21 +162,19 @@ class LoaderIterator:
 
     def get_state(self) -> State:
         """Returns a small JSON object, the same on every host. It counts batches handed out."""
-        return state_at(self._step, self._plan, self._reader.identity, self._reader.traits)
+        return self._ledger.state_at(self._step)
 
     def set_state(self, state: State) -> None:
         """Moves to the state's step at once, or refuses a state that belongs to another order.
 
-        The host count and the data's path may differ from when it was saved. So may `num_epochs`
-        and the batch-size schedule, if the steps before the state's are as they were.
+        The host count and the data's path may differ from when it was saved. So may `num_epochs`,
+        the batch-size schedule and a mixture's weights and sources, if the steps before the state's
+        are as they were.
         """
-        plan, reader = self._plan, self._reader
         with self._locked():
             self._stop()
-            self._step = self._agreed(
-                lambda: self._checked(restored_step(state, plan, reader.identity))
-            )
-        if changes := changed_traits(state, reader.traits):
+            self._step = self._agreed(lambda: self._checked(self._ledger.restored_step(state)))
+        if changes := changed_traits(state, self._ledger.traits()):
             logging.warning(
                 "The state was saved on data of this name and size that differs in its %s. Unless "
                 "that is intended, the run repeats and skips examples: give it the data as it was.",
@@ -199,6 +198,13 @@ class LoaderIterator:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def ledger_of(engine: Engine) -> Ledger:
+    if isinstance(engine.order, MixturePlan):
+        return MixedLedger(engine.order, engine.readers)
+    assert isinstance(engine.order, Plan)
+    return PlainLedger(engine.order, engine.readers[0])
 
 
 def _plain(tree: Any) -> list[str]:

@@ -3,32 +3,28 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from absl import logging
-
 from dethost.batching.calling import Function
 from dethost.batching.padding import Padding, as_padding
 from dethost.devices.topology import resolve_host
 from dethost.errors import ArgumentError, ArgumentTypeError
-from dethost.formats import decoded
 from dethost.graphs import callbacks
 from dethost.graphs.runtime import on_cpu
 from dethost.graphs.tracing import tensor_spec
+from dethost.loader.advice import warn_of_slow_order
 from dethost.loader.checks import Checks
 from dethost.loader.engine import Engine
 from dethost.loader.iterator import LoaderIterator
 from dethost.loader.options import LoaderOptions
 from dethost.loader.views import HostView, MeshView, View
 from dethost.planning.blocks import BlockShuffle
+from dethost.planning.mixing import MixturePlan
 from dethost.planning.plan import Plan
 from dethost.planning.seeds import Seed
 from dethost.sources.base import Source, reader_of
-from dethost.sources.reader import Reader
+from dethost.sources.mixture import Mixture
 from dethost.util import arguments, trees
 from dethost.util.lazy import tf
 from dethost.util.trees import Tree
-
-# How many times the examples that it uses a read may decode, without a warning.
-_MOST_WASTE = 16
 
 
 class Loader:
@@ -45,7 +41,7 @@ class Loader:
     True
 
     Args:
-        source: The examples: a `FileSource`, a `TfdsSource`, or any other `Source`.
+        source: The examples: a `FileSource`, a `TfdsSource`, any other `Source`, or a `Mixture`.
         global_batch_size: The rows of a step over all hosts, or a schedule of them by step.
         seed: An integer or a JAX key, the same on every host.
         shuffle: True, False or a `BlockShuffle`.
@@ -59,12 +55,12 @@ class Loader:
         options: Threads, workers, look-ahead and checks.
 
     Attributes:
-        plan: The `Plan` that says which example stands in each row.
+        plan: The `Plan` or `MixturePlan` that says which example stands in each row.
     """
 
     def __init__(
         self,
-        source: Source,
+        source: Source | Mixture,
         *,
         global_batch_size: int | Mapping[int, int],
         seed: Seed = None,
@@ -76,27 +72,32 @@ class Loader:
         padding: Padding | None = None,
         options: LoaderOptions | None = None,
     ) -> None:
-        if not isinstance(source, Source):
+        if not isinstance(source, Source | Mixture):
             raise ArgumentTypeError(
                 "source must be a TfdsSource, a FileSource, a TokenSource, an ArraySource, a "
-                f"SequenceSource or a subclass of dethost.Source, not {source!r:.80}."
+                f"SequenceSource, a subclass of dethost.Source or a Mixture, not {source!r:.80}."
             )
         if not isinstance(options, LoaderOptions | None):
             raise ArgumentTypeError(f"options must be LoaderOptions or None, not {options!r:.80}.")
         arguments.function("preprocess_fn", preprocess_fn)
         arguments.function("batch_fn", batch_fn)
         self.source = source
-        reader = reader_of(source)
-        self.plan = Plan(
-            len(reader),
-            global_batch_size=global_batch_size,
-            seed=seed,
-            shuffle=shuffle,
-            num_epochs=num_epochs,
-            last_batch=last_batch,
-        )
+        order: dict[str, Any] = {
+            "global_batch_size": global_batch_size,
+            "seed": seed,
+            "shuffle": shuffle,
+            "num_epochs": num_epochs,
+            "last_batch": last_batch,
+        }
+        self.plan: Any
+        if isinstance(source, Mixture):
+            readers, is_labelled = source.readers(), source.source_key is not None
+            self.plan = MixturePlan(source.sizes, source.stages, is_labelled=is_labelled, **order)
+        else:
+            readers = [reader_of(source)]
+            self.plan = Plan(len(readers[0]), **order)
         self._engine = Engine(
-            [reader],
+            readers,
             self.plan,
             preprocess_fn,
             batch_fn,
@@ -106,12 +107,13 @@ class Loader:
         self._engine.check_settings()
         self._checks = Checks(self._engine)
         self._announced: set[str] = set()
-        _warn_of_slow_order(reader, self.plan.shuffle)
+        warn_of_slow_order(readers, self.plan)
 
     def __len__(self) -> int:
         if self.plan.num_steps is None:
-            raise ArgumentTypeError("An endless Loader has no length. Set num_epochs.")
-        return self.plan.num_steps
+            cure = "Count steps." if isinstance(self.source, Mixture) else "Set num_epochs."
+            raise ArgumentTypeError(f"An endless Loader has no length. {cure}")
+        return int(self.plan.num_steps)
 
     def __bool__(self) -> bool:
         return True
@@ -209,24 +211,3 @@ class Loader:
             )
             count = tf.data.INFINITE_CARDINALITY if steps is None else steps - step
             return dataset.apply(tf.data.experimental.assert_cardinality(count))
-
-
-def _warn_of_slow_order(reader: Reader, shuffle: bool | BlockShuffle) -> None:
-    if reader.coarse is None:
-        if reader.is_remote and shuffle is True:
-            logging.warning(
-                "A full shuffle of remote data takes a request for each record. "
-                "shuffle=BlockShuffle() is the faster choice."
-            )
-        return
-    total, block = reader.coarse
-    run = (shuffle.block_size or 1) if isinstance(shuffle, BlockShuffle) else 1
-    if shuffle and total > decoded.most_bytes() and block > _MOST_WASTE * run:
-        logging.warning(
-            "This shuffle decodes a row group or compressed file of about %d examples for %s, "
-            "since the data's %d MB do not fit the cache of %d MB. source.prepare(directory) "
-            "stores the examples once so that any shuffle is fast. Or shuffle in longer runs, as "
-            "with BlockShuffle(block_size=%d), or raise DETHOST_DECODED_CACHE_BYTES.",
-            *(block, f"each run of {run}" if run > 1 else "nearly every example"),
-            *(total / 1e6, decoded.most_bytes() / 1e6, block),
-        )

@@ -51,16 +51,16 @@ class WorkerPool:
     def _write_pipeline(self) -> None:
         engine, layout = self._engine, None
         with contextlib.suppress(Error):  # The workers then meet it at the same step.
-            layout = engine.row_maker.layout
+            layout = engine.specimens.layout
         try:
             parcels.write(self._files[0].fileno(), (engine, layout))
         except DataError:
             raise
         except Exception as error:
             parts = {name: getattr(engine, name) for name in ("preprocess_fn", "batch_fn")}
-            culprit = pickling.unpicklable(
-                {**parts, "source": engine.readers[0], "example": layout}
-            )
+            names = [f"source {name!r}" for name in getattr(engine.order, "names", ())]
+            sources = dict(zip(names or ["source"], engine.readers, strict=True))
+            culprit = pickling.unpicklable({**parts, **sources, "example": layout})
             culprit = culprit and culprit.replace(" > _sequence", "")
             raise ArgumentError(
                 f"Workers get a pickled copy of the source and the functions, but this cannot be "
@@ -104,7 +104,7 @@ class WorkerPool:
             raise error
         if self._first_row is None or theirs is None or self._engine.options.allow_stateful:
             return
-        leaves = zip(self._engine.row_maker.layout.leaves, self._first_row, theirs, strict=True)
+        leaves = zip(self._engine.specimens.layout.leaves, self._first_row, theirs, strict=True)
         if names := [leaf.rule.name for leaf, one, other in leaves if _differ(one, other)]:
             logging.warning(
                 "For index 0, a worker gives other values of %s than this process does, so batches "

@@ -1,28 +1,23 @@
 """From draws to padded rows: reading, preprocessing and filler."""
 
 import contextlib
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dethost.batching.columns import RowError
-from dethost.batching.layout import Layout, layout_like, layout_of
-from dethost.batching.padding import rules_for
-from dethost.batching.processors import PythonProcessor, examples_of
+from dethost.batching.processors import PythonProcessor
 from dethost.batching.stored import Stored, size_of
-from dethost.errors import ArgumentError, DataError, ExampleError
 from dethost.graphs.tracing import Settings
+from dethost.loader.specimens import Specimens
 from dethost.planning.order import FILLER, Draws, Order
-from dethost.sources.reader import PROBED_ROWS, Reader, processed
+from dethost.sources.reader import Reader
 from dethost.util.threads import stop_if_cancelled
-from dethost.util.trees import Tree
-from dethost.util.vectors import Ints
+from dethost.util.vectors import Ints, grouped
 
 # How many rows are handled at a time where their size is known only afterwards.
 ROWS_UNSEEN = 64
-_MOST_SEAMS = 32
 
 
 class Reading(NamedTuple):
@@ -78,12 +73,12 @@ def readings_of(draws: Draws, source_count: int) -> list[Reading]:
     real = draws.indices != FILLER
     if source_count == 1:
         return [Reading(0, np.flatnonzero(real))]
-    drawn = np.unique(draws.sources[real]).tolist()
-    return [Reading(source, np.flatnonzero(real & (draws.sources == source))) for source in drawn]
+    rows = np.flatnonzero(real)
+    return [Reading(source, rows[places]) for source, places in grouped(draws.sources[rows])]
 
 
 class RowMaker:
-    """Gives each row a value that depends on its draw alone. Source 0 sets shapes and filler.
+    """Gives each row a value that depends on its draw alone.
 
     Attributes:
         calls_python: Whether `preprocess_fn` is a `numpy_fn`.
@@ -93,88 +88,20 @@ class RowMaker:
         self, readers: Sequence[Reader], order: Order, settings: Settings, *, tolerant: bool
     ) -> None:
         """`tolerant` makes filler of a record that cannot be decoded."""
-        self._readers, self._order, self._tolerant = readers, order, tolerant
-        self._padding = settings.padding
+        self._readers, self._tolerant = readers, tolerant
         # Without a function, the rows take as much memory as what is read for them.
         self._keeps_all = settings.preprocess is None
         self._processors = [reader.processor(settings) for reader in readers]
+        self.specimens = Specimens(readers, self._processors, order, settings.padding, tolerant)
         self.calls_python = isinstance(self._processors[0], PythonProcessor)
-
-    @functools.cached_property
-    def layout(self) -> Layout:
-        known = self._processors[0].known
-        if known is not None:
-            structure, specs = known
-            for rule, spec in zip(rules_for(self._padding, structure), specs, strict=True):
-                rule.refuse_too_long(spec.shape)
-            if layout := layout_of(structure, specs, self._padding):
-                return layout
-        if not len(self._readers[0]):
-            raise ArgumentError("The source is empty, so the shapes of its examples are unknown.")
-        with self._about_index_zero():
-            return layout_like(self._leading_examples(), self._padding)
-
-    def first_row(self) -> list[np.ndarray]:
-        with self._about_index_zero():
-            return self.layout.fit([next(self._leading_examples())])
-
-    @functools.cached_property
-    def _filler(self) -> list[np.ndarray]:
-        if self._padding.filler == "zeros":
-            return [leaf.filled(1) for leaf in self.layout.leaves]
-        return self.first_row()
-
-    @contextlib.contextmanager
-    def _about_index_zero(self) -> Iterator[None]:
-        try:
-            yield
-        except RowError as error:
-            where = (
-                f"At {self._readers[0].describe(0)}, which gives batches their shapes and filler"
-            )
-            raise error.named(where) from error.__cause__
-
-    def _leading_examples(self) -> Iterator[Tree]:
-        """Yields the first examples, less those that would become filler."""
-        reader, has_any = self._readers[0], False
-        for index in range(min(len(reader), PROBED_ROWS)):
-            stored = reader.read(np.array([index]))
-            if self._tolerant and any(failure.is_damage for failure in stored.failures.values()):
-                continue
-            try:
-                examples = processed(self._processors[0], stored, self._order.first_key(index))
-            except RowError:
-                if self._tolerant and reader.is_damaged(stored, 0):
-                    continue
-                raise
-            yield from examples_of(examples)
-            has_any = True
-        if not has_any:
-            raise DataError("The first records are all damaged. Restore their files.")
-
-    def check_seams(self) -> None:
-        """Raises if the first example of a joined source does not fit those of the first source."""
-        reader = self._readers[0]
-        for index in reader.seams[:_MOST_SEAMS]:
-            try:
-                stored, key = reader.read(np.array([index])), self._order.first_key(index)
-                layout, examples = self.layout, processed(self._processors[0], stored, key)
-            except (RowError, DataError, ExampleError):
-                continue
-            try:
-                layout.arrays(examples_of(examples))
-            except RowError as error:
-                raise ArgumentError(
-                    f"The joined sources differ, as at {reader.describe(index)}: "
-                    f"{str(error).rstrip('.')}. Make them alike with map or preprocess_fn."
-                ) from None
 
     def is_sized(self, readings: Sequence[Reading]) -> bool:
         """Whether it is known how much memory these rows take, before they are made."""
         if any(reading.stored is None for reading in readings):
             return False
         with contextlib.suppress(Exception):  # It is raised again, once the rows have had a turn.
-            return not self.calls_python or all(x.dtype != object for x in self.layout.leaves)
+            leaves = self.specimens.layout.leaves if self.calls_python else []
+            return all(leaf.dtype != object for leaf in leaves)
         return False
 
     def make(self, draws: Draws, readings: Sequence[Reading], start: int, stop: int) -> Rows:
@@ -196,7 +123,7 @@ class RowMaker:
                     stored = reading.stored.take(own)
                 self._add(made, draws, Reading(reading.source, rows, stored))
         if not made.mask.all():
-            made.fill(self._filler)
+            made.fill(self.specimens.filler)
         return made
 
     def _add(self, made: Rows, draws: Draws, reading: Reading) -> None:
@@ -220,7 +147,7 @@ class RowMaker:
             self._add_around(made, draws, Reading(source, rows, stored), error)
             return
         try:
-            made.put(rows, self.layout.fit(examples))
+            made.put(rows, self.specimens.layout.fit(examples))
         except RowError as error:
             raise error.among(rows) from error.__cause__
 

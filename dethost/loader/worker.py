@@ -43,16 +43,16 @@ def _engine() -> Engine:
                 f"The examples are like {layout.structure!r:.120}, whose class is no pytree in a "
                 "worker. Define and register it in a module, and not in the script or notebook."
             )
-        engine.row_maker.layout = layout
+        engine.specimens.layout = layout
     _resources.enter_context(engine.kept_open())
     return engine
 
 
 def first_row(engine: Engine | None = None) -> list[np.ndarray] | None:
     """Returns the row of index 0, or None if that fails."""
-    row_maker = (engine or _engine()).row_maker
+    specimens = (engine or _engine()).specimens
     with contextlib.suppress(Error):
-        return row_maker.first_row()
+        return specimens.first_row()
     return None
 
 

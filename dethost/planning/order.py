@@ -1,6 +1,6 @@
 """What a Loader needs of an order."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from dethost.planning.schedule import Schedule
 from dethost.util.vectors import Ints, Words
@@ -32,8 +32,13 @@ class Order(Protocol):
     @property
     def allows_filler(self) -> bool: ...
 
+    @property
+    def allows_schedule(self) -> bool: ...
+
+    def checked_step(self, step: Any, name: str = "step", *, may_be_end: bool = False) -> int: ...
+
     def draws(self, step: int, count: int, rows: Ints) -> Draws:
         """Returns these rows of `count` steps from `step` on, which have one batch size."""
 
-    def first_key(self, index: int) -> Words:
-        """Returns the key that an example of source 0 has when it first comes."""
+    def first_key(self, index: int, source: int = 0) -> Words:
+        """Returns the key that an example has when it first comes."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dethost.util.vectors import Ints, Words
+from dethost.util.vectors import Ints, Words, grouped
 
 _ROUNDS = 8
 # A Feistel network is measurably biased on few items, so those are sorted by a hash instead.
@@ -50,17 +50,39 @@ def permute(values: Ints, size: int, keys: Words, *, inverse: bool = False) -> I
         distinct, which = np.unique(keys, return_inverse=True)
         orders = derive(distinct[:, np.newaxis], np.arange(size)).argsort(axis=1)
         return (orders.argsort(axis=1) if inverse else orders)[which, values].astype(np.int64)
-    result = _feistel(values.astype(np.uint64), size, keys, inverse)
+    return _walked(values, np.array([[size, *_sides(size)]], np.uint64).T, keys, inverse)
+
+
+def permute_each(values: Ints, sizes: Ints, keys: Words) -> Ints:
+    """Gives what `permute` does, where each value has a size and a key of its own."""
+    result, is_small = np.empty_like(values), sizes <= _LARGEST_SORTED
+    small, large = np.flatnonzero(is_small), np.flatnonzero(~is_small)
+    for size, places in grouped(sizes[small]):
+        rows = small[places]
+        result[rows] = permute(values[rows], size, keys[rows])
+    if len(large):
+        distinct, which = np.unique(sizes[large], return_inverse=True)
+        shapes = np.array([(size, *_sides(size)) for size in distinct.tolist()], np.uint64)
+        result[large] = _walked(values[large], shapes.T[:, which], keys[large], inverse=False)
+    return result
+
+
+def _sides(size: int) -> tuple[int, int]:
+    height = math.isqrt(size - 1) + 1
+    return height, -(-size // height)
+
+
+def _walked(values: Ints, shapes: Words, keys: Words, inverse: bool) -> Ints:
+    """`shapes` has a column for each value or one for all, with a size and its two sides."""
+    result = _feistel(values.astype(np.uint64), shapes[1:], keys, inverse)
     # The network permutes a slightly larger range. Walking on from outside returns into this one.
-    while len(outside := np.flatnonzero(result >= np.uint64(size))):
-        own = keys if len(keys) == 1 else keys[outside]
-        result[outside] = _feistel(result[outside], size, own, inverse)
+    while len(outside := np.flatnonzero(result >= shapes[0])):
+        sides, own = (x if x.shape[-1] == 1 else x[..., outside] for x in (shapes[1:], keys))
+        result[outside] = _feistel(result[outside], sides, own, inverse)
     return result.astype(np.int64)
 
 
-def _feistel(values: Words, size: int, keys: Words, inverse: bool) -> Words:
-    height = math.isqrt(size - 1) + 1
-    moduli = np.uint64(height), np.uint64(-(-size // height))
+def _feistel(values: Words, moduli: Words, keys: Words, inverse: bool) -> Words:
     halves = list(np.divmod(values, moduli[1]))
     round_keys = derive(keys, np.arange(_ROUNDS)[:, np.newaxis])
     for number in reversed(range(_ROUNDS)) if inverse else range(_ROUNDS):

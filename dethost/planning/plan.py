@@ -63,7 +63,7 @@ class Plan:
         self.size = arguments.integer("size", size, most=arguments.MAX_SIZE)
         self.schedule = Schedule(global_batch_size)
         self.seed = as_seed(seed)
-        self.shuffle = _as_shuffle(shuffle, self.schedule.sizes[0])
+        self.shuffle = as_shuffle(shuffle, self.schedule.sizes[0])
         self.num_epochs = arguments.optional_integer(
             "num_epochs", num_epochs, least=1, most=arguments.MAX_SIZE
         )
@@ -80,10 +80,7 @@ class Plan:
             self.num_steps = step + bool(row)
 
     def _check(self) -> None:
-        if self.shuffle and self.seed is None:
-            raise ArgumentError(
-                "Shuffling needs a seed, the same on every host. Pass seed=0, or shuffle=False."
-            )
+        refuse_unseeded(self.shuffle, self.seed)
         if not self.allows_schedule and len(self.schedule.sizes) > 1:
             raise ArgumentError(
                 f"The schedule global_batch_size={self.schedule.value} works only with "
@@ -114,8 +111,8 @@ class Plan:
 
     def locate(self, index: int, epoch: int = 0) -> tuple[int, int] | None:
         """Returns the step and row of an example in an epoch, or None if that epoch drops it."""
-        index = _below("index", index, self.size)
-        epoch = _below("epoch", epoch, self.num_epochs or arguments.MAX_SIZE)
+        index = below("index", index, self.size)
+        epoch = below("epoch", epoch, self.num_epochs or arguments.MAX_SIZE)
         offset: int | None = index
         if isinstance(self.shuffle, BlockShuffle):
             offset = self.block_epoch(epoch).offset_of(index)
@@ -129,7 +126,7 @@ class Plan:
         limit = self.num_steps
         if limit is None:
             limit = self.schedule.place(self._period * arguments.MAX_SIZE)[0]
-        return _below(name, step, limit + may_be_end)
+        return below(name, step, limit + may_be_end)
 
     def cells(self, step: int, count: int, rows: Ints) -> Cells:
         """Returns these rows of `count` steps from `step` on, which have one batch size."""
@@ -155,7 +152,7 @@ class Plan:
     def keys(self, epochs: Ints, indices: Ints) -> Words:
         return example_keys(self.seed or 0, epochs, indices)
 
-    def first_key(self, index: int) -> Words:
+    def first_key(self, index: int, source: int = 0) -> Words:
         return self.keys(np.zeros(1, np.int64), np.array([index]))
 
     def _order(self, offsets: Ints, epochs: Ints) -> Ints:
@@ -202,7 +199,14 @@ def host_rows(batch_size: int, host_id: int, host_count: int) -> range:
     return range(host_id * each, (host_id + 1) * each)
 
 
-def _as_shuffle(shuffle: Any, batch_size: int) -> bool | BlockShuffle:
+def refuse_unseeded(shuffle: bool | BlockShuffle, seed: int | None) -> None:
+    if shuffle and seed is None:
+        raise ArgumentError(
+            "Shuffling needs a seed, the same on every host. Pass seed=0, or shuffle=False."
+        )
+
+
+def as_shuffle(shuffle: Any, batch_size: int) -> bool | BlockShuffle:
     if isinstance(shuffle, BlockShuffle):
         return shuffle.resolved(batch_size)
     if shuffle is None or (isinstance(shuffle, int | np.integer | np.bool_) and shuffle in (0, 1)):
@@ -210,7 +214,7 @@ def _as_shuffle(shuffle: Any, batch_size: int) -> bool | BlockShuffle:
     raise ArgumentTypeError(f"shuffle must be True, False or a BlockShuffle(), not {shuffle!r}.")
 
 
-def _below(name: str, value: Any, limit: int) -> int:
+def below(name: str, value: Any, limit: int) -> int:
     number = arguments.integer(name, value, least=-(2**63))
     if not 0 <= number < limit:
         allowed = f"It must be from 0 to {limit - 1}" if limit else "This plan has none"

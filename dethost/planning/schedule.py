@@ -23,7 +23,7 @@ class Schedule:
         )
         changes = sorted(
             (
-                arguments.integer("a step of global_batch_size", _number(step)),
+                arguments.integer("a step of global_batch_size", step_number(step)),
                 arguments.integer(
                     "global_batch_size", size, least=1, most=arguments.MAX_BATCH_SIZE
                 ),
@@ -70,7 +70,7 @@ class Schedule:
         return self.sizes[0] if len(self.sizes) == 1 else self.changes()
 
 
-def _number(step: Any) -> Any:
+def step_number(step: Any) -> Any:
     """Reads a step from a JSON or TOML file, where keys are strings."""
     if isinstance(step, str) and step.isdecimal() and len(step) < 40:
         return int(step)

@@ -1,6 +1,7 @@
 """Seeds, in every form that users hold them."""
 
 import enum
+import hashlib
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -58,12 +59,19 @@ class Purpose(enum.IntEnum):
     ORDER = 0
     EXAMPLES = 1
     BLOCKS = 2
+    SOURCES = 3
 
 
-def epoch_keys(seed: int, purpose: Purpose, epochs: Any) -> Words:
+def epoch_keys(seed: Any, purpose: Purpose, epochs: Any) -> Words:
     return derive(derive(derive(0, seed), purpose), epochs)
 
 
-def example_keys(seed: int, epochs: Ints, indices: Ints) -> Words:
+def example_keys(seed: Any, epochs: Ints, indices: Ints) -> Words:
     """Returns each example's key, which depends on nothing but these three."""
     return derive(epoch_keys(seed, Purpose.EXAMPLES, epochs), indices)
+
+
+def source_seed(seed: int, name: str) -> Words:
+    """Returns the seed of a mixture's source, which knows nothing of the others."""
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).digest()
+    return epoch_keys(seed, Purpose.SOURCES, int.from_bytes(digest[:8], "little"))

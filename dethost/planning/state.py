@@ -4,10 +4,11 @@ import copy
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from dethost.errors import ArgumentError, FormatError
 from dethost.planning.blocks import BlockShuffle
+from dethost.planning.order import Order
 from dethost.planning.plan import Plan
 from dethost.planning.schedule import Schedule
 from dethost.util import arguments
@@ -20,11 +21,34 @@ _IDENTITY = ("dataset", "split", "selection")
 _MUST_EQUAL = (*_IDENTITY, "size", "seed", "shuffle", "last_batch")
 _ABSENT = "absent"
 _DEEPEST = 32
+OTHER_ORDER = "Make the loader as it was, or begin a new order with iterate(start_step=...)."
+
+
+class Described(Protocol):
+    @property
+    def identity(self) -> dict[str, Any]: ...
+
+    @property
+    def traits(self) -> dict[str, Any]: ...
+
+
+class Ledger(Protocol):
+    """Writes and checks the states of one order."""
+
+    def settings(self) -> State:
+        """Returns all that the order depends on, for hosts to agree on."""
+
+    def traits(self) -> dict[str, Any]: ...
+
+    def state_at(self, step: int) -> State: ...
+
+    def restored_step(self, given: Any) -> int:
+        """Returns a state's step, if the order goes on from there with nothing lost or repeated."""
 
 
 def settings_of(plan: Plan, identity: Mapping[str, Any]) -> State:
     """Returns all that the order depends on, as JSON values."""
-    shuffle, sizes = plan.shuffle, plan.schedule.value
+    shuffle = plan.shuffle
     if not identity.keys() <= set(_IDENTITY):
         identity = {_IDENTITY[0]: identity}
     return {
@@ -34,22 +58,51 @@ def settings_of(plan: Plan, identity: Mapping[str, Any]) -> State:
         "seed": plan.seed,
         "shuffle": dataclasses.asdict(shuffle) if isinstance(shuffle, BlockShuffle) else shuffle,
         "last_batch": plan.last_batch,
-        "global_batch_size": (
-            sizes if isinstance(sizes, int) else {str(step): size for step, size in sizes.items()}
-        ),
+        "global_batch_size": sizes_of(plan.schedule),
         "num_epochs": plan.num_epochs,
     }
 
 
-def state_at(
-    step: int, plan: Plan, identity: Mapping[str, Any], traits: Mapping[str, Any]
-) -> State:
-    return {"version": VERSION, "step": step, **settings_of(plan, identity), "traits": {**traits}}
+def sizes_of(schedule: Schedule) -> int | dict[str, int]:
+    sizes = schedule.value
+    return sizes if isinstance(sizes, int) else {str(step): size for step, size in sizes.items()}
+
+
+class PlainLedger:
+    def __init__(self, plan: Plan, source: Described) -> None:
+        self._plan, self._source = plan, source
+
+    def settings(self) -> State:
+        return settings_of(self._plan, self._source.identity)
+
+    def traits(self) -> dict[str, Any]:
+        return {**self._source.traits}
+
+    def state_at(self, step: int) -> State:
+        return {"version": VERSION, "step": step, **self.settings(), "traits": self.traits()}
+
+    def restored_step(self, given: Any) -> int:
+        plan, current = self._plan, self.settings()
+        if "mixture" in parse(given, []):
+            raise ArgumentError(
+                f"The state is of a Mixture, and this loader has a single source. {OTHER_ORDER}"
+            )
+        saved = parse(given, ["step", *current])
+        step = arguments.integer("The state's step", saved["step"])
+        schedule = Schedule(saved["global_batch_size"])
+        if not plan.allows_schedule:
+            # First, since a BlockShuffle's defaults follow from the batch size.
+            check_schedule(schedule, plan, step)
+        for field in _MUST_EQUAL:
+            refuse_difference(field, saved[field], current[field])
+        check_schedule(schedule, plan, step)
+        _check_epochs(saved["num_epochs"], plan, step)
+        return plan.checked_step(step, "The state's step", may_be_end=True)
 
 
 def changed_traits(state: Any, traits: Mapping[str, Any]) -> list[str]:
     """Describes the traits that both the state and the source have, and that differ."""
-    saved = _parse(state, []).get("traits")
+    saved = parse(state, []).get("traits")
     shared = [name for name in traits if isinstance(saved, Mapping) and name in saved]
     before = saved or {}
     return [
@@ -67,25 +120,12 @@ def check_version(kind: str, version: Any, known: int) -> None:
         )
 
 
-def restored_step(state: Any, plan: Plan, identity: Mapping[str, Any]) -> int:
-    """Returns the state's step, if this plan goes on from there with nothing lost or repeated."""
-    current = settings_of(plan, identity)
-    saved = _parse(state, ["step", *current])
-    step = arguments.integer("The state's step", saved["step"])
-    schedule = Schedule(saved["global_batch_size"])
-    if not plan.allows_schedule:
-        # First, since a BlockShuffle's defaults follow from the batch size.
-        _check_schedule(schedule, plan, step)
-    for field in _MUST_EQUAL:
-        for name, before, now in differences(field, saved[field], current[field]):
-            raise ArgumentError(
-                f"The state was saved with {name}={before:.200}, but this loader has "
-                f"{name}={now:.200}, so its batches are others. Make the loader as it was, or "
-                "begin a new order with iterate(start_step=...)."
-            )
-    _check_schedule(schedule, plan, step)
-    _check_epochs(saved["num_epochs"], plan, step)
-    return plan.checked_step(step, "The state's step", may_be_end=True)
+def refuse_difference(field: str, saved: Any, current: Any) -> None:
+    for name, before, now in differences(field, saved, current):
+        raise ArgumentError(
+            f"The state was saved with {name}={before:.200}, but this loader has "
+            f"{name}={now:.200}, so its batches are others. {OTHER_ORDER}"
+        )
 
 
 def differences(name: str, saved: Any, current: Any) -> Iterator[tuple[str, str, str]]:
@@ -105,7 +145,7 @@ def differences(name: str, saved: Any, current: Any) -> Iterator[tuple[str, str,
             yield f"{name}/{key}", before, now
 
 
-def _parse(state: Any, fields: list[str]) -> Mapping[str, Any]:
+def parse(state: Any, fields: list[str]) -> Mapping[str, Any]:
     if isinstance(state, str | bytes):
         try:
             state = json.loads(state.lstrip("\ufeff") if isinstance(state, str) else state)
@@ -129,7 +169,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _check_schedule(saved: Schedule, plan: Plan, step: int) -> None:
+def check_schedule(saved: Schedule, plan: Order, step: int) -> None:
     past = saved.changes(before=step)
     if past == plan.schedule.changes(before=step):
         return

@@ -2,7 +2,7 @@
 
 import abc
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
@@ -10,10 +10,12 @@ import numpy as np
 
 from dethost.batching.calling import Function
 from dethost.errors import ArgumentTypeError, OutOfRangeError
+from dethost.planning.packing import PackRules
 from dethost.sources import finding, scanning
 from dethost.sources.custom import CustomReader
 from dethost.sources.examples import ExampleReader
 from dethost.sources.mapping import Mapped
+from dethost.sources.packed import PackedReader
 from dethost.sources.prepared import PreparedReader
 from dethost.sources.preparing import prepare
 from dethost.sources.reader import Reader
@@ -128,6 +130,40 @@ class Source(abc.ABC):
         """
         return PreparedSource(prepare(reader_of(self), directory, function, version, executor))
 
+    def pack(
+        self,
+        length: int | Mapping[str, int],
+        *,
+        method: str = "best_fit",
+        overflow: str = "error",
+        max_segments: int | None = None,
+        values: Any = None,
+    ) -> "PackedSource":
+        """Returns a source of rows of one length, each of which holds several examples.
+
+        A row has the examples' arrays of numbers end to end, `segment_ids` (from 1, and 0 in the
+        padding) and `positions` (from 0 in each segment). Token files and prepared folders know
+        their lengths, and any other source is scanned once.
+
+        >>> import dethost
+        >>> documents = dethost.SequenceSource([{"tokens": [7, 8]}, {"tokens": [9]}])
+        >>> {name: values.tolist() for name, values in documents.pack(4)[0].items()}
+        {'tokens': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
+
+        Args:
+            length: An integer, if all arrays of an example are equally long. With a dict, each
+                feature `k` in it has its own length, `k_segment_ids` and `k_positions`.
+            method: `"best_fit"` cuts no example that fits a row. `"concat"` lays all examples end
+                to end, and cuts wherever a row ends.
+            overflow: What `"best_fit"` does with an example that is longer than a row: `"error"`,
+                `"split"`, `"truncate"` or `"drop"`.
+            max_segments: The most examples in a row. With it, rows also keep scalars such as an
+                id, one for each segment.
+            values: What the padding holds: one value, or a dict by feature. By default, zeros.
+        """
+        rules = PackRules.of(length, method, overflow, max_segments)
+        return PackedSource(reader_of(self), rules, values)
+
 
 class NativeSource(Reader, Source):
     """A source that is its own reader, as dethost's are."""
@@ -149,12 +185,7 @@ class NativeSource(Reader, Source):
                 f"A source takes one index, not {index!r:.80}. For several, use select, as in "
                 "source.select(range(3, 8))."
             )
-        number = arguments.integer("A source's index", index, least=-(2**63))
-        if not -len(self) <= number < len(self):
-            raise OutOfRangeError(
-                f"There is no index {number}: the source has {len(self)} examples, numbered from 0."
-            )
-        return number % len(self)
+        return _checked_index(index, len(self))
 
 
 class _Selected(Selection, NativeSource):
@@ -171,6 +202,38 @@ class PreparedSource(PreparedReader, NativeSource):
     def input_of(self, index: int) -> int:
         """Returns the index, in the source that was prepared, of the example that gave this one."""
         return self.input_at(self._checked(index))
+
+
+class PackedSource(PackedReader, NativeSource):
+    """What `pack` returns: a source whose examples are rows."""
+
+    @property
+    def efficiency(self) -> float:
+        """The real tokens as a share of all tokens in the rows."""
+        room = len(self) * sum(self._packing.rules.capacities)
+        return self._packing.tokens / room if room else 1.0
+
+    def segments(self, row: int) -> list[tuple[int, int, int]]:
+        """Returns `(index, start, stop)` for each piece of an example in a row, in the row's order.
+
+        With a dict of lengths, `stop` is that of the feature of which the row holds most.
+        """
+        found = self._packing.segments(np.array([self._checked(row)]))
+        columns = found.indices, found.starts, found.starts + found.lengths.max(axis=1)
+        return list(zip(*(column.tolist() for column in columns), strict=True))
+
+    def rows_of(self, index: int) -> list[int]:
+        """Returns the rows that hold an example's pieces, in their order. An empty one has none."""
+        return self._packing.rows_of(_checked_index(index, len(self._reader)))
+
+
+def _checked_index(index: Any, size: int) -> int:
+    number = arguments.integer("A source's index", index, least=-(2**63))
+    if not -size <= number < size:
+        raise OutOfRangeError(
+            f"There is no index {number}: the source has {size} examples, numbered from 0."
+        )
+    return number % size
 
 
 def reader_of(source: Source) -> Reader:

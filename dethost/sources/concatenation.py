@@ -14,12 +14,14 @@ from dethost.batching.stored import Arrays, Stored
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.formats.decoded import Coarse
 from dethost.graphs.tracing import Settings
+from dethost.planning.packing import PackRules
 from dethost.sources.base import NativeSource, Source, reader_of
 from dethost.sources.reader import Reader
+from dethost.sources.slicers import JoinedSlicer, Slicer
 from dethost.sources.traits import digest
 from dethost.util import arguments
 from dethost.util.trees import Tree
-from dethost.util.vectors import Ints, Words, objects
+from dethost.util.vectors import Ints, Words, grouped, objects
 
 # With more parts, a state holds a digest of their identities.
 _MOST_NAMED = 16
@@ -48,10 +50,6 @@ def concatenate(sources: Iterable[Source]) -> Source:
     return _Concatenation(list(map(reader_of, parts)))
 
 
-def _by_part(parts: Ints) -> Iterator[tuple[int, Ints]]:
-    return ((part, np.flatnonzero(parts == part)) for part in np.unique(parts).tolist())
-
-
 def _rejoined(cells: Sequence[Arrays]) -> Arrays:
     return [np.concatenate(column) for column in zip(*cells, strict=True)]
 
@@ -66,7 +64,7 @@ class _Routed:
 
     def run(self, arrays: Arrays, keys: Words) -> list[Tree]:
         results = np.empty(len(keys), object)
-        for part, rows in _by_part(arrays[0]):
+        for part, rows in grouped(arrays[0]):
             try:
                 made = self._processors[part].run(_rejoined(arrays[1][rows].tolist()), keys[rows])
             except RowError as error:
@@ -85,6 +83,7 @@ class _Concatenation(NativeSource):
         self._starts = np.cumsum([0, *map(len, parts)])
         self.is_remote = any(part.is_remote for part in used.values())
         self.runs_python = any(part.runs_python for part in used.values())
+        self.is_scattered = any(part.is_scattered for part in used.values())
         self.holds_gil = all(part.holds_gil for part in used.values())
         sizes = [part.example_bytes and part.example_bytes * len(part) for part in used.values()]
         if used and None not in sizes:
@@ -95,6 +94,7 @@ class _Concatenation(NativeSource):
         self.files = [file for part in used.values() for file in part.files]
         seams = (int(self._starts[n]) + x for n, part in used.items() for x in (0, *part.seams))
         self.seams = list(seams)[1:]
+        self.blanks = next((part.blanks for part in used.values() if part.blanks), None)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -117,7 +117,7 @@ class _Concatenation(NativeSource):
     def _read(self, indices: Ints, most_bytes: float | None) -> Stored | None:
         parts, own = self._locate(indices)
         cells, failures = np.empty(len(indices), object), {}
-        for number, rows in _by_part(parts):
+        for number, rows in grouped(parts):
             stored: Stored | None
             if most_bytes is None:
                 stored = self._parts[number].read(own[rows])
@@ -139,6 +139,13 @@ class _Concatenation(NativeSource):
     def fused(self, settings: Settings) -> Processor:
         return _Routed({number: part.processor(settings) for number, part in self._used.items()})
 
+    def slicer(self, rules: PackRules) -> Slicer | None:
+        parts = [slicer for part in self._used.values() if (slicer := part.slicer(rules))]
+        features = {tuple(part.chosen.specs.items()) for part in parts}
+        if len(parts) < len(self._used) or len(features) != 1:
+            return None
+        return JoinedSlicer(parts, self._starts[list(self._used)], parts[0].chosen.columns(rules))
+
     @property
     def identity(self) -> dict[str, Any]:
         parts = [{**part.identity, "size": len(part)} for part in self._parts]
@@ -159,7 +166,7 @@ class _Concatenation(NativeSource):
 
     def stored_bytes(self, indices: Ints) -> float:
         parts, own = self._locate(indices)
-        return sum(self._parts[part].stored_bytes(own[rows]) for part, rows in _by_part(parts))
+        return sum(self._parts[part].stored_bytes(own[rows]) for part, rows in grouped(parts))
 
     @contextlib.contextmanager
     def kept_open(self) -> Iterator[None]:

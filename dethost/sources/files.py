@@ -8,12 +8,14 @@ from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.formats import manifest
 from dethost.formats.discovery import places_of
 from dethost.formats.naming import data_files
+from dethost.planning.packing import PackRules
 from dethost.sources.base import NativeSource, as_name
 from dethost.sources.lines import JsonLines
 from dethost.sources.prepared import PreparedReader
 from dethost.sources.reader import Reader, Wrapper
 from dethost.sources.serialized import Serialized
 from dethost.sources.sharded import as_index_dir, uncounted
+from dethost.sources.slicers import Slicer
 from dethost.storage.stores import shown
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -24,6 +26,9 @@ class NamedFiles(Wrapper, NativeSource):
         super().__init__(reader)
         self._name = name
         self._shown = repr(shown(places[0])) + f" and {len(places) - 1} more" * (len(places) > 1)
+
+    def slicer(self, rules: PackRules) -> Slicer | None:
+        return self._reader.slicer(rules)
 
     @property
     def identity(self) -> dict[str, Any]:

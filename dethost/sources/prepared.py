@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from dethost.batching.packable import Chosen
 from dethost.batching.processors import Processor
 from dethost.errors import ArgumentError, DataError
 from dethost.formats import pages
@@ -11,7 +12,10 @@ from dethost.formats.manifest import Folder, seal_of
 from dethost.formats.records import Records
 from dethost.formats.schema import RecordsDecoder
 from dethost.formats.shards import Shard
+from dethost.planning.packing import PackRules
+from dethost.sources import prepared_slices
 from dethost.sources.sharded import ShardedReader
+from dethost.sources.slicers import Slicer
 from dethost.storage.stores import shown
 
 
@@ -40,13 +44,23 @@ class PreparedReader(ShardedReader):
             {"format": "prepared", "content": content},
             {"columns": columns},
         )
-        self.files = ()
+        self.files, self.blanks = (), header.source.get("blanks")
+        filled = [summary for summary in summaries if summary.examples]
+        self._least = np.min([x.least for x in filled] or [[0] * self._schema.width], axis=0)
+        self._most = np.max([x.most for x in filled] or [[0] * self._schema.width], axis=0)
         self.example_bytes = sum(summary.size for summary in summaries) / max(len(self), 1)
         self.runs_python = not RecordsDecoder(self._schema, columns).is_flat
 
     @functools.cached_property
     def decoder(self) -> Processor:
         return RecordsDecoder(self._schema, self._columns)
+
+    def slicer(self, rules: PackRules) -> Slicer | None:
+        numbers = RecordsDecoder(self._schema, self._columns).chosen
+        specs = prepared_slices.specs_of(self._schema, numbers, self._least, self._most, rules)
+        if specs is None or (chosen := Chosen.among(specs, rules)).lacking(rules):
+            return None
+        return prepared_slices.PreparedSlicer(self._records, self._schema, chosen, rules)
 
     def input_at(self, index: int) -> int:
         shards, records = self._records.shard_map.locate(np.array([index]))

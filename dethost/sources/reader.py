@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from dethost.formats.decoded import Coarse
 from dethost.formats.shards import Shard
 from dethost.graphs.objects import ObjectProcessor
 from dethost.graphs.tracing import Settings
+from dethost.planning.packing import PackRules
+from dethost.sources.slicers import Slicer
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints, Words
 
@@ -34,6 +36,8 @@ class Reader(abc.ABC):
         coarse: The blocks that its examples lie in, if they cannot be decoded one by one.
         files: The files that it reads, where its identity and traits could miss an edit of them.
         seams: Indices at which examples may begin to have other features.
+        is_scattered: Whether a row's data lies in many places, so that no order reads in runs.
+        blanks: For packed rows, what each feature holds in the padding, by name.
     """
 
     is_remote = False
@@ -43,6 +47,8 @@ class Reader(abc.ABC):
     coarse: Coarse | None = None
     files: Sequence[Shard] = ()
     seams: Sequence[int] = ()
+    is_scattered = False
+    blanks: Mapping[str, Any] | None = None
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -74,6 +80,10 @@ class Reader(abc.ABC):
         if preprocess:
             return ObjectProcessor(self.decoder, self._leading_examples, settings)
         return self.decoder
+
+    def slicer(self, rules: PackRules) -> Slicer | None:
+        """Returns what reads lengths and slices, if that takes less than reading whole examples."""
+        return None
 
     def _leading_examples(self) -> Iterator[Tree]:
         for index in range(min(len(self), PROBED_ROWS)):
@@ -115,6 +125,7 @@ class Wrapper(Reader):
         self.is_remote, self.example_bytes = reader.is_remote, reader.example_bytes
         self.runs_python, self.holds_gil = reader.runs_python, reader.holds_gil
         self.coarse, self.seams, self.files = reader.coarse, reader.seams, reader.files
+        self.is_scattered, self.blanks = reader.is_scattered, reader.blanks
 
     def __len__(self) -> int:
         return len(self._reader)

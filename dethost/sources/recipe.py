@@ -119,6 +119,10 @@ class Recipe:
 
     def _source(self) -> dict[str, Any]:
         described = {**self.reader.identity, **self.reader.traits}
+        if self.reader.blanks is not None:
+            # JSON holds no bytes, and NaN would differ from itself.
+            blanks = self.reader.blanks.items()
+            described["blanks"] = {k: x for k, x in blanks if isinstance(x, int | float) and x == x}
         return dict(json.loads(json.dumps(described)))
 
     def _stamps(self) -> str:

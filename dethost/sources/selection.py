@@ -8,7 +8,9 @@ import numpy as np
 
 from dethost.batching.stored import Stored
 from dethost.errors import ArgumentTypeError, OutOfRangeError
+from dethost.planning.packing import PackRules
 from dethost.sources.reader import Reader, Wrapper
+from dethost.sources.slicers import SelectedSlicer, Slicer
 from dethost.sources.traits import digest
 from dethost.util.vectors import Ints
 
@@ -29,6 +31,10 @@ class Selection(Wrapper):
 
     def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
         return self._reader.read_within(self._indices[indices], most_bytes)
+
+    def slicer(self, rules: PackRules) -> Slicer | None:
+        whole = self._reader.slicer(rules)
+        return whole and SelectedSlicer(whole, self._indices)
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:

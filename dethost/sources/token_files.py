@@ -9,9 +9,6 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from dethost.batching.columns import RowError, Stacked, Uneven
-from dethost.batching.processors import Processor
-from dethost.batching.stored import Arrays, Stored
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.formats import discovery, megatron, tokens
 from dethost.formats.naming import format_of
@@ -19,9 +16,9 @@ from dethost.formats.records import MakeReader, Records
 from dethost.formats.shards import UNCOUNTED, Shard, files_of
 from dethost.formats.shelves import Indexes, samples
 from dethost.sources.base import as_name
+from dethost.sources.documents import Documents
 from dethost.sources.files import Files, NamedFiles
 from dethost.sources.sharded import (
-    ShardedReader,
     as_index_dir,
     digest_of,
     indexed_content,
@@ -31,7 +28,6 @@ from dethost.sources.sharded import (
 from dethost.storage.opening import store_for
 from dethost.storage.stores import Store, shown
 from dethost.util import arguments
-from dethost.util.vectors import Words
 
 _SUFFIX = re.compile(r"\.(bin|idx|npy)$")
 _INT32 = np.iinfo(np.int32)
@@ -141,9 +137,7 @@ def _one_dtype(dtypes: dict[str, np.dtype[Any]]) -> np.dtype[Any]:
     return next(iter(examples), np.dtype(np.int32))
 
 
-def _with_tables(
-    store: Store, files: list[Shard], indexes: list[Shard], dtype: Any
-) -> "_Documents":
+def _with_tables(store: Store, files: list[Shard], indexes: list[Shard], dtype: Any) -> Documents:
     pairs = list(zip(files, megatron.tables_of(store, indexes, files), strict=True))
     for _, table in pairs:
         tokens.refuse_other_dtype(table.file.path, table.dtype, dtype)
@@ -152,7 +146,7 @@ def _with_tables(
     reader = functools.partial(megatron.MegatronReader, tables={x.path: t for x, t in pairs})
     what = {"files": names_and_sizes([*files, *indexes])}
     content = digest_of(samples(store, [*files, *indexes]))
-    documents = _Documents(Records(store, shards, reader), dtype, what, content)
+    documents = Documents(Records(store, shards, reader), dtype, what, content)
     documents.files = [*files, *indexes]
     return documents
 
@@ -172,7 +166,7 @@ def bodies_of(
 
 def _without_tables(
     store: Store, files: list[Shard], dtype: Any, eos_id: int | None, index_dir: str | None
-) -> "_Documents":
+) -> Documents:
     bodies, dtype = bodies_of(store, files, dtype, eos_id)
     reader: MakeReader
     if eos_id is None:
@@ -192,45 +186,4 @@ def _without_tables(
                 eos_id,
             )
     what = {"files": names_and_sizes(shards), "eos_id": eos_id}
-    return _Documents(Records(store, shards, reader), dtype, what, content)
-
-
-class _Decoder:
-    known = None
-
-    def __init__(self, dtype: np.dtype[Any]) -> None:
-        self._dtype = dtype
-
-    def run(self, arrays: Arrays, keys: Words | None = None) -> Stacked:
-        stored = np.frombuffer(b"".join(arrays[0]), self._dtype)
-        lengths = np.fromiter(map(len, arrays[0]), np.int64) // self._dtype.itemsize
-        values = stored.astype(np.int32)
-        if not np.can_cast(self._dtype, np.int32) and (wrong := values != stored).any():
-            raise RowError(
-                int(np.searchsorted(lengths.cumsum(), wrong.argmax(), "right")),
-                f"it has the token {stored[wrong.argmax()]}, which is no int32. The file is "
-                f"damaged, or its dtype is not {self._dtype.name}.",
-                is_damage=True,
-            )
-        return Stacked({"tokens": 0}, [Uneven(values, lengths[:, None])])
-
-
-class _Documents(ShardedReader):
-    noun = "document"
-
-    def __init__(
-        self, records: Records, dtype: np.dtype[Any], what: dict[str, Any], content: str
-    ) -> None:
-        super().__init__(records, {"format": f"{dtype} tokens", **what}, {"content": content})
-        self._dtype = dtype
-
-    @property
-    def decoder(self) -> Processor:
-        return _Decoder(self._dtype)
-
-    def is_damaged(self, stored: Stored, row: int) -> bool:
-        try:
-            _Decoder(self._dtype).run([stored.arrays[0][row : row + 1]])
-        except RowError:
-            return True
-        return False
+    return Documents(Records(store, shards, reader), dtype, what, content)

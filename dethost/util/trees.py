@@ -5,7 +5,7 @@ branch without leaves. Any other list is a leaf, since a list of token ids is on
 """
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -115,6 +115,19 @@ def unflatten(structure: Tree, values: Iterable[Any]) -> Tree:
 def structure_of(tree: Tree) -> Tree:
     """Returns the tree with 0 for each leaf, so that it keeps no data alive."""
     return map_leaves(lambda _: 0, tree)
+
+
+def from_paths(paths: Sequence[Path]) -> Tree:
+    """Returns a structure with these leaves: dicts where keys are strings, and else tuples.
+
+    >>> from_paths([("a", 0), ("a", 1), ("b",)])
+    {'a': (0, 0), 'b': 0}
+    """
+    if list(paths) in ([], [()]):
+        return 0
+    keys = dict.fromkeys(path[0] for path in paths)
+    branches = {key: from_paths([path[1:] for path in paths if path[0] == key]) for key in keys}
+    return branches if isinstance(paths[0][0], str) else tuple(branches.values())
 
 
 def name_of(path: Path) -> str:

@@ -24,3 +24,23 @@ def runs(values: np.ndarray) -> Iterator[tuple[int, slice]]:
 def objects(items: Sequence[Any]) -> np.ndarray:
     """Returns an array of the items themselves. NumPy's `S` dtype would strip trailing NULs."""
     return np.fromiter(items, object, len(items))
+
+
+def counted_up(counts: Ints) -> Ints:
+    """Counts from 0 to each of these.
+
+    >>> counted_up(np.array([2, 0, 3]))
+    array([0, 1, 0, 1, 2])
+    """
+    numbers: Ints = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    return numbers
+
+
+def grouped(values: np.ndarray) -> Iterator[tuple[int, Ints]]:
+    """Yields each distinct value with its places, both ascending.
+
+    >>> list(grouped(np.array([7, 4, 7])))
+    [(4, array([1])), (7, array([0, 2]))]
+    """
+    order = values.argsort(kind="stable")
+    return ((value, order[run]) for value, run in runs(values[order]))

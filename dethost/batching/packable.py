@@ -1,0 +1,171 @@
+"""Which features of an example go into packed rows, and how their pieces become a row."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dethost.batching.columns import as_array, exactly
+from dethost.batching.forms import ArrayForm, ArraySpec
+from dethost.batching.padding import Padding, rules_for
+from dethost.errors import ArgumentError
+from dethost.planning.groups import Segments
+from dethost.planning.packing import PackRules
+from dethost.util import trees
+from dethost.util.trees import Path, Tree
+from dethost.util.vectors import Ints, counted_up
+
+MARKERS = ("segment_ids", "positions")
+
+# A sequence's shape begins with None. What is neither that nor a scalar has no spec.
+Specs = Mapping[Path, ArraySpec | None]
+
+
+def leaves_of(example: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Unlike in a batch, None and a list of dicts are leaves, since they may be left out."""
+    branches = None if isinstance(example, list) else trees.children(example)
+    if not branches or (isinstance(example, Mapping) and not all(type(x) is str for x in example)):
+        yield path, example
+        return
+    for key, child in branches:
+        yield from leaves_of(child, (*path, key))
+
+
+def spec_of(value: Any) -> ArraySpec | None:
+    if isinstance(value, str | bytes):
+        return ArraySpec((), np.dtype(object), str if isinstance(value, str) else bytes)
+    with contextlib.suppress(ValueError, TypeError):
+        array = as_array(value)
+        if array.dtype.kind != "O" and not array.dtype.fields:
+            shape = (None, *array.shape[1:]) if array.ndim else ()
+            return ArraySpec(shape, array.dtype.newbyteorder("="))
+    return None
+
+
+def conformed(value: Any, spec: ArraySpec) -> np.ndarray:
+    """Returns the value as the spec has it, and raises a ValueError if that would change it."""
+    assert spec.shape is not None
+    array = as_array(value)
+    if spec.shape and array.shape[:1] == (0,):
+        return np.zeros((0, *(dim or 0 for dim in spec.shape[1:])), spec.dtype)
+    is_shaped = array.ndim == len(spec.shape) and array.shape[1:] == spec.shape[1:]
+    exact = exactly(array, spec.dtype) if is_shaped else None
+    if exact is None or (spec.dtype == object and not isinstance(value, str | bytes)):
+        kind = spec.holds.__name__ if spec.dtype == object else f"{spec.dtype}{list(spec.shape)}"
+        raise ValueError(f"it holds {value!r:.80}, where the first examples have {kind}")
+    return exact
+
+
+class Chosen(NamedTuple):
+    """The features that rows hold, in the examples' order, and the names of the others."""
+
+    specs: dict[Path, ArraySpec]
+    left_out: list[str]
+
+    @classmethod
+    def among(cls, specs: Specs, rules: PackRules) -> "Chosen":
+        kept = {}
+        for path, spec in specs.items():
+            is_named = rules.names is None or (len(path) == 1 and path[0] in rules.names)
+            if spec and (is_named if spec.shape else rules.max_segments):
+                kept[path] = spec
+        return cls(kept, [trees.name_of(path) for path in specs if path not in kept])
+
+    @property
+    def sequences(self) -> list[Path]:
+        return [path for path, spec in self.specs.items() if spec.shape]
+
+    def lacking(self, rules: PackRules) -> str:
+        """Words what keeps these features from being packed, if anything does."""
+        if rules.names is None:
+            return "" if self.sequences else "no array or list of numbers"
+        missing = [name for name in rules.names if (name,) not in self.sequences]
+        return f"no array or list of numbers named {missing[0]!r}" if missing else ""
+
+    def columns(self, rules: PackRules) -> list[int | None]:
+        """Returns for each feature the place of its length in the rules, or None for a scalar."""
+        return [
+            (rules.names.index(path[0]) if rules.names else 0) if spec.shape else None
+            for path, spec in self.specs.items()
+        ]
+
+
+class RowForm:
+    """Lays pieces into rows.
+
+    Attributes:
+        blanks: By name, what each feature holds in the padding.
+    """
+
+    def __init__(self, chosen: Chosen, rules: PackRules, values: Any) -> None:
+        self._rules, self._columns = rules, chosen.columns(rules)
+        structure = trees.from_paths(list(chosen.specs))
+        self._fills = _fills(structure, list(chosen.specs.values()), values)
+        widths = [rules.max_segments if n is None else rules.capacities[n] for n in self._columns]
+        specs = [
+            ArraySpec((width, *(spec.shape or ())[1:]), spec.dtype, spec.holds)
+            for width, spec in zip(widths, chosen.specs.values(), strict=True)
+        ]
+        features = structure if isinstance(structure, dict) else {"example": structure}
+        prefixes = [f"{name}_" for name in rules.names] if rules.names else [""]
+        for prefix, capacity in zip(prefixes, rules.capacities, strict=True):
+            for name in (prefix + marker for marker in MARKERS):
+                if name in features:
+                    raise ArgumentError(
+                        f"The examples already have a feature {name!r}, which pack would replace. "
+                        "Rename it first, with map."
+                    )
+                features[name] = 0
+                specs.append(ArraySpec((capacity,), np.dtype(np.int32)))
+        self.form = ArrayForm(features, specs)
+        self.row_bytes = sum(
+            math.prod(filter(None, x.shape or ())) * x.dtype.itemsize for x in specs
+        )
+        blanks = [fill.item() for fill in self._fills] + [0] * (len(specs) - len(self._fills))
+        self.blanks = dict(zip(self.form.names, blanks, strict=True))
+
+    def rows(self, count: int, segments: Segments, pieces: Sequence[np.ndarray]) -> list[Any]:
+        """`pieces` has each feature's part of all segments, end to end."""
+        held = np.bincount(segments.owners, minlength=count)
+        markers, in_use = [], {}
+        for column, capacity in enumerate(self._rules.capacities):
+            markers += _markers(segments.owners, segments.lengths[:, column], held, capacity)
+            in_use[column] = markers[-2] != 0
+        rows = []
+        features = zip(pieces, self._columns, self._fills, self.form.specs, strict=False)
+        for flat, own, fill, spec in features:
+            shape: Any = (count, *(spec.shape or ()))
+            rows.append(np.full(shape, fill, spec.dtype))
+            rows[-1][np.arange(shape[1]) < held[:, None] if own is None else in_use[own]] = flat
+        return rows + markers
+
+
+def _markers(owners: Ints, lengths: Ints, held: Ints, capacity: int) -> list[np.ndarray]:
+    """Treats each row's padding as one more segment."""
+    places = np.arange(len(owners)) + owners
+    runs, ids = np.zeros(len(owners) + len(held), np.int64), counted_up(held + 1) + 1
+    runs[places] = lengths
+    paddings = (held + 1).cumsum() - 1
+    runs[paddings] = capacity - np.add.reduceat(runs, paddings - held)
+    ids[paddings] = 0
+    segment_ids = ids.astype(np.int32).repeat(runs).reshape(-1, capacity)
+    heads = ((runs.cumsum() - runs) % capacity).astype(np.int32)
+    positions = heads.repeat(runs).reshape(-1, capacity)
+    np.subtract(np.arange(capacity, dtype=np.int32), positions, out=positions)
+    positions *= segment_ids != 0
+    return [segment_ids, positions]
+
+
+def _fills(structure: Tree, specs: Sequence[ArraySpec], values: Any) -> list[np.ndarray]:
+    try:
+        rules = rules_for(Padding(values=values), structure)
+        fills = [rule.fill(spec.dtype) for rule, spec in zip(rules, specs, strict=True)]
+    except ArgumentError as error:
+        words = str(error).replace("Padding.values", "pack's values")
+        raise ArgumentError(words.replace("an example after preprocess_fn", "a row")) from None
+    return [
+        np.array("", object) if issubclass(spec.holds, str) and fill == b"" else fill
+        for fill, spec in zip(fills, specs, strict=True)
+    ]

@@ -1,0 +1,42 @@
+"""Warnings that an order suits the data's layout badly."""
+
+from collections.abc import Sequence
+
+from absl import logging
+
+from dethost.formats import decoded
+from dethost.planning.blocks import BlockShuffle
+from dethost.planning.mixing import MixturePlan
+from dethost.planning.plan import Plan
+from dethost.sources.reader import Reader
+
+# How many times the examples that it uses a read may decode, without a warning.
+_MOST_WASTE = 16
+
+
+def warn_of_slow_order(readers: Sequence[Reader], plan: Plan | MixturePlan) -> None:
+    shuffle, allows_blocks = plan.shuffle, isinstance(plan, Plan)
+    remote = [reader for reader in readers if reader.is_remote and reader.coarse is None]
+    if any(reader.is_scattered for reader in remote):
+        logging.warning(
+            "A packed row of remote data takes a request for each of its examples. After "
+            "source.pack(...).prepare(directory), it takes one."
+        )
+    elif remote and shuffle is True and allows_blocks:
+        logging.warning(
+            "A full shuffle of remote data takes a request for each record. "
+            "shuffle=BlockShuffle() is the faster choice."
+        )
+    coarse = [reader.coarse for reader in readers if reader.coarse]
+    total, block = sum(x[0] for x in coarse), max((x[1] for x in coarse), default=0)
+    run = (shuffle.block_size or 1) if isinstance(shuffle, BlockShuffle) else 1
+    if shuffle and total > decoded.most_bytes() and block > _MOST_WASTE * run:
+        blocks = f"shuffle in longer runs, as with BlockShuffle(block_size={int(block)}), or "
+        logging.warning(
+            "This shuffle decodes a row group or compressed file of about %d examples for %s, "
+            "since the data's %d MB do not fit the cache of %d MB. source.prepare(directory) "
+            "stores the examples once so that any shuffle is fast. Or %sraise "
+            "DETHOST_DECODED_CACHE_BYTES.",
+            *(block, f"each run of {run}" if run > 1 else "nearly every example"),
+            *(total / 1e6, decoded.most_bytes() / 1e6, blocks * allows_blocks),
+        )

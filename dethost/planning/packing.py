@@ -1,0 +1,230 @@
+"""Which pieces of which examples stand in each packed row, from their lengths alone."""
+
+import collections
+import dataclasses
+import hashlib
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dethost.errors import ArgumentError, ArgumentTypeError, DataError
+from dethost.planning.groups import FittedGroup, JoinedGroup, Segments
+from dethost.util import arguments, forks
+from dethost.util.progress import progress
+from dethost.util.vectors import Ints, counted_up, grouped
+
+VERSION = 1
+GROUP = 2**20
+METHODS = ("best_fit", "concat")
+OVERFLOWS = ("error", "split", "truncate", "drop")
+
+
+@dataclasses.dataclass(frozen=True)
+class PackRules:
+    """All that decides the rows, beside the lengths.
+
+    Attributes:
+        names: The features that have a length each, sorted. With None, all share one.
+    """
+
+    capacities: tuple[int, ...]
+    names: tuple[str, ...] | None
+    method: str
+    overflow: str
+    max_segments: int | None
+
+    @classmethod
+    def of(cls, length: Any, method: Any, overflow: Any, max_segments: Any) -> "PackRules":
+        method = arguments.choice("method", method, METHODS)
+        overflow = arguments.choice("overflow", overflow, OVERFLOWS)
+        most = arguments.optional_integer(
+            "max_segments", max_segments, least=1, most=arguments.MAX_PADDED_SIZE
+        )
+        if method == "concat" and most is not None:
+            raise ArgumentError(
+                f"method='concat' fills every row, so it cannot keep to max_segments={most}. "
+                "Leave that out, or use method='best_fit'."
+            )
+        if not isinstance(length, Mapping):
+            overflow = "split" if method == "concat" else overflow
+            return cls((_capacity("length", length),), None, method, overflow, most)
+        if not length or not all(isinstance(name, str) for name in length):
+            raise ArgumentTypeError(
+                f"length must be an integer, or lengths by feature such as {{'inputs': 64, "
+                f"'targets': 48}}, not {length!r:.80}."
+            )
+        if method == "concat" or overflow == "split":
+            raise ArgumentError(
+                f"With length={dict(length)}, each feature has a length of its own, so an example "
+                "has no one place at which to cut it. Use method='best_fit' with overflow='error', "
+                "'truncate' or 'drop', or give all features one integer length."
+            )
+        names = tuple(sorted(length))
+        capacities = tuple(_capacity(f"length[{name!r}]", length[name]) for name in names)
+        return cls(capacities, names, method, overflow, most)
+
+    @property
+    def length(self) -> int | dict[str, int]:
+        """The length as a user would write it."""
+        if self.names is None:
+            return self.capacities[0]
+        return dict(zip(self.names, self.capacities, strict=True))
+
+    def kept(self, lengths: Ints) -> Ints:
+        """Returns how much of each example goes into rows."""
+        if self.overflow == "split":
+            return lengths
+        if self.overflow == "truncate":
+            return np.minimum(lengths, self.capacities)
+        kept: Ints = lengths * (lengths <= self.capacities).all(axis=1, keepdims=True)
+        return kept
+
+
+def _capacity(name: str, value: Any) -> int:
+    return arguments.integer(name, value, least=1, most=arguments.MAX_PADDED_SIZE)
+
+
+@dataclasses.dataclass
+class Overlong:
+    """The examples that fit no row, and the one that exceeds its length most."""
+
+    count: int = 0
+    index: int = 0
+    column: int = 0
+    length: int = 0
+    excess: int = 0
+
+    def add(self, first: int, lengths: Ints, capacities: tuple[int, ...]) -> None:
+        excess = lengths - capacities
+        self.count += int((excess > 0).any(axis=1).sum())
+        row, column = divmod(int(excess.argmax()), len(capacities))
+        if excess[row, column] > self.excess:
+            self.index, self.column = first + row, column
+            self.length, self.excess = int(lengths[row, column]), int(excess[row, column])
+
+
+class Packing:
+    """The rows of `size` examples, of which `measure` gives the lengths. Threads may share it.
+
+    It holds the plan of one group, and of more only once reads come back to earlier ones.
+
+    >>> lengths = np.array([[2], [3], [1], [2]])
+    >>> packing = Packing(4, lengths.__getitem__, PackRules.of(4, "best_fit", "error", None))
+    >>> len(packing), packing.segments(np.array([0])).indices
+    (2, array([0, 3]))
+
+    Attributes:
+        tokens: The real tokens in all rows.
+        lost_tokens: Those that `overflow` leaves out.
+    """
+
+    def __init__(self, size: int, measure: Callable[[Ints], Ints], rules: PackRules) -> None:
+        self._size, self._measure, self.rules = size, measure, rules
+        self._start_afresh()
+        self.tokens = self.lost_tokens = 0
+        self.overlong = Overlong()
+        self._digests: list[str] = []
+        extents = [0]
+        with progress("Packing", size, " examples") as bar:
+            for number in range(-(-size // GROUP)):
+                lengths = self._lengths(number)
+                kept = int(rules.kept(lengths).sum())
+                self.tokens += kept
+                self.lost_tokens += int(lengths.sum()) - kept
+                self.overlong.add(number * GROUP, lengths, rules.capacities)
+                self._digests.append(_digest(lengths))
+                extents.append(self._plan(number, lengths).extent)
+                bar.update(len(lengths))
+        # In tokens for "concat", whose rows may reach across groups, and otherwise in rows.
+        self._bounds = np.cumsum(extents)
+        self._row_extent = rules.capacities[0] if rules.method == "concat" else 1
+
+    def _start_afresh(self) -> None:
+        self._held: collections.OrderedDict[int, FittedGroup | JoinedGroup]
+        self._held, self._most_held = collections.OrderedDict(), 1
+        self._were_read: set[int] = set()
+        forks.give_locks(self)
+
+    def make_locks(self) -> None:
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lock": None, "_held": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def __len__(self) -> int:
+        return -(-int(self._bounds[-1]) // self._row_extent)
+
+    @property
+    def digest(self) -> str:
+        """A digest of all lengths."""
+        return hashlib.sha256(" ".join(self._digests).encode()).hexdigest()[:16]
+
+    def _lengths(self, number: int) -> Ints:
+        return self._measure(np.arange(number * GROUP, min((number + 1) * GROUP, self._size)))
+
+    def _plan(self, number: int, lengths: Ints) -> FittedGroup | JoinedGroup:
+        rules = self.rules
+        while len(self._held) >= self._most_held:
+            self._held.popitem(last=False)
+        if rules.method == "concat":
+            self._held[number] = JoinedGroup(lengths[:, 0])
+        else:
+            kept = rules.kept(lengths)
+            self._held[number] = FittedGroup(kept, rules.capacities, rules.max_segments, number)
+        return self._held[number]
+
+    def _group(self, number: int, at_once: int = 1) -> FittedGroup | JoinedGroup:
+        with self._lock:
+            self._most_held = max(self._most_held, at_once)
+            if number not in self._held:
+                self._most_held += number in self._were_read
+                if _digest(lengths := self._lengths(number)) != self._digests[number]:
+                    raise DataError(
+                        f"The examples from index {number * GROUP} on have other lengths than when "
+                        "they were packed. Leave the data unchanged while it is being read."
+                    )
+                self._plan(number, lengths)
+            self._were_read.add(number)
+            self._held.move_to_end(number)
+            return self._held[number]
+
+    def segments(self, rows: Ints) -> Segments:
+        """Returns what stands in at least one row."""
+        starts = rows * self._row_extent
+        stops = np.minimum(starts + self._row_extent, self._bounds[-1])
+        if len(self._digests) == 1:
+            return self._group(0).segments(starts, stops)
+        first = np.searchsorted(self._bounds, starts, "right") - 1
+        counts = np.searchsorted(self._bounds, stops, "left") - first
+        owners = np.arange(len(rows)).repeat(counts)
+        groups, parts = list(grouped(first[owners] + counted_up(counts))), []
+        for number, places in groups:
+            own, (low, high) = owners[places], self._bounds[number : number + 2]
+            ranges = (ends[own].clip(low, high) - low for ends in (starts, stops))
+            part = self._group(number, len(groups)).segments(*ranges)
+            indices = part.indices + number * GROUP
+            parts.append(part._replace(owners=own[part.owners], indices=indices))
+        joined = Segments(*map(np.concatenate, zip(*parts, strict=True)))
+        order = joined.owners.argsort(kind="stable")
+        return Segments(*(column[order] for column in joined))
+
+    def rows_of(self, index: int) -> list[int]:
+        """Returns the rows that hold an example, in the order of its pieces."""
+        number, example = divmod(index, GROUP)
+        group, base = self._group(number), int(self._bounds[number])
+        if isinstance(group, FittedGroup):
+            return [base + row for row in group.rows_of(example).tolist()]
+        if not (tokens := group.tokens_of(example)):
+            return []
+        first, last = ((base + token) // self._row_extent for token in (tokens[0], tokens[-1]))
+        return list(range(first, last + 1))
+
+
+def _digest(lengths: Ints) -> str:
+    return hashlib.sha256(np.ascontiguousarray(lengths, "<i8").data).hexdigest()

@@ -1,0 +1,89 @@
+"""Documents of tokens as a reader."""
+
+from typing import Any
+
+import numpy as np
+
+from dethost.batching.columns import RowError, Stacked, Uneven
+from dethost.batching.forms import ArraySpec
+from dethost.batching.packable import Chosen
+from dethost.batching.processors import Processor
+from dethost.batching.stored import Arrays, Stored
+from dethost.errors import ArgumentError
+from dethost.formats.records import Records
+from dethost.planning.packing import PackRules
+from dethost.sources.sharded import ShardedReader
+from dethost.sources.slicers import Slicer, Slices, sound_part
+from dethost.util.vectors import Ints, Words
+
+
+class _Decoder:
+    known = None
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self._dtype = dtype
+
+    def run(self, arrays: Arrays, keys: Words | None = None) -> Stacked:
+        stored = np.frombuffer(b"".join(arrays[0]), self._dtype)
+        lengths = np.fromiter(map(len, arrays[0]), np.int64) // self._dtype.itemsize
+        values = stored.astype(np.int32)
+        if not np.can_cast(self._dtype, np.int32) and (wrong := values != stored).any():
+            raise RowError(
+                int(np.searchsorted(lengths.cumsum(), wrong.argmax(), "right")),
+                f"it has the token {stored[wrong.argmax()]}, which is no int32. The file is "
+                f"damaged, or its dtype is not {self._dtype.name}.",
+                is_damage=True,
+            )
+        return Stacked({"tokens": 0}, [Uneven(values, lengths[:, None])])
+
+
+class Documents(ShardedReader):
+    noun = "document"
+
+    def __init__(
+        self, records: Records, dtype: np.dtype[Any], what: dict[str, Any], content: str
+    ) -> None:
+        super().__init__(records, {"format": f"{dtype} tokens", **what}, {"content": content})
+        self._dtype = dtype
+
+    @property
+    def decoder(self) -> Processor:
+        return _Decoder(self._dtype)
+
+    def slicer(self, rules: PackRules) -> Slicer | None:
+        chosen = Chosen.among({("tokens",): ArraySpec((None,), np.dtype(np.int32))}, rules)
+        if lacking := chosen.lacking(rules):
+            raise ArgumentError(f"pack finds {lacking}. Token files have only 'tokens'.")
+        return _TokenSlicer(self._records, self._dtype, chosen)
+
+    def is_damaged(self, stored: Stored, row: int) -> bool:
+        try:
+            _Decoder(self._dtype).run([stored.arrays[0][row : row + 1]])
+        except RowError:
+            return True
+        return False
+
+
+class _TokenSlicer:
+    def __init__(self, records: Records, dtype: np.dtype[Any], chosen: Chosen) -> None:
+        self._records, self._width, self.chosen = records, dtype.itemsize, chosen
+        self._decoder = _Decoder(dtype)
+
+    def lengths(self, indices: Ints) -> Ints:
+        sizes: Ints = self._records.reader.sizes(*self._records.shard_map.locate(indices))
+        return sizes[:, None] // self._width
+
+    def slices(self, indices: Ints, starts: Ints, lengths: Ints) -> Slices:
+        order = np.lexsort([starts, indices])
+        places = self._records.shard_map.locate(indices[order])
+        ranges = starts[order] * self._width, lengths[order, 0] * self._width
+        stored = self._records.reader.slices(*places, *ranges).take(order.argsort())
+        decoded, sound, failures = sound_part(
+            lambda own: self._decoder.run(own.arrays), stored, lambda *_: True
+        )
+        values = decoded.columns[0].values if isinstance(decoded, Stacked) else []
+        if not failures:
+            return Slices([np.asarray(values)], failures)
+        tokens = np.zeros(lengths.sum(), np.int32)
+        tokens[np.isin(np.arange(len(indices)), sound).repeat(lengths[:, 0])] = values
+        return Slices([tokens], failures)

@@ -1,0 +1,150 @@
+"""Rows that hold several examples of another source, as a reader."""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+from absl import logging
+
+from dethost.batching.packable import RowForm
+from dethost.batching.processors import Processor
+from dethost.batching.stored import Failure, Stored
+from dethost.errors import ArgumentError
+from dethost.formats import decoded
+from dethost.graphs.traced import GraphProcessor
+from dethost.graphs.tracing import Settings
+from dethost.planning import packing
+from dethost.planning.packing import Packing, PackRules
+from dethost.sources.measuring import ScannedSlicer
+from dethost.sources.reader import Reader
+from dethost.util.vectors import Ints
+
+_MOST_NAMED = 4
+
+
+class PackedReader(Reader):
+    """A row fails as a whole if one of its examples does."""
+
+    def __init__(self, reader: Reader, rules: PackRules, values: Any) -> None:
+        self._reader = reader
+        self._slicer = reader.slicer(rules) or ScannedSlicer(reader, rules)
+        self._rows = RowForm(self._slicer.chosen, rules, values)
+        with reader.kept_open():
+            self._packing = Packing(len(reader), self._slicer.lengths, rules)
+        self.is_remote, self.files, self.blanks = reader.is_remote, reader.files, self._rows.blanks
+        self.runs_python = isinstance(self._slicer, ScannedSlicer)
+        self.holds_gil = reader.holds_gil
+        self.is_scattered = rules.method == "best_fit"
+        # Windows are read by one thread of the process that iterates, and only runs gain by them.
+        if not self.is_scattered and not reader.runs_python:
+            self.example_bytes = self._rows.row_bytes
+        if reader.coarse and not self.is_scattered:
+            rows_of_block = reader.coarse[1] * len(self) / max(len(reader), 1)
+            self.coarse = decoded.Coarse(reader.coarse[0], rows_of_block)
+        self._check_overflow()
+        self._warn()
+
+    def _check_overflow(self) -> None:
+        rules, overlong = self._packing.rules, self._packing.overlong
+        if not overlong.count or rules.overflow == "split":
+            return
+        feature = f" in {rules.names[overlong.column]!r}" if rules.names else ""
+        verb = "is" if overlong.count == 1 else "are"
+        found = (
+            f"{overlong.count} of {len(self._reader)} examples {verb} longer than "
+            f"length={rules.length}"
+        )
+        if rules.overflow == "error":
+            ways = "'truncate' or 'drop'" if rules.names else "'split', 'truncate' or 'drop'"
+            raise ArgumentError(
+                f"{found}. The longest has {overlong.length} tokens{feature}, at "
+                f"{self._reader.describe(overlong.index)}. Raise the length, or pass "
+                f"overflow={ways}."
+            )
+        lost = self._packing.lost_tokens
+        logging.warning(
+            "%s, so overflow=%r leaves out %d of %d tokens.",
+            *(found, rules.overflow, lost, lost + self._packing.tokens),
+        )
+
+    def _warn(self) -> None:
+        if left_out := self._slicer.chosen.left_out:
+            logging.warning(
+                "pack leaves out the features %s. Rows hold the arrays of numbers that have a "
+                "length, and with max_segments also scalars.",
+                left_out,
+            )
+        coarse = self._reader.coarse
+        if self.is_scattered and coarse and coarse[0] > decoded.most_bytes():
+            logging.warning(
+                "A packed row takes its examples from anywhere, so each decodes a row group or "
+                "compressed file: the data's %d MB do not fit the cache of %d MB. Call "
+                "source.prepare(directory) before pack, or raise DETHOST_DECODED_CACHE_BYTES.",
+                *(coarse[0] / 1e6, decoded.most_bytes() / 1e6),
+            )
+
+    def __len__(self) -> int:
+        return len(self._packing)
+
+    def read(self, indices: Ints) -> Stored:
+        if not len(indices):
+            shapes: list[Any] = [(0, *(spec.shape or ())) for spec in self._rows.form.specs]
+            return Stored(list(map(np.zeros, shapes, (x.dtype for x in self._rows.form.specs))), {})
+        segments = self._packing.segments(indices)
+        pieces, failures = self._slicer.slices(segments.indices, segments.starts, segments.lengths)
+        failed: dict[int, Failure] = {}
+        # An error comes before damage, which may be masked.
+        for place, failure in sorted(failures.items(), key=lambda x: (x[1].is_damage, x[0])):
+            row = int(segments.owners[place])
+            if row not in failed:
+                failed[row] = self._of_row(failure, int(segments.indices[place]), int(indices[row]))
+        return Stored(self._rows.rows(len(indices), segments, pieces), failed)
+
+    def _of_row(self, failure: Failure, index: int, row: int) -> Failure:
+        example = self._reader.describe(index)
+        start = f"Packed row {row} holds {example}" if failure.is_damage else f"it holds {example}"
+        return failure._replace(problem=f"{start}: {failure.problem}")
+
+    def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
+        fits = not self._reader.runs_python and self.stored_bytes(indices) <= most_bytes
+        return self.read(indices) if fits else None
+
+    def stored_bytes(self, indices: Ints) -> float:
+        return len(indices) * self._rows.row_bytes
+
+    @property
+    def decoder(self) -> Processor:
+        return self._rows.form
+
+    def fused(self, settings: Settings) -> Processor | None:
+        return GraphProcessor(self._rows.form, settings) if settings.preprocess else None
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        rules = self._packing.rules
+        settings = {
+            "packing": packing.VERSION,
+            "length": rules.length,
+            "method": rules.method,
+            "overflow": rules.overflow,
+            "max_segments": rules.max_segments,
+            "values": {name: repr(x) for name, x in self._rows.blanks.items() if x} or None,
+            "lengths": self._packing.digest,
+        }
+        return {"dataset": {"packed": self._reader.identity, **settings}}
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        return self._reader.traits
+
+    def kept_open(self) -> contextlib.AbstractContextManager[None]:
+        return self._reader.kept_open()
+
+    def describe(self, index: int) -> str:
+        held = self._packing.segments(np.array([index])).indices.tolist()
+        more = f" and {len(held) - _MOST_NAMED} more" * (len(held) > _MOST_NAMED)
+        return f"index {index} (a packed row of the examples {held[:_MOST_NAMED]}{more})"
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} packed rows of {self._packing.rules.length}>"
