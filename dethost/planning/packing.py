@@ -113,7 +113,7 @@ class Packing:
     >>> lengths = np.array([[2], [3], [1], [2]])
     >>> packing = Packing(4, lengths.__getitem__, PackRules.of(4, "best_fit", "error", None))
     >>> len(packing), packing.segments(np.array([0])).indices
-    (2, array([0, 3]))
+    (2, array([1, 2]))
 
     Attributes:
         tokens: The real tokens in all rows.

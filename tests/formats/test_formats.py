@@ -1,5 +1,6 @@
 """Stored formats, a seed's order among them. The values here must never change."""
 
+import hashlib
 import json
 import os
 import pathlib
@@ -14,6 +15,7 @@ from helpers import alone, as_numpy, assert_identical, in_order, real, run_pytho
 import dethost
 from dethost import BlockShuffle, Plan
 from dethost.formats import framing, index
+from dethost.planning.packing import Packing, PackRules
 
 FORMATS = pathlib.Path(__file__).parent
 
@@ -58,6 +60,40 @@ def test_pinned_orders_and_keys_hold_under_any_global_setting(hash_seed):
         [[17084794887321985918], [11608165680451501959]],
     ]
     assert list(map(json.loads, lines)) == [pinned * 2] * 4
+
+
+@pytest.mark.parametrize(
+    ("count", "settings", "rows", "digest"),
+    [
+        (1000, (512, "best_fit", "split", None), 991, "358a48233ab40da3"),
+        (1000, (512, "best_fit", "truncate", 3), 756, "d549986c6f87dc10"),
+        (1000, (512, "concat", "error", None), 984, "1636eb5575b894b7"),
+        (2**20 + 1000, (2048, "best_fit", "error", None), 258439, "4e732416dd8ffe05"),
+        (1000, ({"a": 1024, "b": 2000}, "best_fit", "error", None), 506, "dcd57b1fe4f141b3"),
+    ],
+)
+def test_pinned_packed_rows(count, settings, rows, digest):
+    lengths, rules = np.arange(count) ** 2 * 7919 % 1009, PackRules.of(*settings)
+    table = np.column_stack([lengths, lengths[::-1]][: len(rules.capacities)])
+    packing = Packing(count, table.__getitem__, rules)
+    segments = np.column_stack(packing.segments(np.arange(len(packing)))).astype("<i8")
+    assert (len(packing), hashlib.sha256(segments).hexdigest()[:16]) == (rows, digest)
+
+
+def test_a_mixtures_pinned_order_and_its_state_of_version_1():
+    documents = dethost.SequenceSource([{"tokens": [n] * (n % 13)} for n in range(600)], name="n")
+    rows = {"web": documents.pack(16), "code": documents.pack(16, method="concat", values=-1)}
+    weights = {0: {"web": 0.7, "code": 0.3}, 50: {"web": 1, "code": 1}}
+    mixture = dethost.Mixture(rows, weights, source_key="source")
+    loader = dethost.Loader(mixture, global_batch_size=4, seed=7)
+    plan, iterator = loader.plan, alone(loader)
+    assert plan.sources(10**9).tolist() == ["code", "web", "code", "web"]
+    assert plan.indices(10**9).tolist() == [97, 142, 166, 47]
+    assert plan.drawn(10**9) == {"web": 2000000040, "code": 1999999960}
+    keys = plan.draws(3, 1, np.arange(2)).keys.tolist()
+    assert keys == [15865769150518993494, 3573411664456307066]
+    iterator.set_state((FORMATS / "mixture-state-1.json").read_text())
+    assert (iterator.step, next(iterator)["tokens"][:, 0].tolist()) == (100, [368, 282, 194, 165])
 
 
 def numbers_loader():
