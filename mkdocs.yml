@@ -8,6 +8,7 @@ validation:
   anchors: warn
 nav:
   - Tutorial: index.md
+  - language-models.md
   - How to:
       - jax.md
       - sources.md

@@ -15,6 +15,7 @@ from benchmarks import (
     files,
     lookahead,
     mixing,
+    packing,
     remote,
     scale,
     throughput,
@@ -29,6 +30,7 @@ SECTIONS = {
     "endurance": endurance.run,
     "remote": remote.run,
     "mixing": mixing.run,
+    "packing": packing.run,
 }
 
 

@@ -17,7 +17,7 @@ LENGTH = 1024
 MEGATRON_DOCUMENTS = 10_000_000
 
 
-def _written(name: str, write: Callable[[pathlib.Path], Any]) -> pathlib.Path:
+def written(name: str, write: Callable[[pathlib.Path], Any]) -> pathlib.Path:
     """Returns a folder, which `write` fills on first use."""
     folder = ROOT / "corpus" / name
     if not (folder / "_SUCCESS").exists():
@@ -46,7 +46,7 @@ def parquet(count: int = DOCUMENTS, *, is_short: bool = False) -> pathlib.Path:
         options = {"row_group_size": rows, "write_page_checksum": True}
         pyarrow.parquet.write_table(table, folder / "train.parquet", **options)
 
-    return _written("parquet-short" if is_short else f"parquet-{count}", write)
+    return written("parquet-short" if is_short else f"parquet-{count}", write)
 
 
 def jsonl(count: int = DOCUMENTS) -> pathlib.Path:
@@ -54,7 +54,7 @@ def jsonl(count: int = DOCUMENTS) -> pathlib.Path:
         with (folder / "train.jsonl").open("w") as file:
             file.writelines(json.dumps({"text": text}) + "\n" for text in texts(count))
 
-    return _written(f"jsonl-{count}", write)
+    return written(f"jsonl-{count}", write)
 
 
 @functools.cache
@@ -71,7 +71,7 @@ def tokenize(tokenizer: Any, example: dict[str, str]) -> dict[str, np.ndarray]:
 def prepared() -> pathlib.Path:
     function = functools.partial(tokenize, tokenizer())
     return (
-        _written("prepared", lambda x: dethost.FileSource(parquet()).prepare(x / "a", function))
+        written("prepared", lambda x: dethost.FileSource(parquet()).prepare(x / "a", function))
         / "a"
     )
 
@@ -87,7 +87,7 @@ def array_record() -> pathlib.Path:
             writer.write(example["tokens"].tobytes())
         writer.close()
 
-    return _written("array-record", write) / "train.array_record"
+    return written("array-record", write) / "train.array_record"
 
 
 def megatron(count: int = MEGATRON_DOCUMENTS) -> pathlib.Path:
@@ -102,4 +102,4 @@ def megatron(count: int = MEGATRON_DOCUMENTS) -> pathlib.Path:
             file.writelines(x.tobytes() for x in (lengths, offsets, np.arange(count + 1)))
         random.integers(1, 32_000, lengths.sum(), np.uint16).tofile(folder / "text.bin")
 
-    return _written(f"megatron-{count}", write)
+    return written(f"megatron-{count}", write)

@@ -7,12 +7,13 @@ import hashlib
 import itertools
 import json
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from dethost.cli import output
+from dethost.cli.demo_mixture import mixed_loader
 from dethost.cli.flags import default_split
 from dethost.errors import ArgumentError
 from dethost.formats import specs
@@ -56,7 +57,10 @@ def run(options: argparse.Namespace) -> int:
             f"{job.batch_size}"
         )
         _show_shares(dataclasses.replace(job, seed=None if catalog.info.disable_shuffling else 0))
-        return 0 if _show_loader(job, steps) else 1
+        verdicts = [_show_loader(job, steps)]
+        mixed = mixed_loader(folder, _STEPS)
+        verdicts.append(_show_digests("The mixture", lambda: mixed, "tokens", _STEPS))
+        return 0 if all(verdicts) else 1
 
 
 def _scaled(job: Job) -> tuple[Job, int]:
@@ -106,15 +110,19 @@ def _show_loader(job: Job, steps: int) -> bool:
     new_loader = functools.partial(
         playing.loader_for, job, decodes=False, num_epochs=None, options=LoaderOptions(prefetch=1)
     )
+    return _show_digests("The Loader", new_loader, "fingerprint", steps)
+
+
+def _show_digests(title: str, new_loader: Callable[[], Loader], key: str, steps: int) -> bool:
     loader, cut = new_loader(), steps * 2 // 5
-    runs = {f"on {n} host{'s' * (n > 1)}": _run(loader, n, steps, None)[0] for n in (1, 2, 4)}
-    before, state = _run(loader, 4, cut, None)
-    after, _ = _run(new_loader(), 2, steps - cut, state)
+    runs = {f"on {n} host{'s' * (n > 1)}": _run(loader, key, n, steps)[0] for n in (1, 2, 4)}
+    before, state = _run(loader, key, 4, cut)
+    after, _ = _run(new_loader(), key, 2, steps - cut, state)
     runs[f"{cut} step{'s' * (cut > 1)} on 4 hosts, resumed on 2"] = before + after
     digests = {
         name: hashlib.sha256(np.stack(run).tobytes()).hexdigest()[:16] for name, run in runs.items()
     }
-    print(f"\nThe Loader: a digest of the first {steps} global batches\n")
+    print(f"\n{title}: a digest of the first {steps} global batches\n")
     print(output.table(["run", "digest"], digests.items()))
     alike = len(set(digests.values())) == 1
     print(
@@ -124,11 +132,13 @@ def _show_loader(job: Job, steps: int) -> bool:
     return alike
 
 
-def _run(loader: Loader, hosts: int, steps: int, state: str | None) -> tuple[list[np.ndarray], str]:
+def _run(
+    loader: Loader, key: str, hosts: int, steps: int, state: str | None = None
+) -> tuple[list[np.ndarray], str]:
     played = []
     for host in range(hosts):
         with loader.iterate(host_id=host, host_count=hosts) as iterator:
             if state is not None:
                 iterator.set_state(json.loads(state))
-            played.append([batch["fingerprint"] for batch in itertools.islice(iterator, steps)])
+            played.append([batch[key] for batch in itertools.islice(iterator, steps)])
     return list(map(np.concatenate, zip(*played, strict=True))), json.dumps(iterator.get_state())

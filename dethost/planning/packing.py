@@ -17,6 +17,8 @@ from dethost.util.vectors import Ints, counted_up, grouped
 
 VERSION = 1
 GROUP = 2**20
+# So that a shuffle of up to this many groups need not plan them a second time.
+_HELD_AT_FIRST = 32
 METHODS = ("best_fit", "concat")
 OVERFLOWS = ("error", "split", "truncate", "drop")
 
@@ -108,7 +110,7 @@ class Overlong:
 class Packing:
     """The rows of `size` examples, of which `measure` gives the lengths. Threads may share it.
 
-    It holds the plan of one group, and of more only once reads come back to earlier ones.
+    A copy in a worker holds the plan of one group, and more only once reads come back to others.
 
     >>> lengths = np.array([[2], [3], [1], [2]])
     >>> packing = Packing(4, lengths.__getitem__, PackRules.of(4, "best_fit", "error", None))
@@ -122,7 +124,7 @@ class Packing:
 
     def __init__(self, size: int, measure: Callable[[Ints], Ints], rules: PackRules) -> None:
         self._size, self._measure, self.rules = size, measure, rules
-        self._start_afresh()
+        self._start_afresh(_HELD_AT_FIRST)
         self.tokens = self.lost_tokens = 0
         self.overlong = Overlong()
         self._digests: list[str] = []
@@ -141,9 +143,9 @@ class Packing:
         self._bounds = np.cumsum(extents)
         self._row_extent = rules.capacities[0] if rules.method == "concat" else 1
 
-    def _start_afresh(self) -> None:
+    def _start_afresh(self, most_held: int) -> None:
         self._held: collections.OrderedDict[int, FittedGroup | JoinedGroup]
-        self._held, self._most_held = collections.OrderedDict(), 1
+        self._held, self._most_held = collections.OrderedDict(), most_held
         self._were_read: set[int] = set()
         forks.give_locks(self)
 
@@ -155,7 +157,7 @@ class Packing:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start_afresh()
+        self._start_afresh(1)
 
     def __len__(self) -> int:
         return -(-int(self._bounds[-1]) // self._row_extent)

@@ -17,6 +17,8 @@ _MOST_SKIPPED_RANGES = 3
 _MOST_SKIPPED_BYTES = 512 << 10
 _SKIPPED_IN_TABLES = 16 << 10
 _MOST_TABLE_BYTES_IN_MEMORY = 64 << 20
+# Places that are this close on average, as in a pass over all lengths, are read as one range.
+_DENSE = 2
 
 
 class FileSet:
@@ -88,6 +90,10 @@ class Tables:
         if self._memory is not None:
             self._hold(files, self._memory)
             content = self._memory
+        elif np.ptp(files) == 0 and (span := np.ptp(starts)) <= _DENSE * width * len(starts):
+            lowest = self._origins[files[:1]] + starts.min()
+            read, _ = self._files.gather(files[:1], lowest, np.array([span + width]))
+            content, places = np.frombuffer(read, np.uint8), starts - starts.min()
         else:
             distinct, first, back = np.unique(places, return_index=True, return_inverse=True)
             widths = np.full(len(distinct), width)

@@ -36,7 +36,9 @@ def kinds(result):
 
 def test_the_demo(command, small):
     status, out, _ = command("demo")
-    assert status == 0 and "The digests are equal" in out
+    assert status == 0 and out.count("The digests are equal") == 2
+    drawn = [line.split()[-1] for line in out.splitlines() if line.startswith(("web", "code"))]
+    assert drawn == ["720", "480"]
     totals = [line.split()[1:] for line in out.splitlines() if line.split()[:1] == ["all"]]
     assert totals == [["equal", "1,000", "3", "0"]] * 3 + [["equal", "1,003", "0", "37"]]
     assert "validation[2:3]" in command("demo", small.data_dir, "--split", "validation")[1]
