@@ -135,6 +135,17 @@ def exactly(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray | None:
     return cast if (same | ((cast != cast) & (array != array))).all() else None
 
 
+def wider(one: np.dtype[Any], other: np.dtype[Any]) -> np.dtype[Any] | None:
+    """Integers go only with integers, and floats with floats, so that no value changes."""
+    if one == other:
+        return one
+    for kinds in ("iu", "f"):
+        if one.kind in kinds and other.kind in kinds:
+            dtype = np.result_type(one, other)
+            return dtype if dtype.kind in kinds else None
+    return None
+
+
 def holds_only(array: np.ndarray, kinds: tuple[type, ...]) -> bool:
     """Looks at every element of an array of objects."""
     return all(issubclass(kind, kinds) for kind in set(map(type, array.flat)))

@@ -5,9 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from dethost.batching.columns import wider
 from dethost.batching.layout import Layout, Leaf
 from dethost.errors import ArgumentError
+from dethost.util import trees
+from dethost.util.trees import Tree
 
+_TYPED = (np.ndarray, np.generic)
 _CURE = "Make them alike with map, pack, preprocess_fn or Padding.shapes."
 
 
@@ -23,25 +27,28 @@ def merged(layouts: Mapping[str, Layout]) -> Layout:
             )
         for leaf in other.leaves:
             holder, known = leaves[leaf.path]
-            if leaf.shape != known.shape or (dtype := _common(known, leaf)) is None:
+            if leaf.shape != known.shape or (dtype := wider(known.dtype, leaf.dtype)) is None:
                 raise ArgumentError(
                     f"The feature {leaf.rule.name!r} is {_words(known)} in the source {holder!r}, "
                     f"but {_words(leaf)} in {name!r}. {_CURE}"
                 )
             if dtype != known.dtype:
-                leaves[leaf.path] = name, known._replace(dtype=dtype, fill=known.rule.fill(dtype))
+                leaves[leaf.path] = name, _as(known, dtype)
     return Layout(layout.structure, [leaf for _, leaf in leaves.values()])
 
 
-def _common(one: Leaf, other: Leaf) -> np.dtype[Any] | None:
-    """Integers go only with integers, and floats with floats, so that no value changes."""
-    if one.dtype == other.dtype:
-        return one.dtype
-    for kinds in ("iu", "f"):
-        if one.dtype.kind in kinds and other.dtype.kind in kinds:
-            dtype = np.result_type(one.dtype, other.dtype)
-            return dtype if dtype.kind in kinds else None
-    return None
+def widened(layout: Layout, example: Tree) -> Layout:
+    """Makes room for the dtypes of an example's arrays, where they are of the same kind."""
+    dtypes = {path: x.dtype for path, x in trees.flatten(example) if isinstance(x, _TYPED)}
+    leaves = []
+    for leaf in layout.leaves:
+        dtype = wider(leaf.dtype, dtypes.get(leaf.path, leaf.dtype))
+        leaves.append(leaf if dtype is None else _as(leaf, dtype))
+    return Layout(layout.structure, leaves)
+
+
+def _as(leaf: Leaf, dtype: np.dtype[Any]) -> Leaf:
+    return leaf if dtype == leaf.dtype else leaf._replace(dtype=dtype, fill=leaf.rule.fill(dtype))
 
 
 def _words(leaf: Leaf) -> str:

@@ -1,13 +1,14 @@
 """Which features of an example go into packed rows, and how their pieces become a row."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dethost.batching.columns import as_array, exactly
+from dethost.batching.columns import NUMBERS, as_array, exactly, wider
 from dethost.batching.forms import ArrayForm, ArraySpec
 from dethost.batching.padding import Padding, rules_for
 from dethost.errors import ArgumentError
@@ -24,8 +25,9 @@ Specs = Mapping[Path, ArraySpec | None]
 
 
 def leaves_of(example: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Unlike in a batch, None and a list of dicts are leaves, since they may be left out."""
-    branches = None if isinstance(example, list) else trees.children(example)
+    """Unlike in a batch, None, a list of dicts and a tuple of numbers are leaves."""
+    is_numbers = type(example) is tuple and all(isinstance(x, NUMBERS) for x in example)
+    branches = None if is_numbers or isinstance(example, list) else trees.children(example)
     if not branches or (isinstance(example, Mapping) and not all(type(x) is str for x in example)):
         yield path, example
         return
@@ -54,7 +56,8 @@ def conformed(value: Any, spec: ArraySpec) -> np.ndarray:
     exact = exactly(array, spec.dtype) if is_shaped else None
     if exact is None or (spec.dtype == object and not isinstance(value, str | bytes)):
         kind = spec.holds.__name__ if spec.dtype == object else f"{spec.dtype}{list(spec.shape)}"
-        raise ValueError(f"it holds {value!r:.80}, where the first examples have {kind}")
+        axis = ", of which only the first axis may vary" * (len(spec.shape) > 1)
+        raise ValueError(f"it holds {value!r:.80}, where the first examples have {kind}{axis}")
     return exact
 
 
@@ -83,6 +86,17 @@ class Chosen(NamedTuple):
             return "" if self.sequences else "no array or list of numbers"
         missing = [name for name in rules.names if (name,) not in self.sequences]
         return f"no array or list of numbers named {missing[0]!r}" if missing else ""
+
+    def joined(self, other: "Chosen") -> "Chosen | None":
+        """Returns the features of both in their wider dtypes, if they differ in nothing else."""
+        if list(self.specs) != list(other.specs):
+            return None
+        specs = {}
+        for (path, own), theirs in zip(self.specs.items(), other.specs.values(), strict=True):
+            if (dtype := wider(own.dtype, theirs.dtype)) is None or own.shape != theirs.shape:
+                return None
+            specs[path] = dataclasses.replace(own, dtype=dtype)
+        return Chosen(specs, list(dict.fromkeys(self.left_out + other.left_out)))
 
     def columns(self, rules: PackRules) -> list[int | None]:
         """Returns for each feature the place of its length in the rules, or None for a scalar."""

@@ -33,7 +33,13 @@ def compare(fields: Mapping[str, Any], timeout: float = TIMEOUT) -> None:
         holders: dict[bytes, list[int]] = {}
         for host, own in enumerate(gathered):
             holders.setdefault(own[number].tobytes(), []).append(host)
-        if len(holders) > 1:
+        if len({_text(row) for row in holders}) == 1 < len(holders):
+            groups = " and ".join(map(_hosts, list(holders.values())[:8]))
+            problems.append(
+                f"{name} differs between {groups}, past the first {_TEXT_BYTES} bytes. To see "
+                "where, compare each host's loader.iterate(host_id=0, host_count=1).get_state()"
+            )
+        elif len(holders) > 1:
             values = [f"{_text(row)} on {_hosts(hosts)}" for row, hosts in holders.items()]
             problems.append(f"{name} is {', '.join(values[:8])}{', ...' * (len(values) > 8)}")
     if problems:

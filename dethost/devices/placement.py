@@ -11,6 +11,7 @@ from absl import logging
 
 from dethost.batching.columns import STRINGS
 from dethost.errors import ArgumentError, ArgumentTypeError, ExampleError, ForkError
+from dethost.planning.microbatches import in_each_microbatch, microbatch_size
 from dethost.util import arguments, trees
 from dethost.util.lazy import jax
 from dethost.util.trees import Path, Tree
@@ -55,7 +56,11 @@ def _axes(spec: Any) -> tuple[Any, ...]:
 def _for_rank(sharding: Any, rank: int) -> Any:
     if len(sharding.spec) <= rank:
         return sharding
-    return sharding.update(spec=sharding.spec.update(partitions=_axes(sharding.spec)[:rank]))
+    return _with_axes(sharding, _axes(sharding.spec)[:rank])
+
+
+def _with_axes(sharding: Any, axes: tuple[Any, ...]) -> Any:
+    return sharding.update(spec=sharding.spec.update(partitions=axes))
 
 
 def cuts_of(sharding: Any, axis: int) -> int:
@@ -76,10 +81,21 @@ def rows_by_host(sharding: Any, batch_size: int) -> dict[int, set[range]]:
     return found
 
 
+def _rows_in(runs: set[range]) -> Ints:
+    return np.unique(np.concatenate([np.arange(run.start, run.stop) for run in runs]))
+
+
 class Placement:
     """Puts batches on the devices of one `NamedSharding`, or of a tree prefix of them."""
 
-    def __init__(self, sharding: Any, *, announced: set[str] | None, has_mask: bool) -> None:
+    def __init__(
+        self,
+        sharding: Any,
+        *,
+        announced: set[str] | None,
+        has_mask: bool,
+        microbatches: int | None = None,
+    ) -> None:
         """`announced` collects the leaves that were logged as left out. With None, none is."""
         self._prefix = tuple(sharding) if isinstance(sharding, list) else sharding
         self.shardings = trees.leaves(self._prefix)
@@ -97,7 +113,7 @@ class Placement:
             )
         self._rows: dict[int, dict[int, Ints]] = {}
         self._announced, self._has_mask = announced, has_mask
-        self._process = os.getpid()
+        self._process, self._microbatches = os.getpid(), microbatches
 
     @property
     def spans_all_hosts(self) -> bool:
@@ -109,10 +125,12 @@ class Placement:
         if batch_size not in self._rows:
             runs: dict[int, set[range]] = {}
             for sharding in self.shardings:
-                for host, own in rows_by_host(sharding, batch_size).items():
+                cuts = cuts_of(sharding, 0)
+                size = microbatch_size(batch_size, self._microbatches, cuts, "devices")
+                for host, own in rows_by_host(sharding, size).items():
                     runs.setdefault(host, set()).update(own)
             self._rows[batch_size] = {
-                host: np.unique(np.concatenate([np.arange(run.start, run.stop) for run in own]))
+                host: in_each_microbatch(_rows_in(own), size, batch_size)
                 for host, own in sorted(runs.items())
             }
         return self._rows[batch_size]
@@ -174,17 +192,21 @@ class Placement:
                     f"Axis {axis} of the leaf {name!r} has the length {length}, which cannot be "
                     f"divided among {count} devices. Pad it, or give this leaf its own sharding."
                 )
-        leaf = _narrowed(name, leaf)
+        leaf, shape, axis = _narrowed(name, leaf), (batch_size, *leaf.shape[1:]), 0
+        if count := self._microbatches or 0:
+            leaf = leaf.reshape(count, len(rows) // count, *shape[1:])
+            shape, axis = (count, batch_size // count, *shape[1:]), 1
+            sharding = _with_axes(sharding, (None, *_axes(sharding.spec)))
 
         def piece(index: Any) -> np.ndarray:
-            run = range(batch_size)[index[0]]
+            run = range(shape[axis])[index[axis]]
             start = int(np.searchsorted(rows, run.start))
-            own: np.ndarray = leaf[start : start + len(run), *index[1:]]
+            own: np.ndarray = leaf[*index[:axis], start : start + len(run), *index[axis + 1 :]]
             return own
 
         # The global shape is always given: JAX's guess is wrong where hosts hold the same rows.
         with jax.transfer_guard("allow"):  # JAX takes this for a transfer that nobody asked for.
-            return jax.make_array_from_callback((batch_size, *leaf.shape[1:]), sharding, piece)
+            return jax.make_array_from_callback(shape, sharding, piece)
 
 
 def _narrowed(name: str, leaf: np.ndarray) -> np.ndarray:

@@ -23,13 +23,19 @@ from dethost.util.lazy import tf
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """A user's function with all that decides how it is run. `role` names it in messages."""
+    """A user's function with all that decides how it is run.
+
+    Attributes:
+        role: Names the function in messages.
+        excluded: The indices that must not be read, not even to learn the examples' types.
+    """
 
     role: str
     preprocess: Preprocess | None = None
     padding: Padding = dataclasses.field(default_factory=Padding)
     allow_stateful: bool = False
     doubts: set[str] = dataclasses.field(default_factory=set)
+    excluded: np.ndarray | None = None
 
     def trace(self, make: Callable[[], Any]) -> Any:
         """Returns what `make` traces, and names the way out if a user's function cannot be."""

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from absl import logging
 
 from dethost.formats import decoded
+from dethost.loader.views import View
 from dethost.planning.blocks import BlockShuffle
 from dethost.planning.mixing import MixturePlan
 from dethost.planning.plan import Plan
@@ -39,4 +41,18 @@ def warn_of_slow_order(readers: Sequence[Reader], plan: Plan | MixturePlan) -> N
             "DETHOST_DECODED_CACHE_BYTES.",
             *(block, f"each run of {run}" if run > 1 else "nearly every example"),
             *(total / 1e6, decoded.most_bytes() / 1e6, blocks * allows_blocks),
+        )
+
+
+def warn_of_shared_lanes(plan: Plan | MixturePlan, view: View) -> None:
+    if not view.microbatches or not isinstance(plan.shuffle, BlockShuffle):
+        return
+    size, lanes = plan.schedule.sizes[0], plan.shuffle.lanes or 1
+    rows = view.rows(size)
+    if len(np.unique(rows // (size // lanes))) * (size // lanes) > len(rows):
+        logging.warning(
+            "With microbatches=%d, hosts share the %d lanes of the BlockShuffle, so each picks its "
+            "examples out of the blocks, in more and shorter reads. For a new run, set lanes to a "
+            "multiple of microbatches times the host count, such as %d.",
+            *(view.microbatches, lanes, view.microbatches * -(-size // len(rows))),
         )

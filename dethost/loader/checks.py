@@ -42,7 +42,7 @@ class Checks:
         if len(hosts := view.joined_rows(size)) > 1:
             self._shapes.check(batch.tree, batch.step, hosts)
         if isinstance(view, HostView) and view.host[1] > 1:
-            self._shapes.watch(batch.tree, (size, view.host[1], view.batch_dims))
+            self._shapes.watch(batch.tree, (size, view.host[1], view.batch_dims, view.microbatches))
 
     def count_damage(self, batch: Batch, view: View) -> None:
         """Counts a step's damaged records against the host's allowance, each record once."""

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dethost.batching.batch_functions import BatchFunction, PythonBatchFunction
 from dethost.batching.calling import Function, Preprocess, is_numpy_fn
 from dethost.batching.columns import RowError
@@ -18,7 +20,8 @@ from dethost.graphs.tracing import Settings
 from dethost.loader.finishing import Finisher
 from dethost.loader.options import LoaderOptions
 from dethost.loader.rows import ROWS_UNSEEN, Damage, Reading, RowMaker, Rows, readings_of
-from dethost.planning.order import Draws, Order
+from dethost.planning.exclusion import Exclusion
+from dethost.planning.order import FILLER, Draws, Order
 from dethost.sources.reader import Reader
 from dethost.util.pickling import Snapshot
 from dethost.util.threads import stop_if_cancelled
@@ -86,7 +89,10 @@ class Engine:
         batch_fn: Function | None,
         padding: Padding,
         options: LoaderOptions,
+        index_key: str | None = None,
+        exclusion: Exclusion | None = None,
     ) -> None:
+        self.index_key, self.exclusion = index_key, exclusion
         self.readers, self.order, self.padding, self.options = readers, order, padding, options
         self.preprocess_fn, self.batch_fn = preprocess_fn, batch_fn
         # A graph keeps the values that it was traced with, and workers trace the function later.
@@ -95,12 +101,13 @@ class Engine:
             with contextlib.suppress(Exception):  # The pool says what cannot be pickled.
                 self._as_traced = Snapshot(preprocess_fn)
         tolerant = options.max_bad_records > 0
-        self.mask_key = padding.mask_key if order.allows_filler or tolerant else None
+        self._has_filler = order.allows_filler or tolerant or exclusion is not None
+        self.mask_key = padding.mask_key if self._has_filler else None
         preprocess = None
         if preprocess_fn is not None:
             preprocess = Preprocess(preprocess_fn, seeded=order.seed is not None)
         settings = Settings("preprocess_fn", preprocess, padding, options.allow_stateful)
-        self.row_maker = RowMaker(readers, order, settings, tolerant=tolerant)
+        self.row_maker = RowMaker(readers, order, settings, exclusion, tolerant=tolerant)
         self.specimens = self.row_maker.specimens
         self._batch_function = _batch_function(batch_fn, options)
         self.has_examples = len(readers[0]) > 0
@@ -110,12 +117,14 @@ class Engine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         functions = self._as_traced or self.preprocess_fn, self.batch_fn
-        return Engine, (self.readers, self.order, *functions, self.padding, self.options)
+        others = self.padding, self.options, self.index_key, self.exclusion
+        return Engine, (self.readers, self.order, *functions, *others)
 
     @functools.cached_property
     def finisher(self) -> Finisher:
-        first_row = self.specimens.first_row if self.has_examples else None
-        return Finisher(self.specimens.layout, self.mask_key, self._batch_function, first_row)
+        first_row = self.specimens.first_row if self.specimens.has_any else None
+        keys = self.mask_key, self.index_key
+        return Finisher(self.specimens.layout, *keys, self._batch_function, first_row)
 
     def check_settings(self) -> None:
         """Raises now whatever would fail every batch. An example's own failure waits its step."""
@@ -124,7 +133,14 @@ class Engine:
                 blank = self.finisher.blank_batch(1)
                 if self._batch_function is not None:
                     self._batch_function.check(blank, self.order.schedule.sizes[0])
+                if self.exclusion is not None:
+                    _ = self.specimens.filler
             self.specimens.check_seams()
+
+    def warn_of_filler(self) -> None:
+        if self._has_filler and self.has_examples and any(x.blanks for x in self.readers):
+            with contextlib.suppress(ExampleError, DataError):
+                self.specimens.warn_of_lost_blanks()
 
     def check_shape(self, rows: int, batch_dims: tuple[int, ...]) -> None:
         """Raises now whatever would fail every batch of this shape."""
@@ -156,8 +172,11 @@ class Engine:
             outcome.error = error
         return outcome
 
+    def without_excluded(self, draws: Draws) -> Draws:
+        return draws if self.exclusion is None else self.exclusion.applied(draws)
+
     def _read(self, task: Task) -> Input:
-        draws = self.order.draws(task.step, task.count, task.rows)
+        draws = self.without_excluded(self.order.draws(task.step, task.count, task.rows))
         readings = readings_of(draws, len(self.readers))
         each = task.most_bytes / max(sum(len(reading.rows) for reading in readings), 1)
         for place, (source, rows, _) in enumerate(readings):
@@ -175,7 +194,7 @@ class Engine:
             stop = min(first + stride, task.count)
             rows, failure = self._sound_rows(given, first * width, stop * width)
             read, made = max(read, rows.read_bytes), made + size_of(rows.leaves)
-            for batch in self._finished(task, rows, first):
+            for batch in self._finished(task, rows, given.draws, first):
                 made += 0 if self.batch_fn is None else size_of(batch.tree)
                 outcome.nbytes = read + made
                 outcome.batches.append(batch)
@@ -200,16 +219,17 @@ class Engine:
                 readings = [reading._replace(stored=None) for reading in readings]
         return Rows(start, start), failure
 
-    def _finished(self, task: Task, rows: Rows, first: int) -> Iterator[Batch]:
+    def _finished(self, task: Task, rows: Rows, draws: Draws, first: int) -> Iterator[Batch]:
         width = len(task.rows)
         damage: dict[int, list[Damage]] = {}
         for row, record in sorted(rows.damage.items()):
             damage.setdefault(task.step + row // width, []).append(record)
+        indices = np.where(rows.mask, draws.indices[first * width :][: len(rows.mask)], FILLER)
         for number in range(len(rows.mask) // width):
             stop_if_cancelled()
             step, own = task.step + first + number, slice(number * width, (number + 1) * width)
             leaves = [leaf[own] for leaf in rows.leaves]
-            tree = self.finisher.finished(leaves, rows.mask[own], task.batch_dims, step)
+            tree = self.finisher.finished(leaves, indices[own], task.batch_dims, step)
             yield Batch(step, tree, damage.get(step, []))
 
     def _named(self, failure: RowError, task: Task, draws: Draws, first: int) -> Error:

@@ -8,11 +8,13 @@ import numpy as np
 from dethost.batching.batch_functions import BatchFunction
 from dethost.batching.forms import ArraySpec
 from dethost.batching.layout import Layout
-from dethost.batching.padding import add_mask
+from dethost.batching.padding import add_mask, with_feature
 from dethost.errors import ArgumentError, DataError, ExampleError
 from dethost.loader.views import View, shaped
+from dethost.planning.order import FILLER
 from dethost.util import trees
 from dethost.util.trees import Tree
+from dethost.util.vectors import Ints
 
 Leaves = list[np.ndarray]
 Dims = tuple[int, ...]
@@ -25,26 +27,31 @@ class Finisher:
         self,
         layout: Layout,
         mask_key: str | None,
+        index_key: str | None,
         batch_fn: BatchFunction | None,
         first_row: Callable[[], Leaves] | None,
     ) -> None:
         self._layout, self._structure = layout, trees.tupled(layout.structure)
-        self._mask_key, self._batch_fn, self._first_row = mask_key, batch_fn, first_row
+        self._mask_key, self._index_key = mask_key, index_key
+        self._batch_fn, self._first_row = batch_fn, first_row
 
-    def _assembled(self, leaves: Leaves, mask: np.ndarray, batch_dims: Dims) -> Tree:
+    def _assembled(self, leaves: Leaves, indices: Ints, batch_dims: Dims) -> Tree:
         if batch_dims:
-            leaves, mask = [shaped(leaf, batch_dims) for leaf in leaves], shaped(mask, batch_dims)
-        return add_mask(trees.unflatten(self._structure, leaves), mask, self._mask_key)
+            *leaves, indices = (shaped(leaf, batch_dims) for leaf in (*leaves, indices))
+        batch = trees.unflatten(self._structure, leaves)
+        if self._mask_key is not None:
+            batch = add_mask(batch, indices != FILLER, self._mask_key)
+        if self._index_key is not None:
+            batch = with_feature(batch, "index_key", self._index_key, indices)
+        return batch
 
     def blank_batch(self, rows: int, batch_dims: Dims = ()) -> Tree:
         """Returns a batch as `batch_fn` gets it, without reading one."""
         leaves = [leaf.filled(rows) for leaf in self._layout.leaves]
-        return self._assembled(leaves, np.ones(rows, bool), batch_dims)
+        return self._assembled(leaves, np.zeros(rows, np.int64), batch_dims)
 
-    def finished(
-        self, leaves: Leaves, mask: np.ndarray, batch_dims: Dims, step: int | None
-    ) -> Tree:
-        batch = self._assembled(leaves, mask, batch_dims)
+    def finished(self, leaves: Leaves, indices: Ints, batch_dims: Dims, step: int | None) -> Tree:
+        batch = self._assembled(leaves, indices, batch_dims)
         if self._batch_fn is None:
             return batch
         try:
@@ -67,7 +74,7 @@ class Finisher:
             try:
                 leaves = [leaf.repeat(rows, axis=0) for leaf in row()]
                 with np.errstate(all="ignore"):
-                    found.append(self.finished(leaves, np.ones(rows, bool), batch_dims, None))
+                    found.append(self.finished(leaves, np.zeros(rows, np.int64), batch_dims, None))
             except (ExampleError, DataError) as error:
                 failures.append(error)
 

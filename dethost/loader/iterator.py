@@ -19,7 +19,7 @@ from dethost.loader.windows import window_buffer
 from dethost.planning.mixed_state import MixedLedger
 from dethost.planning.mixing import MixturePlan
 from dethost.planning.plan import Plan
-from dethost.planning.state import Ledger, PlainLedger, State, changed_traits
+from dethost.planning.state import Ledger, PlainLedger, State, changed_traits, returned_examples
 from dethost.util import threads, trees
 
 
@@ -103,6 +103,9 @@ class LoaderIterator:
             "start_step": step if refusal is None else f"an error: {refusal}",
             "the shape of a row": shapes,
             "jax_enable_x64": shapes and settings.current()[0],
+            "index_key": engine.index_key,
+            "exclude": (engine.exclusion and engine.exclusion.digests()) or None,
+            "microbatches": self._view.microbatches,
         }
         try:
             agreement.compare(fields, engine.options.agreement_timeout)
@@ -162,7 +165,10 @@ class LoaderIterator:
 
     def get_state(self) -> State:
         """Returns a small JSON object, the same on every host. It counts batches handed out."""
-        return self._ledger.state_at(self._step)
+        state = self._ledger.state_at(self._step)
+        if self._engine.exclusion and (excluded := self._engine.exclusion.summary()):
+            state["excluded"] = excluded
+        return state
 
     def set_state(self, state: State) -> None:
         """Moves to the state's step at once, or refuses a state that belongs to another order.
@@ -179,6 +185,12 @@ class LoaderIterator:
                 "The state was saved on data of this name and size that differs in its %s. Unless "
                 "that is intended, the run repeats and skips examples: give it the data as it was.",
                 " and ".join(changes),
+            )
+        if back := returned_examples(state, self._engine.exclusion):
+            logging.warning(
+                "The state's run excluded examples that this loader reads again: %s. To keep them "
+                "out, pass them as exclude= again.",
+                "; ".join(back),
             )
 
     def _stop(self) -> None:

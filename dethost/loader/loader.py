@@ -1,6 +1,6 @@
 """The Loader."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dethost.batching.calling import Function
@@ -10,13 +10,14 @@ from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.graphs import callbacks
 from dethost.graphs.runtime import on_cpu
 from dethost.graphs.tracing import tensor_spec
-from dethost.loader.advice import warn_of_slow_order
+from dethost.loader.advice import warn_of_shared_lanes, warn_of_slow_order
 from dethost.loader.checks import Checks
 from dethost.loader.engine import Engine
 from dethost.loader.iterator import LoaderIterator
 from dethost.loader.options import LoaderOptions
 from dethost.loader.views import HostView, MeshView, View
 from dethost.planning.blocks import BlockShuffle
+from dethost.planning.exclusion import Exclusion
 from dethost.planning.mixing import MixturePlan
 from dethost.planning.plan import Plan
 from dethost.planning.seeds import Seed
@@ -53,6 +54,10 @@ class Loader:
         batch_fn: Transforms a host's whole batch, mask included.
         padding: Shapes for variable-length features, and the form of filler and mask.
         options: Threads, workers, look-ahead and checks.
+        index_key: Adds a feature of this name before `batch_fn`, with each row's index as int64,
+            and -1 in filler. In a plain tuple, it comes last.
+        exclude: Indices, or for a mixture a dict of them by name. These examples are not read,
+            and their rows become filler. No other row moves, and `plan` still names them.
 
     Attributes:
         plan: The `Plan` or `MixturePlan` that says which example stands in each row.
@@ -71,6 +76,8 @@ class Loader:
         batch_fn: Function | None = None,
         padding: Padding | None = None,
         options: LoaderOptions | None = None,
+        index_key: str | None = None,
+        exclude: Iterable[int] | Mapping[str, Iterable[int]] | None = None,
     ) -> None:
         if not isinstance(source, Source | Mixture):
             raise ArgumentTypeError(
@@ -81,6 +88,8 @@ class Loader:
             raise ArgumentTypeError(f"options must be LoaderOptions or None, not {options!r:.80}.")
         arguments.function("preprocess_fn", preprocess_fn)
         arguments.function("batch_fn", batch_fn)
+        if not isinstance(index_key, str | None):
+            raise ArgumentTypeError(f"index_key must be a string or None, not {index_key!r:.80}.")
         self.source = source
         order: dict[str, Any] = {
             "global_batch_size": global_batch_size,
@@ -103,11 +112,14 @@ class Loader:
             batch_fn,
             as_padding(padding),
             options or LoaderOptions(),
+            index_key,
+            None if exclude is None else _exclusion(exclude, self.plan),
         )
         self._engine.check_settings()
         self._checks = Checks(self._engine)
         self._announced: set[str] = set()
         warn_of_slow_order(readers, self.plan)
+        self._engine.warn_of_filler()
 
     def __len__(self) -> int:
         if self.plan.num_steps is None:
@@ -151,6 +163,7 @@ class Loader:
         batch_dims: Sequence[int] | None = None,
         sharding: Any = None,
         with_host_data: bool = False,
+        microbatches: int | None = None,
     ) -> LoaderIterator:
         """Returns an iterator over a host's batches.
 
@@ -167,22 +180,28 @@ class Loader:
                 the rows that its devices hold.
             with_host_data: Yields `(batch, host_data)`. The second is a dict with those
                 leaves, and with their global row numbers as `"rows"`.
+            microbatches: Reshapes the global batch of `G` rows to `[microbatches, G / microbatches,
+                ...]`, after `batch_fn`. `sharding` and `batch_dims` describe one microbatch.
+                Without `sharding`, the hosts' batches join on axis 1.
         """
+        count = arguments.optional_integer("microbatches", microbatches, least=1)
         from_jax = host_id is None and host_count is None
         view: View
         if sharding is None:
             host = resolve_host(host_id, host_count)
-            view = HostView(host, arguments.batch_dims(batch_dims), bool(with_host_data))
+            view = HostView(host, arguments.batch_dims(batch_dims), bool(with_host_data), count)
         elif from_jax and batch_dims is None:
             has_mask = self._engine.mask_key is not None
-            view = mesh = MeshView(sharding, bool(with_host_data), self._announced, has_mask)
+            view = mesh = MeshView(sharding, bool(with_host_data), self._announced, has_mask, count)
             from_jax = mesh.spans_all_hosts
         else:
             raise ArgumentError(
                 "sharding= already says which rows this host reads and how they are laid out. "
                 "Leave out host_id, host_count and batch_dims."
             )
-        return self._iterator(view, start_step, agree=from_jax)
+        iterator = self._iterator(view, start_step, agree=from_jax)
+        warn_of_shared_lanes(self.plan, view)
+        return iterator
 
     def _iterator(self, view: View, step: int, *, agree: bool) -> LoaderIterator:
         return LoaderIterator(self._engine, view, step, agree=agree, checks=self._checks)
@@ -211,3 +230,9 @@ class Loader:
             )
             count = tf.data.INFINITE_CARDINALITY if steps is None else steps - step
             return dataset.apply(tf.data.experimental.assert_cardinality(count))
+
+
+def _exclusion(exclude: Any, plan: Plan | MixturePlan) -> Exclusion:
+    if isinstance(plan, Plan):
+        return Exclusion.of_source(exclude, plan.size)
+    return Exclusion.of_mixture(exclude, plan.sizes, plan.names)

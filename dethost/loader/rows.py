@@ -1,6 +1,7 @@
 """From draws to padded rows: reading, preprocessing and filler."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from dethost.batching.processors import PythonProcessor
 from dethost.batching.stored import Stored, size_of
 from dethost.graphs.tracing import Settings
 from dethost.loader.specimens import Specimens
+from dethost.planning.exclusion import Exclusion
 from dethost.planning.order import FILLER, Draws, Order
 from dethost.sources.reader import Reader
 from dethost.util.threads import stop_if_cancelled
@@ -85,14 +87,26 @@ class RowMaker:
     """
 
     def __init__(
-        self, readers: Sequence[Reader], order: Order, settings: Settings, *, tolerant: bool
+        self,
+        readers: Sequence[Reader],
+        order: Order,
+        settings: Settings,
+        exclusion: Exclusion | None,
+        *,
+        tolerant: bool,
     ) -> None:
         """`tolerant` makes filler of a record that cannot be decoded."""
         self._readers, self._tolerant = readers, tolerant
         # Without a function, the rows take as much memory as what is read for them.
         self._keeps_all = settings.preprocess is None
-        self._processors = [reader.processor(settings) for reader in readers]
-        self.specimens = Specimens(readers, self._processors, order, settings.padding, tolerant)
+        excluded = [exclusion.indices(n) if exclusion else None for n in range(len(readers))]
+        self._processors = [
+            reader.processor(dataclasses.replace(settings, excluded=own))
+            for reader, own in zip(readers, excluded, strict=True)
+        ]
+        self.specimens = Specimens(
+            readers, self._processors, order, settings.padding, excluded, tolerant
+        )
         self.calls_python = isinstance(self._processors[0], PythonProcessor)
 
     def is_sized(self, readings: Sequence[Reading]) -> bool:

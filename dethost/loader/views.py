@@ -9,6 +9,7 @@ import numpy as np
 
 from dethost.devices.placement import Placement, split_off_objects
 from dethost.errors import ArgumentError
+from dethost.planning.microbatches import in_each_microbatch, microbatch_size
 from dethost.planning.plan import host_rows
 from dethost.util import trees
 from dethost.util.trees import Tree
@@ -30,6 +31,10 @@ class View(Protocol):
     def batch_dims(self) -> tuple[int, ...]:
         """The leading axes that `batch_fn` sees, if they are not just the rows."""
 
+    @property
+    def microbatches(self) -> int | None:
+        """Into how many parts a global batch is cut, of each of which the host has some rows."""
+
     def delivered(self, batch: Tree, batch_size: int) -> Any: ...
 
 
@@ -38,27 +43,39 @@ class HostView:
     """A host's run of rows, as NumPy arrays."""
 
     host: tuple[int, int]
-    batch_dims: tuple[int, ...] = ()
+    dims: tuple[int, ...] = ()
     with_host_data: bool = False
+    microbatches: int | None = None
+
+    @property
+    def batch_dims(self) -> tuple[int, ...]:
+        return () if self.microbatches else self.dims
 
     def rows(self, batch_size: int) -> Ints:
-        rows = host_rows(batch_size, *self.host)
-        if self.batch_dims and math.prod(self.batch_dims) != len(rows):
+        size = microbatch_size(batch_size, self.microbatches, self.host[1], "hosts")
+        rows = host_rows(size, *self.host)
+        if self.dims and math.prod(self.dims) != len(rows):
+            each = " in each microbatch" * bool(self.microbatches)
             raise ArgumentError(
-                f"batch_dims={list(self.batch_dims)} holds {math.prod(self.batch_dims)} rows, but "
-                f"each of {self.host[1]} hosts gets {len(rows)} of global_batch_size={batch_size}. "
+                f"batch_dims={list(self.dims)} holds {math.prod(self.dims)} rows, but each of "
+                f"{self.host[1]} hosts gets {len(rows)} of global_batch_size={batch_size}{each}. "
                 f"Choose batch_dims whose product is {len(rows)}."
             )
-        return np.arange(rows.start, rows.stop)
+        return in_each_microbatch(np.arange(rows.start, rows.stop), size, batch_size)
 
     def joined_rows(self, batch_size: int) -> Mapping[int, Ints]:
         return {}
 
     def delivered(self, batch: Tree, batch_size: int) -> Any:
+        if not self.with_host_data and not self.microbatches:
+            return batch
+        rows = shaped(self.rows(batch_size), self.batch_dims)
+        if self.microbatches:
+            batch, rows = stacked(batch, rows, (self.microbatches, *(self.dims or [-1])))
         if not self.with_host_data:
             return batch
         numbers, text = split_off_objects(batch)
-        return numbers, host_data(text, shaped(self.rows(batch_size), self.batch_dims))
+        return numbers, host_data(text, rows)
 
 
 class MeshView:
@@ -68,10 +85,19 @@ class MeshView:
     batch_dims = ()
 
     def __init__(
-        self, sharding: Any, with_host_data: bool, announced: set[str], has_mask: bool
+        self,
+        sharding: Any,
+        with_host_data: bool,
+        announced: set[str],
+        has_mask: bool,
+        microbatches: int | None = None,
     ) -> None:
+        self.microbatches = microbatches
         self._placement = Placement(
-            sharding, announced=None if with_host_data else announced, has_mask=has_mask
+            sharding,
+            announced=None if with_host_data else announced,
+            has_mask=has_mask,
+            microbatches=microbatches,
         )
         self.spans_all_hosts = self._placement.spans_all_hosts
         self._with_host_data = with_host_data
@@ -86,11 +112,26 @@ class MeshView:
         arrays = self._placement.place(batch, batch_size)
         if not self._with_host_data:
             return arrays
-        return arrays, host_data(split_off_objects(batch)[1], self.rows(batch_size).copy())
+        text, rows = split_off_objects(batch)[1], self.rows(batch_size).copy()
+        if self.microbatches:
+            text, rows = stacked(text, rows, (self.microbatches, -1))
+        return arrays, host_data(text, rows)
 
 
 def shaped(rows: np.ndarray, batch_dims: tuple[int, ...]) -> np.ndarray:
     return rows.reshape(*batch_dims, *rows.shape[1:]) if batch_dims else rows
+
+
+def stacked(batch: Tree, rows: Ints, dims: tuple[int, ...]) -> tuple[Tree, Ints]:
+    """Gives a batch and its row numbers the leading axes of microbatches."""
+    for path, leaf in trees.flatten(batch):
+        if leaf.shape[:1] != rows.shape:
+            raise ArgumentError(
+                f"The leaf {trees.name_of(path)!r} has the shape {leaf.shape}, but microbatches "
+                f"need this host's {len(rows)} rows on axis 0. Keep them there in batch_fn."
+            )
+    rows = rows.reshape(dims)
+    return trees.map_leaves(lambda leaf: shaped(leaf, rows.shape), batch), rows
 
 
 def host_data(text: Tree, rows: np.ndarray) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from dethost.loader.views import View
 from dethost.planning.blocks import BlockEpoch, BlockShuffle
 from dethost.planning.order import FILLER
 from dethost.planning.plan import Cells, Plan
-from dethost.sources.reader import Reader
 from dethost.util.threads import Threads, result_of
 from dethost.util.vectors import Ints, runs
 
@@ -29,23 +28,30 @@ class _Window(NamedTuple):
 class WindowBuffer:
     """Holds the current window of each of a host's lanes. Steps must come in order."""
 
-    def __init__(self, reader: Reader, plan: Plan, rows: Ints, limit: int) -> None:
+    def __init__(self, engine: Engine, plan: Plan, view: View) -> None:
+        reader, limit = engine.readers[0], engine.options.buffer_bytes
+        self._engine, self._rows = engine, view.rows(plan.schedule.sizes[0])
+        rows = self._rows
         assert isinstance(plan.shuffle, BlockShuffle)
         self._reader, self._plan, self._shuffle, self._limit = reader, plan, plan.shuffle, limit
         self._width = len(rows)
-        self._lanes = np.unique(rows // (plan.schedule.sizes[0] // (self._shuffle.lanes or 1)))
+        lane_width = plan.schedule.sizes[0] // (self._shuffle.lanes or 1)
+        self._lanes = np.unique(rows // lane_width)
+        # Microbatches can give every host a part of every lane.
+        share = len(rows) / (len(self._lanes) * lane_width) if view.microbatches else 1
+        self._shares_lanes, self._lanes_held = share < 1, share * len(self._lanes)
         self._held: dict[tuple[int, int], Future[_Window]] = {}
         span = (self._shuffle.block_size or 1) * (self._shuffle.window or 1)
         longest_lane = -(-plan.size // (self._shuffle.lanes or 1))
-        self._check(len(self._lanes) * min(span, longest_lane), reader.example_bytes or 0)
+        self._check(self._lanes_held * min(span, longest_lane), reader.example_bytes or 0)
 
-    def _check(self, examples: int, each: float) -> None:
+    def _check(self, examples: float, each: float) -> None:
         needed = int(_HELD * examples * each)
         if needed <= self._limit:
             return
         block, lanes = self._shuffle.block_size or 1, self._shuffle.lanes
         # With room to spare, since some windows hold larger records than the average.
-        span = int(0.8 * self._limit / (_HELD * len(self._lanes) * each))
+        span = int(0.8 * self._limit / (_HELD * self._lanes_held * each))
         fitting = BlockShuffle(min(block, span), max(1, span // block), lanes) if span else None
         raise ArgumentError(
             f"Two windows of {self._shuffle} take {needed} bytes on this host, more than "
@@ -56,9 +62,10 @@ class WindowBuffer:
     def read(self, task: Task, fetcher: Threads) -> Input:
         """Reads a task's real rows. If `fetcher` has a thread, that reads the next window."""
         cells = self._plan.cells(task.step, task.count, task.rows)
-        real = np.flatnonzero(cells.indices != FILLER)
+        draws = self._engine.without_excluded(self._plan.draws_of(cells))
+        real = np.flatnonzero(draws.indices != FILLER)
         readings = [Reading(0, real, self._stored(cells, real, fetcher))] if len(real) else []
-        return Input(self._plan.draws_of(cells), readings)
+        return Input(draws, readings)
 
     def _stored(self, cells: Cells, real: Ints, fetcher: Threads) -> Stored:
         indices, offsets = cells.indices[real], cells.offsets[real]
@@ -93,7 +100,12 @@ class WindowBuffer:
 
     def _window(self, key: tuple[int, int], order: BlockEpoch, on: Threads) -> Future[_Window]:
         def load() -> _Window:
-            indices = order.window_indices(self._lanes, key[1])
+            if self._shares_lanes:
+                indices = order.window_indices_of(self._rows, key[1])
+            else:
+                indices = order.window_indices(self._lanes, key[1])
+            if (exclusion := self._engine.exclusion) is not None:
+                indices = indices[~exclusion.holds(0, indices)]
             self._check(len(indices), self._reader.stored_bytes(indices) / max(len(indices), 1))
             return _Window(indices, self._reader.read(indices))
 
@@ -109,5 +121,4 @@ def window_buffer(engine: Engine, view: View) -> WindowBuffer | None:
         return None
     if reader.example_bytes is None:
         return None
-    rows = view.rows(plan.schedule.sizes[0])
-    return WindowBuffer(reader, plan, rows, engine.options.buffer_bytes)
+    return WindowBuffer(engine, plan, view)

@@ -9,7 +9,7 @@ from dethost.errors import ArgumentError
 from dethost.planning.permutation import derive, permute
 from dethost.planning.seeds import Purpose, epoch_keys
 from dethost.util import arguments
-from dethost.util.vectors import Ints
+from dethost.util.vectors import Ints, counted_up
 
 _HOSTS_SERVED = 64
 _BLOCK_SIZE = 128
@@ -126,6 +126,15 @@ class BlockEpoch:
         stops = np.minimum(firsts + self._span, self._starts[lanes + 1])
         slots = np.concatenate([np.arange(*run) for run in zip(firsts, stops, strict=True)])
         return np.sort(self._at_slots(slots))
+
+    def window_indices_of(self, rows: Ints, window: int) -> Ints:
+        """Returns, in ascending order, what this window gives to these rows alone."""
+        lanes = np.unique(rows // self.width)
+        counts = np.clip(self._lengths[lanes] - window * self._span, 0, self._span)
+        lanes, turns = lanes.repeat(counts), window * self._span + counted_up(counts)
+        own = np.isin(lanes * self.width + (turns + self._turns_before[lanes]) % self.width, rows)
+        mixed = self._mix(lanes[own], turns[own], inverse=False)
+        return np.sort(self._at_slots(self._starts[lanes[own]] + mixed))
 
     def offset_of(self, index: int) -> int | None:
         block, within = divmod((index - self._rotation) % self._size, self._block)

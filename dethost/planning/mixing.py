@@ -23,6 +23,7 @@ VERSION = 1
 # Up to here, rounding the shares to 64 bits costs no source a quarter of a draw.
 _MOST_POSITIONS = 2**60
 _MOST_NAMED = 5
+_MOST_DRIFT = 0.01
 
 
 class MixturePlan:
@@ -86,12 +87,34 @@ class MixturePlan:
             for name in ratios
             if not own[self._numbers[name]]
         ]
-        if missed:
+        if not missed:
+            self._warn_of_drift()
+        else:
             logging.warning(
                 "These have weight but are never drawn, since each stage begins counting anew and "
                 "ends too soon: %s%s. Make the stages longer, or the weights larger.",
                 ", ".join(missed[:_MOST_NAMED]),
                 f" and {len(missed) - _MOST_NAMED} more" * (len(missed) > _MOST_NAMED),
+            )
+
+    def _warn_of_drift(self) -> None:
+        """Short stages may all round the same way."""
+        due, last = np.zeros(len(self.names)), len(self._trees) - 1
+        for stage, ratios in enumerate(self.stages.ratios[:last]):
+            rows, total = self._starts[stage + 1] - self._starts[stage], sum(ratios.values())
+            for name, weight in ratios.items():
+                due[self._numbers[name]] += rows * weight / total
+        excess = abs(self._before[last] - due) - np.maximum(_MOST_DRIFT * due, 2)
+        if excess[worst := excess.argmax()] > 0:
+            logging.warning(
+                "By step %d, %r is drawn %d times where its weights ask for %.0f, since each stage "
+                "rounds its counts anew. Change the weights less often.",
+                *(
+                    self.stages.steps[last],
+                    self.names[worst],
+                    self._before[last, worst],
+                    due[worst],
+                ),
             )
 
     def checked_step(self, step: Any, name: str = "step", *, may_be_end: bool = False) -> int:

@@ -125,7 +125,7 @@ class Packing:
     def __init__(self, size: int, measure: Callable[[Ints], Ints], rules: PackRules) -> None:
         self._size, self._measure, self.rules = size, measure, rules
         self._start_afresh(_HELD_AT_FIRST)
-        self.tokens = self.lost_tokens = 0
+        self.tokens = self.lost_tokens = self.longest = 0
         self.overlong = Overlong()
         self._digests: list[str] = []
         extents = [0]
@@ -135,6 +135,7 @@ class Packing:
                 kept = int(rules.kept(lengths).sum())
                 self.tokens += kept
                 self.lost_tokens += int(lengths.sum()) - kept
+                self.longest = max(self.longest, int(lengths.max()))
                 self.overlong.add(number * GROUP, lengths, rules.capacities)
                 self._digests.append(_digest(lengths))
                 extents.append(self._plan(number, lengths).extent)

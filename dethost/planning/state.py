@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 from dethost.errors import ArgumentError, FormatError
 from dethost.planning.blocks import BlockShuffle
+from dethost.planning.exclusion import Exclusion
 from dethost.planning.order import Order
 from dethost.planning.plan import Plan
 from dethost.planning.schedule import Schedule
@@ -110,6 +111,14 @@ def changed_traits(state: Any, traits: Mapping[str, Any]) -> list[str]:
         for name in shared
         if before[name] != traits[name]
     ]
+
+
+def returned_examples(state: Any, exclusion: Exclusion | None) -> list[str]:
+    """Describes the examples that the state's run has excluded, and this one does not."""
+    try:
+        return (exclusion or Exclusion({}, [])).returned(parse(state, []).get("excluded"))
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        return ["its list of them is damaged"]
 
 
 def check_version(kind: str, version: Any, known: int) -> None:

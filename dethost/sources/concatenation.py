@@ -1,6 +1,7 @@
 """Sources laid end to end."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -137,14 +138,17 @@ class _Concatenation(NativeSource):
         return _Routed({number: part.decoder for number, part in self._used.items()})
 
     def fused(self, settings: Settings) -> Processor:
-        return _Routed({number: part.processor(settings) for number, part in self._used.items()})
+        processors = {}
+        for number, part in self._used.items():
+            own = None if settings.excluded is None else settings.excluded - self._starts[number]
+            processors[number] = part.processor(dataclasses.replace(settings, excluded=own))
+        return _Routed(processors)
 
     def slicer(self, rules: PackRules) -> Slicer | None:
         parts = [slicer for part in self._used.values() if (slicer := part.slicer(rules))]
-        features = {tuple(part.chosen.specs.items()) for part in parts}
-        if len(parts) < len(self._used) or len(features) != 1:
+        if len(parts) < len(self._used):
             return None
-        return JoinedSlicer(parts, self._starts[list(self._used)], parts[0].chosen.columns(rules))
+        return JoinedSlicer.of(parts, self._starts[list(self._used)], rules)
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Slices of any source: one scan finds the lengths, and a slice costs its whole example."""
 
 import array
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,7 +47,7 @@ def _specs_of(reader: Reader, rules: PackRules) -> dict[Path, ArraySpec | None]:
 def _is_empty(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return bool(value.shape[:1] == (0,))
-    return isinstance(value, list) and not value
+    return isinstance(value, list | tuple) and not value
 
 
 def unequal(lengths: dict[Path, int]) -> str:
@@ -78,7 +79,7 @@ class ScannedSlicer:
         with progress("Measuring", len(reader), " examples") as bar:
             for index, example in enumerate(scanning.examples(reader, range(len(reader)))):
                 try:
-                    values = self._values(example)
+                    values = self._values(example, may_widen=True)
                 except ValueError as error:
                     raise ExampleError(f"At {reader.describe(index)}: {error}.") from None
                 lengths.extend(len(values[place]) for place in self._measured)
@@ -86,26 +87,39 @@ class ScannedSlicer:
         table = np.reshape(lengths, (len(reader), -1))
         return table.astype(np.min_scalar_type(table.max()))
 
-    def _values(self, example: Tree) -> list[np.ndarray]:
+    def _values(self, example: Tree, *, may_widen: bool = False) -> list[np.ndarray]:
         """Returns the chosen features, or raises a ValueError."""
         found, values, lengths = dict(leaves_of(example)), [], {}
         for path, spec in self.chosen.specs.items():
             try:
                 if path not in found:
                     raise ValueError("it is missing, but the first example has it")
-                values.append(conformed(found.pop(path), spec))
+                values.append(self._conformed(path, found.pop(path), may_widen))
             except (ValueError, TypeError) as error:
                 raise ValueError(
                     f"the feature {trees.name_of(path)!r} cannot be packed: {error}. Give it one "
-                    "type in all examples, or filter this one out"
+                    "type in all examples, leave it out with map, or filter this one out"
                 ) from None
             if spec.shape:
                 lengths[path] = len(values[-1])
-        if self._rules.names is None:
-            if len(set(lengths.values())) > 1:
-                raise ValueError(unequal(lengths))
-            _refuse_further_sequences(found)
+        if self._rules.names is None and len(set(lengths.values())) > 1:
+            raise ValueError(unequal(lengths))
+        if found:
+            _refuse_further(found, self._rules)
         return values
+
+    def _conformed(self, path: Path, value: Any, may_widen: bool) -> np.ndarray:
+        specs = self.chosen.specs
+        try:
+            return conformed(value, specs[path])
+        except ValueError:
+            # As when JSON has 1 in its first line, and 0.5 in a later one.
+            own, dtype = spec_of(value), specs[path].dtype
+            if not (may_widen and own and {own.dtype.kind, dtype.kind} <= set("iuf")):
+                raise
+            widened = dataclasses.replace(specs[path], dtype=np.result_type(own.dtype, dtype))
+            array, specs[path] = conformed(value, widened), widened
+            return array
 
     def lengths(self, indices: Ints) -> Ints:
         return self._lengths[indices].astype(np.int64)
@@ -169,11 +183,13 @@ def _zeros(length: int, spec: ArraySpec) -> np.ndarray:
     return np.zeros(shape, spec.dtype)
 
 
-def _refuse_further_sequences(others: dict[Path, Any]) -> None:
-    for path, value in others.items():
-        is_sequence = isinstance(value, list | np.ndarray) and not _is_empty(value)
-        if is_sequence and (spec := spec_of(value)) and spec.shape:
-            raise ValueError(
-                f"it has numbers in {trees.name_of(path)!r}, and the first example has none there. "
-                "Give that feature to all examples, or leave it out with map"
-            )
+def _refuse_further(others: dict[Path, Any], rules: PackRules) -> None:
+    """Refuses what rows would hold if the first example had it."""
+    kinds = object if rules.max_segments else list | tuple | np.ndarray
+    specs = {k: spec_of(x) for k, x in others.items() if isinstance(x, kinds) and not _is_empty(x)}
+    for path in Chosen.among(specs, rules).specs if specs else ():
+        raise ValueError(
+            f"it has {others[path]!r:.80} in {trees.name_of(path)!r}, where the first example has "
+            "None, nothing or something else. Give that feature one type in all examples, or leave "
+            "it out with map"
+        )

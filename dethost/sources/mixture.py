@@ -122,16 +122,16 @@ def _check_sources(sources: Any) -> None:
 class _Member(Wrapper):
     def __init__(self, reader: Reader, name: str, key: str | None, place: int) -> None:
         super().__init__(reader)
-        self._name, self._key, self._place = name, key, np.int32(place)
+        self._name, self.label, self._place = name, key, np.int32(place)
         if key is not None:
             self.blanks = {**(self.blanks or {}), key: -1}
 
     def processor(self, settings: Settings) -> Processor:
-        if self._key is None:
+        if self.label is None:
             return self._reader.processor(settings)
         if settings.preprocess is None:
-            return _Labelled(self._reader.processor(settings), self._key, self._place)
-        preprocess = _LabelledFirst(settings.preprocess, self._key, self._place)
+            return _Labelled(self._reader.processor(settings), self.label, self._place)
+        preprocess = _LabelledFirst(settings.preprocess, self.label, self._place)
         return self._reader.processor(dataclasses.replace(settings, preprocess=preprocess))
 
     def describe(self, index: int) -> str:

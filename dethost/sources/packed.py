@@ -18,6 +18,7 @@ from dethost.planning import packing
 from dethost.planning.packing import Packing, PackRules
 from dethost.sources.measuring import ScannedSlicer
 from dethost.sources.reader import Reader
+from dethost.util import trees
 from dethost.util.vectors import Ints
 
 _MOST_NAMED = 4
@@ -43,7 +44,7 @@ class PackedReader(Reader):
             rows_of_block = reader.coarse[1] * len(self) / max(len(reader), 1)
             self.coarse = decoded.Coarse(reader.coarse[0], rows_of_block)
         self._check_overflow()
-        self._warn()
+        self._warn(values)
 
     def _check_overflow(self) -> None:
         rules, overlong = self._packing.rules, self._packing.overlong
@@ -68,11 +69,24 @@ class PackedReader(Reader):
             *(found, rules.overflow, lost, lost + self._packing.tokens),
         )
 
-    def _warn(self) -> None:
+    def _warn(self, values: Any) -> None:
+        specs = {trees.name_of(path): spec for path, spec in self._slicer.chosen.specs.items()}
+        if np.isscalar(values) and values and len(specs) > 1:
+            logging.warning(
+                "values=%r fills the padding of all of %s. If one is a mask, name the others, as "
+                "in values={%r: %r}.",
+                *(values, list(specs), next(iter(specs)), values),
+            )
+        has_matrices = any(len(spec.shape or ()) > 1 for spec in specs.values())
+        if has_matrices and self._packing.longest == 1:
+            logging.warning(
+                "Every example has the length 1, since pack joins arrays along their first axis. "
+                "If that is a tokenizer's batch axis, take [0] of its result."
+            )
         if left_out := self._slicer.chosen.left_out:
             logging.warning(
                 "pack leaves out the features %s. Rows hold the arrays of numbers that have a "
-                "length, and with max_segments also scalars.",
+                "length, and with max_segments also numbers and strings that every example has.",
                 left_out,
             )
         coarse = self._reader.coarse

@@ -4,16 +4,16 @@ import functools
 
 import numpy as np
 
-from dethost.batching.packable import Chosen
+from dethost.batching.packable import Chosen, leaves_of, spec_of
 from dethost.batching.processors import Processor
 from dethost.errors import ArgumentError, DataError
 from dethost.formats import pages
 from dethost.formats.manifest import Folder, seal_of
 from dethost.formats.records import Records
-from dethost.formats.schema import RecordsDecoder
+from dethost.formats.schema import NONE, RecordsDecoder
 from dethost.formats.shards import Shard
 from dethost.planning.packing import PackRules
-from dethost.sources import prepared_slices
+from dethost.sources import prepared_slices, scanning
 from dethost.sources.sharded import ShardedReader
 from dethost.sources.slicers import Slicer
 from dethost.storage.stores import shown
@@ -45,9 +45,7 @@ class PreparedReader(ShardedReader):
             {"columns": columns},
         )
         self.files, self.blanks = (), header.source.get("blanks")
-        filled = [summary for summary in summaries if summary.examples]
-        self._least = np.min([x.least for x in filled] or [[0] * self._schema.width], axis=0)
-        self._most = np.max([x.most for x in filled] or [[0] * self._schema.width], axis=0)
+        self._summaries = summaries
         self.example_bytes = sum(summary.size for summary in summaries) / max(len(self), 1)
         self.runs_python = not RecordsDecoder(self._schema, columns).is_flat
 
@@ -57,10 +55,27 @@ class PreparedReader(ShardedReader):
 
     def slicer(self, rules: PackRules) -> Slicer | None:
         numbers = RecordsDecoder(self._schema, self._columns).chosen
-        specs = prepared_slices.specs_of(self._schema, numbers, self._least, self._most, rules)
+        specs = prepared_slices.specs_of(self._schema, numbers, self._summaries, rules)
+        hidden = (n for n in numbers if self._schema.features[n].kind == "value")
+        if rules.names is None and any(map(self._holds_numbers, hidden)):
+            return None
         if specs is None or (chosen := Chosen.among(specs, rules)).lacking(rules):
             return None
         return prepared_slices.PreparedSlicer(self._records, self._schema, chosen, rules)
+
+    def _holds_numbers(self, number: int) -> bool:
+        """Looks at the largest value of a feature, which the first examples may have lacked."""
+        dim = self._schema.bounds[number]
+        if not len(self):
+            return False
+        shard = int(np.argmax([x.most[dim] if x.examples else NONE - 1 for x in self._summaries]))
+        records = np.arange(self._summaries[shard].examples)
+        sizes = self._records.reader.places(np.full_like(records, shard), records)[1][:, dim]
+        index = sum(x.examples for x in self._summaries[:shard]) + sizes.argmax()
+        (example,) = scanning.examples_at(self, np.array([index]))
+        path = self._schema.features[number].path
+        values = (x for own, x in leaves_of(example) if own[: len(path)] == path)
+        return any((spec := spec_of(x)) and spec.shape and np.size(x) for x in values)
 
     def input_at(self, index: int) -> int:
         shards, records = self._records.shard_map.locate(np.array([index]))

@@ -7,6 +7,7 @@ import numpy as np
 from dethost.batching.forms import ArraySpec
 from dethost.batching.packable import Chosen, Specs
 from dethost.errors import ExampleError
+from dethost.formats.manifest import Summary
 from dethost.formats.records import Records
 from dethost.formats.schema import Schema
 from dethost.formats.shards import unmeasurable
@@ -19,10 +20,13 @@ from dethost.util.vectors import Ints, objects
 
 
 def specs_of(
-    schema: Schema, numbers: list[int], least: Ints, most: Ints, rules: PackRules
+    schema: Schema, numbers: list[int], summaries: list[Summary], rules: PackRules
 ) -> Specs | None:
     """Describes these features by the bounds of their dims, unless only a scan can tell."""
     specs: dict[Path, ArraySpec | None] = {}
+    bounds = [x for each in summaries if each.examples for x in (each.least, each.most)]
+    table = np.array(bounds or [[0] * schema.width])
+    least, most = table.min(axis=0), table.max(axis=0)
     for number in numbers:
         feature, dims = schema.features[number], slice(*schema.bounds[number : number + 2])
         is_regular = least[dims][0] >= 0 and (least[dims][1:] == most[dims][1:]).all()

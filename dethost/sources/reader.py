@@ -38,6 +38,7 @@ class Reader(abc.ABC):
         seams: Indices at which examples may begin to have other features.
         is_scattered: Whether a row's data lies in many places, so that no order reads in runs.
         blanks: For packed rows, what each feature holds in the padding, by name.
+        label: The feature that a mixture adds to say which source this is.
     """
 
     is_remote = False
@@ -49,6 +50,7 @@ class Reader(abc.ABC):
     seams: Sequence[int] = ()
     is_scattered = False
     blanks: Mapping[str, Any] | None = None
+    label: str | None = None
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -78,15 +80,22 @@ class Reader(abc.ABC):
         if fused := self.fused(settings):
             return fused
         if preprocess:
-            return ObjectProcessor(self.decoder, self._leading_examples, settings)
+            return ObjectProcessor(self.decoder, lambda: self._leading_examples(settings), settings)
         return self.decoder
 
     def slicer(self, rules: PackRules) -> Slicer | None:
         """Returns what reads lengths and slices, if that takes less than reading whole examples."""
         return None
 
-    def _leading_examples(self) -> Iterator[Tree]:
-        for index in range(min(len(self), PROBED_ROWS)):
+    def leading_indices(self, excluded: Ints | None) -> list[int]:
+        """Returns the indices of the examples that may be read to learn types and shapes."""
+        if excluded is None:
+            return list(range(min(len(self), PROBED_ROWS)))
+        firsts = np.arange(min(len(self), PROBED_ROWS + len(excluded)))
+        return list(np.setdiff1d(firsts, excluded, assume_unique=True)[:PROBED_ROWS].tolist())
+
+    def _leading_examples(self, settings: Settings) -> Iterator[Tree]:
+        for index in self.leading_indices(settings.excluded):
             yield from examples_of(processed(self.decoder, self.read(np.array([index]))))
 
     @property

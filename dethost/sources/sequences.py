@@ -35,8 +35,7 @@ class SequenceSource(ExampleReader, NativeSource):
                 "list of a generator, and use ArraySource for a dict of arrays."
             )
         super().__init__(sequence, "sequence", as_name(name, "sequence"))
-        if self._reads_many():  # Images and sound, which decode outside the GIL, are structs.
-            self.holds_gil = "struct" not in str(sequence.data.schema.types)
+        self.holds_gil = self._reads_many() and self._is_plain_table()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_sequence": ByPath(self._sequence), "_owner": None}
@@ -45,11 +44,17 @@ class SequenceSource(ExampleReader, NativeSource):
         vars(self).update(state, _sequence=state["_sequence"].value)
         self._owner = owner_of(self._sequence)
 
+    def _is_hugging_face(self) -> bool:
+        kind = type(self._sequence)
+        return (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset")
+
+    def _is_plain_table(self) -> bool:
+        # Images and sound, which decode outside the GIL, are structs.
+        return self._is_hugging_face() and "struct" not in str(self._sequence.data.schema.types)
+
     def _reads_many(self) -> bool:
         # With a format or transform, or in another class, an example may depend on its neighbours.
-        kind = type(self._sequence)
-        is_hugging_face = (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset")
-        return is_hugging_face and self._sequence.format["type"] is None
+        return self._is_hugging_face() and self._sequence.format["type"] is None
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -58,8 +63,10 @@ class SequenceSource(ExampleReader, NativeSource):
     @functools.cached_property
     def traits(self) -> dict[str, Any]:
         # Any other sequence may be slow to ask, or count what it is asked for.
-        is_table = self.holds_gil and self._reads_many()
-        if not is_table and type(self._sequence) not in (list, tuple, range, np.ndarray):
+        rows = self._sequence
+        if self._is_plain_table():
+            rows = rows if self._reads_many() else rows.with_format(None)
+        elif type(rows) not in (list, tuple, range, np.ndarray):
             return {}
-        sample = [self._sequence[index] for index in sampled_indices(len(self._sequence))]
+        sample = [rows[index] for index in sampled_indices(len(rows))]
         return {"sampled rows": sample_digest(sample)}

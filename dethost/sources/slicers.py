@@ -9,6 +9,7 @@ from dethost.batching.columns import RowError
 from dethost.batching.packable import Chosen
 from dethost.batching.processors import Processed
 from dethost.batching.stored import Failure, Stored
+from dethost.planning.packing import PackRules
 from dethost.util.vectors import Ints, counted_up, grouped
 
 
@@ -45,10 +46,16 @@ class SelectedSlicer:
 class JoinedSlicer:
     """Slicers with the same features, of which each begins at its entry of `firsts`."""
 
-    def __init__(self, parts: Sequence[Slicer], firsts: Ints, columns: list[int | None]) -> None:
-        self._parts, self._firsts, self._columns = parts, firsts, columns
-        left_out = dict.fromkeys(name for part in parts for name in part.chosen.left_out)
-        self.chosen = Chosen(parts[0].chosen.specs, list(left_out))
+    def __init__(self, parts: Sequence[Slicer], firsts: Ints, chosen: Chosen, rules: PackRules):
+        self._parts, self._firsts, self.chosen = parts, firsts, chosen
+        self._columns = chosen.columns(rules)
+
+    @classmethod
+    def of(cls, parts: Sequence[Slicer], firsts: Ints, rules: PackRules) -> "JoinedSlicer | None":
+        chosen = parts[0].chosen if parts else None
+        for part in parts[1:]:
+            chosen = chosen and chosen.joined(part.chosen)
+        return cls(parts, firsts, chosen, rules) if chosen else None
 
     def _by_part(self, indices: Ints) -> list[tuple[Slicer, Ints, Ints]]:
         parts = grouped(np.searchsorted(self._firsts, indices, "right") - 1)

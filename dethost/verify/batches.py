@@ -75,7 +75,7 @@ def _is_endless(batches: Any) -> bool:
     if isinstance(batches, Loader):
         return batches.plan.num_steps is None
     if isinstance(batches, LoaderIterator):
-        return batches.get_state()["num_epochs"] is None
+        return batches.get_state().get("num_epochs") is None
     if callable(getattr(batches, "cardinality", None)):
         return bool(batches.cardinality() == -1)
     try:

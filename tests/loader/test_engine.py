@@ -18,7 +18,7 @@ class TakingTurns:
         places = (4 * np.arange(step, step + count)[:, None] + rows).ravel()
         return Draws(places % 2, places // 2, places.astype(np.uint64))
 
-    def first_key(self, index):
+    def first_key(self, index, source=0):
         return np.array([2 * index], np.uint64)
 
 

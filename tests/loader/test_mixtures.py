@@ -71,6 +71,8 @@ def test_the_checkers_and_tf_data_take_a_mixture():
 
     assert_topology_independent(batches, host_counts=[1, 2, 4], steps=6)
     assert_resumable(batches, steps=6)
+    with pytest.raises(ArgumentError, match="endless"):
+        assert_resumable(batches)
     dataset = mixed().as_dataset(start_step=3, host_id=0, host_count=1)
     assert ids(dataset.as_numpy_iterator(), 3) == ids(alone(mixed(), start_step=3), 3)
 
@@ -395,14 +397,17 @@ def on_a_mesh():
     batches = mixed(weights, names, global_batch_size={0: 4, 2: 12}).iterate(sharding=sharding)
     seen = [n for x in islice(batches, 6) for n in np.asarray(gathered(x["id"])).tolist()]
     later = {**WEIGHTS, 10**6: {"web": 1, "code": 1 + host}}
-    for loader in (mixed(later), mixed(names=names, source_key="from")):
+    sizes = {**sources(), "web": ArraySource({"id": np.arange(9 + host)}, name="w" * 200)}
+    other = Loader(Mixture(sizes, WEIGHTS), global_batch_size=12, seed=3)
+    for loader in (mixed(later), mixed(names=names, source_key="from"), other):
         with pytest.raises(dethost.Error, match="The hosts disagree") as raised:
             loader.iterate(sharding=sharding)
-        refusals.append(str(raised.value).partition("batch: ")[2].split()[0])
+        refusals.append(str(raised.value).partition("batch: ")[2].split()[:2])
     return seen, refusals
 
 
 def test_real_hosts_on_a_mesh_and_their_agreement():
     expected = ids(alone(mixed(global_batch_size={0: 4, 2: 12})), 6)
+    refusals = [["weights", "is"], ["source_order", "is"], ["sources", "differs"]]
     results = run_on_cluster(on_a_mesh, host_count=2, devices_per_host=2)
-    assert results == [(expected, ["weights", "source_order"])] * 2
+    assert results == [(expected, refusals)] * 2

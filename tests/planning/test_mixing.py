@@ -195,3 +195,14 @@ def test_a_stage_too_short_for_a_source_gets_a_warning(warnings_logged):
     assert not warnings_logged()
     plan_of({"a": 5, "b": 5}, {0: {"a": 1000, "b": 1}, 2: {"a": 1}})
     assert "'b' in the stage from step 0" in warnings_logged()[0]
+
+
+def test_rounding_that_adds_up_over_short_stages_gets_a_warning(warnings_logged):
+    for every in (500, 1):
+        assert not warnings_logged()
+        weights = {n: {"a": 0.02 + n / 10**6, "b": 0.98} for n in range(0, 1001, every)}
+        plan_of({"a": 5, "b": 5}, weights, 32)
+    assert (
+        "By step 1000, 'a' is drawn 1000 times where its weights ask for 656"
+        in warnings_logged()[0]
+    )

@@ -139,7 +139,10 @@ def test_a_hugging_face_dataset_is_read_in_batches_unless_that_could_change_exam
 def test_a_state_notices_other_rows_of_an_array_or_a_hugging_face_dataset(warnings_logged):
     import datasets
 
-    for make in (np.array, lambda ids: datasets.Dataset.from_dict({"id": ids})):
+    def table(ids):
+        return datasets.Dataset.from_dict({"id": ids})
+
+    for make in (np.array, table, lambda ids: table(ids).with_format("numpy")):
         one, other = (alone(shuffled(SequenceSource(make(range(n, n + 50))))) for n in (0, 1))
         other.set_state(one.get_state())
-    assert ["sampled rows" in text for text in warnings_logged()] == [True, True]
+    assert ["sampled rows" in text for text in warnings_logged()] == [True] * 3

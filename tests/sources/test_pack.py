@@ -191,6 +191,7 @@ def test_a_dict_of_lengths(is_prepared, tmp_path):
         ([{"a": [1], "b": None}, {"a": [1], "b": [1]}], 4, {}, "index [01].*'b'"),
         ([{"a": [[1, 2]]}, {"a": [[1]]}], 4, {}, "index 1.*'a' cannot be packed"),
         ([{"a": [1], "n": 1}, {"a": [1], "n": None}], 4, {"max_segments": 2}, "index 1.*'n'"),
+        ([{"a": [1], "n": None}, {"a": [1], "n": 1}], 4, {"max_segments": 2}, "index 1.*'n'"),
     ],
 )
 @pytest.mark.parametrize("is_prepared", [False, True])
@@ -201,9 +202,55 @@ def test_what_cannot_be_packed_is_refused(given, length, options, message, is_pr
 
 
 def test_values_are_never_rounded():
-    with pytest.raises(ExampleError, match=r"index 1.*holds \[0.5\].*int64"):
-        of_tokens([[1], [0.5]]).pack(4)
+    assert of_tokens([[1], [0.5]]).pack(2)[0]["tokens"].tolist() == [1, 0.5]
+    assert of_tokens([np.uint8([1]), [300]]).pack(2)[0]["tokens"].tolist() == [1, 300]
     assert of_tokens([np.array([]), np.uint8([3])]).pack(2)[0]["tokens"].dtype == np.uint8
+    with pytest.raises(ExampleError, match="index 0.*cannot be packed"):
+        list(of_tokens([[2**60 + 1], [0.5]]).pack(2))
+
+
+def test_joined_sources_get_the_wider_dtype(tmp_path):
+    narrow = of_tokens([np.uint16([1, 2])]).prepare(tmp_path / "narrow")
+    np.save(tmp_path / "wide.npy", np.int32([[3, 4], [5, 70_000]]))
+    parts = [narrow, dethost.TokenSource(tmp_path / "wide.npy")]
+    rows = dethost.concatenate([part.pack(2, method="concat") for part in parts])
+    for source in (rows, dethost.concatenate(parts).pack(2, method="concat")):
+        tokens = np.concatenate([batch["tokens"] for batch in alone(in_order(source, 1))])
+        assert (tokens.tolist(), tokens.dtype) == ([[1, 2], [3, 4], [5, 70_000]], np.int32)
+
+
+@pytest.mark.parametrize("absent", [None, []])
+def test_a_rare_mask_in_a_prepared_folder_is_not_dropped(absent, tmp_path):
+    given = [{"tokens": [1, 2], "mask": [0, 1] if n == 1234 else absent} for n in range(3000)]
+    prepared = SequenceSource(given).prepare(tmp_path)
+    with pytest.raises(ExampleError, match="index 1234.*'mask'"):
+        prepared.pack(2)
+    assert prepared.select([1234]).pack(2)[0]["mask"].tolist() == [0, 1]
+
+
+def test_metadata_does_not_cost_a_prepared_folder_its_free_lengths(tmp_path):
+    given = [{"tokens": (1, 2), "about": {"url": "a" * n}, "tags": ["x"] * n} for n in range(9)]
+    assert SequenceSource(given).pack(2)[0]["tokens"].tolist() == [1, 2]
+    prepared = SequenceSource(given).prepare(tmp_path, lambda x: {**x, "tokens": [1, 2]})
+    assert not isinstance(prepared.pack(2)._slicer, ScannedSlicer)
+
+
+def test_likely_mistakes_get_warnings(warnings_logged):
+    labelled = SequenceSource([{"tokens": [1, 2], "labels": [3, 4]}])
+    packed = labelled.pack(3, values={"labels": -100})
+    longer = in_order(packed, 2, padding=Padding(shapes={"labels": [4]})).batch(0)
+    assert longer["labels"].tolist() == [[3, 4, -100, -100], [-100] * 4]
+    rename = numpy_fn(lambda row: {"targets": row["labels"]})
+    dethost.Loader(packed, global_batch_size=2, seed=0, preprocess_fn=rename)
+    in_order(packed, 2, preprocess_fn=rename, padding=Padding(values={"targets": -100}))
+    assert not warnings_logged()
+    in_order(packed, 2, preprocess_fn=rename)
+    labelled.pack(3, values=50256)
+    of_tokens([np.ones((1, 8), int)] * 3).pack(8)
+    renamed, shared, batched = warnings_logged()
+    assert "{'labels': -100}, but batches have no such feature" in renamed
+    assert "values={'tokens': 50256}" in shared
+    assert "tokenizer's batch axis" in batched
 
 
 def test_bare_arrays_a_tfds_dataset_and_a_traced_function(small):
