@@ -3,10 +3,15 @@
 import configparser
 import doctest
 import importlib
+import json
 import pathlib
 import pkgutil
 import re
+import shutil
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 
 import dethost
@@ -43,6 +48,32 @@ def test_pages(page, tmp_path, monkeypatch):
     text = re.sub(r"(?m)^```.*$", "", page.read_text())
     test = doctest.DocTestParser().get_doctest(text, {"__name__": "__main__"}, page.name, page, 0)
     assert not (report := failures([test])), report
+
+
+def test_the_commands_on_the_documented_job(tmp_path):
+    (tmp_path / "web").mkdir()
+    for name, first in (("a", 0), ("b", 200)):
+        lines = (json.dumps({"text": "word " * (1 + n % 23)}) for n in range(first, first + 200))
+        (tmp_path / f"web/{name}.jsonl").write_text("\n".join(lines))
+    (np.arange(20_000, dtype=np.uint16) % 97).tofile(tmp_path / "code.bin")
+    text = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("verify-in-ci", "commands"))
+    job = re.search(r"(?s)```python\n(.*?)```", text)[1]
+    (tmp_path / "job.py").write_text(job)
+
+    def run(words):
+        line = [sys.executable, "-P", "-m", *words.split()]
+        return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+
+    shown = re.findall(r"(?s)\$ (dethost \w+ --loader [^\n]*)\n(.*?)```", text)
+    assert len(shown) == 4
+    for words, output in shown:
+        assert run(words).stdout.replace(str(tmp_path), "/data") == output
+    (in_ci,) = re.findall(r"run: (dethost .*)", text)
+    assert run(in_ci).returncode == 0
+    shutil.rmtree(tmp_path / "tokens")
+    (tmp_path / "job.py").write_text(job.replace(".encode()", ".upper().encode()"))
+    upgraded = run(in_ci)
+    assert upgraded.returncode == 1 and "The feature 'tokens' has other values" in upgraded.stdout
 
 
 def test_the_reference_has_every_public_name():

@@ -17,6 +17,10 @@ from dethost.verify.job import Job
 MOST_HOSTS = 2**20
 
 
+class _Default(int):
+    """A number that the user did not give."""
+
+
 def number(text: str) -> int:
     """Reads `1000`, `1_000` or `1,000`."""
     plain = text.replace(",", "") if re.fullmatch(r"\s*\d{1,3}(,\d{3})+\s*", text) else text
@@ -45,11 +49,12 @@ def add_dataset(parser: argparse.ArgumentParser, *, required: bool = False, also
 def add_job(parser: argparse.ArgumentParser, hosts_help: str = "the number of hosts") -> None:
     add_dataset(parser)
     add = parser.add_argument
+    add("--loader", metavar="MODULE:FUNCTION", help="the Loader that your function returns")
     add("--size", type=number, metavar="N", help="a number of examples, in place of DATASET")
     add("--hosts", default="1", help=f"{hosts_help} (default: 1)")
     add("--batch-size", type=number, help="the global batch size (default: the smallest that fits)")
     add("--seed", type=number, help="shuffle with this seed")
-    add("--epochs", type=number, default=1, help="(default: 1)")
+    add("--epochs", type=number, default=_Default(1), help="(default: 1)")
     add(
         "--remainder",
         type=word,
@@ -61,6 +66,23 @@ def add_job(parser: argparse.ArgumentParser, hosts_help: str = "the number of ho
     for name in ("--block-size", "--window", "--lanes"):
         add(name, type=number, metavar="N", help="a setting of --block-shuffle")
     add("--index-dir", help="a folder with indexes")
+
+
+def given_epochs(options: argparse.Namespace) -> int | None:
+    if isinstance(options.epochs, _Default):
+        return None
+    return arguments.integer("--epochs", options.epochs, least=1)
+
+
+def refuse_epochs(options: argparse.Namespace) -> None:
+    if given_epochs(options):
+        raise ArgumentError("With --loader, the function sets num_epochs. Leave --epochs out.")
+
+
+def refuse_without_loader(options: argparse.Namespace, *names: str) -> None:
+    for name in names:
+        if getattr(options, name) is not None:
+            raise ArgumentError(f"--{name.replace('_', '-')} needs --loader MODULE:FUNCTION.")
 
 
 def open_dataset(options: argparse.Namespace) -> Catalog:
@@ -79,7 +101,7 @@ def default_split(catalog: Catalog) -> str:
 
 def _parts(options: argparse.Namespace) -> tuple[Catalog | None, tuple[Part, ...]]:
     if (options.dataset is None) == (options.size is None):
-        raise ArgumentError("Give either a DATASET or --size N.")
+        raise ArgumentError("Give either a DATASET or --size N, or else --loader MODULE:FUNCTION.")
     if options.dataset is not None:
         catalog = open_dataset(options)
         split = default_split(catalog) if options.split is None else options.split
@@ -140,11 +162,16 @@ def host_counts(text: str) -> dict[int, bool]:
     return dict(sorted(counts.items()))
 
 
-def job_on_hosts(options: argparse.Namespace) -> tuple[Job, int]:
-    """For the commands that take one host count."""
+def host_count(options: argparse.Namespace) -> int:
+    """For the commands that take only one."""
     count, *others = host_counts(options.hosts)
     if others:
         raise ArgumentError(
             f"--hosts {options.hosts} names several counts, which only verify takes."
         )
+    return count
+
+
+def job_on_hosts(options: argparse.Namespace) -> tuple[Job, int]:
+    count = host_count(options)
     return job_of(options, count if options.batch_size is None else options.batch_size), count

@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dethost.cli import flags, output
+from dethost.cli import flags, locate_loader, output
 from dethost.errors import ArgumentError
 from dethost.formats.records import ShardMap
 from dethost.planning.order import FILLER
 from dethost.planning.plan import Plan, host_rows
 from dethost.storage.stores import shown
-
-_MOST_EPOCHS = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,9 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     wanted = parser.add_mutually_exclusive_group(required=True)
     wanted.add_argument("--step", type=flags.number, help="list this step's examples")
     wanted.add_argument("--index", type=flags.number, help="list this example's steps")
+    wanted.add_argument("--at", metavar="FILE:N", help="for --loader: list this line's steps")
+    parser.add_argument("--source", metavar="NAME", help="for --loader: one of a mixture's")
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.loader is not None:
+        return locate_loader.run(options)
+    flags.refuse_without_loader(options, "at", "source")
     if options.remainder:
         raise ArgumentError(
             "Under host shares, a step's examples are known only by replaying the run. locate is "
@@ -77,10 +80,6 @@ def _of_step(plan: Plan, step: int) -> Iterator[dict[str, Any]]:
 
 
 def _of_index(plan: Plan, index: int) -> Iterator[dict[str, Any]]:
-    if (plan.num_epochs or 0) > _MOST_EPOCHS:
-        raise ArgumentError(
-            f"--index lists a line for each epoch. Give --epochs up to {_MOST_EPOCHS}."
-        )
-    for epoch in range(plan.num_epochs or 0):
+    for epoch in locate_loader.listed_epochs(plan.num_epochs or 0):
         step, row = plan.locate(index, epoch) or (None, None)
         yield {"epoch": epoch, "step": step, "row": row, "index": index}

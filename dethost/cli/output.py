@@ -1,16 +1,25 @@
 """What the commands print. It is all plain text, so users' names and specs stay as typed."""
 
+import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from dethost.errors import ArgumentError
+from dethost.loader.loader import Loader
+from dethost.planning.blocks import BlockShuffle
+from dethost.planning.mixing import MixturePlan
 from dethost.planning.shares import describe
 from dethost.verify.findings import Report
 from dethost.verify.job import Job
 
 _MOST_LINES = 12
+
+
+class Figure(str):
+    """A number that is formatted already."""
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -24,7 +33,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     texts = [header, *([f"{c:,}" if isinstance(c, int) else str(c) for c in row] for row in body)]
     columns = []
     for number, column in enumerate(zip(*texts, strict=True)):
-        align = str.rjust if any(isinstance(row[number], int) for row in body) else str.ljust
+        align = (
+            str.rjust if any(isinstance(row[number], int | Figure) for row in body) else str.ljust
+        )
         columns.append([align(text, max(map(len, column))) for text in column])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
@@ -46,6 +57,22 @@ def headline(job: Job) -> str:
     )
 
 
+def loader_headline(name: str, loader: Loader) -> str:
+    plan = loader.plan
+    order = f"seed {plan.seed}" if plan.shuffle else "stored order"
+    if isinstance(plan.shuffle, BlockShuffle):
+        order += f", {plan.shuffle}"
+    if isinstance(plan, MixturePlan):
+        data = f"a mixture of {len(plan.sizes)} source{'s' * (len(plan.sizes) > 1)}"
+    else:
+        data = f"{plan.size:,} examples"
+    end = "no end" if plan.num_steps is None else f"{plan.num_steps:,} steps"
+    return (
+        f"{name}: {data}\n"
+        f"Loader ({plan.last_batch}), global batch {plan.schedule.value}, {end}, {order}"
+    )
+
+
 def report_as_json(report: Report) -> dict[str, Any]:
     return {
         "ok": not report.findings,
@@ -64,6 +91,23 @@ def print_report(report: Report) -> None:
             print(f"{label}: ... and {len(lines) - _MOST_LINES} more, which --json lists.")
     count = len(report.findings)
     print(f"Verdict: {count} check{'s' * (count > 1)} failed." if count else "Verdict: all holds.")
+
+
+@contextlib.contextmanager
+def two_panels(title: str, path: str) -> Iterator[Any]:
+    try:
+        import matplotlib.figure
+    except ImportError:
+        raise ArgumentError(
+            "--plot needs matplotlib. Install dethost with its extra [plot]."
+        ) from None
+    figure = matplotlib.figure.Figure(figsize=(11, 4.4), layout="constrained")
+    figure.suptitle(title, fontsize=10, parse_math=False)
+    yield figure.subplots(1, 2)
+    try:
+        figure.savefig(path, dpi=110)
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"--plot {path} cannot be written: {error}") from error
 
 
 def start_tensorflow() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dethost.cli import flags, output
+from dethost.cli import flags, output, plan_loader
 from dethost.formats.records import ShardMap
 from dethost.planning.shares import Part, describe
 from dethost.verify.dry_checks import check_metadata
@@ -21,10 +21,16 @@ _MOST_UNFOLDED = 8
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_job(parser)
+    parser.add_argument(
+        "--step", "--steps", type=flags.number, metavar="N", help="for --loader: count up to here"
+    )
     parser.add_argument("--plot", metavar="FILE", help="draw the plan into a .png, .svg or .pdf")
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.loader is not None:
+        return plan_loader.run(options)
+    flags.refuse_without_loader(options, "step")
     job, host_count = flags.job_on_hosts(options)
     loads = job.loads(host_count)
     files = list(_files(job, loads))

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from dethost.cli import output
-from dethost.errors import ArgumentError
 from dethost.factory.keys import Keys
 from dethost.factory.record_stream import interleaved
 from dethost.formats.specs import ShardRange
@@ -22,21 +21,9 @@ _MOST_PLAYED = 500_000
 
 
 def draw(job: Job, loads: Sequence[HostLoad], path: str) -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise ArgumentError(
-            "--plot needs matplotlib. Install dethost with its extra [plot]."
-        ) from None
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
-    figure.suptitle(output.headline(job), fontsize=10, parse_math=False)
-    steps, order = figure.subplots(1, 2)
-    _draw_steps(steps, job, loads)
-    _draw_order(order, job, loads)
-    try:
-        figure.savefig(path, dpi=110)
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"--plot {path} cannot be written: {error}") from error
+    with output.two_panels(output.headline(job), path) as (steps, order):
+        _draw_steps(steps, job, loads)
+        _draw_order(order, job, loads)
 
 
 def _draw_steps(axes: Any, job: Job, loads: Sequence[HostLoad]) -> None:

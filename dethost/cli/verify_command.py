@@ -2,21 +2,19 @@
 
 import argparse
 import contextlib
-import importlib
 import math
 import os
-import runpy
 import sys
 from collections.abc import Sequence
-from typing import Any
 
-from dethost.cli import flags, output
+from dethost.cli import flags, output, user_code, verify_loader
 from dethost.errors import ArgumentError, Error
 from dethost.util import arguments
 from dethost.verify import lock
 from dethost.verify.batches import unless_it_exits
 from dethost.verify.dry_checks import check_metadata, on_hosts
 from dethost.verify.findings import Finding, Report, folded
+from dethost.verify.host_counts import usable_counts
 from dethost.verify.job import Job
 from dethost.verify.shard_checks import check_shards
 from dethost.verify.sharding import check_sharded
@@ -29,34 +27,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--read", action="store_true", help="read every shard, and play every host")
     add("--lock", metavar="FILE", help="compare the order, and with --read the content, with FILE")
+    add("--lo", dest="lock", help=argparse.SUPPRESS)  # It would be ambiguous beside --loader.
     add("--write-lock", metavar="FILE", help="write a file for --lock, if all checks hold")
+    add("--steps", type=flags.number, metavar="N", help="for --loader: how many (default: 5)")
+    add("--leave-out", action="append", metavar="FEATURE", help="for --loader: do not lock it")
     add("--pipeline", metavar="MODULE:FUNCTION", help="check function(host_id, host_count) instead")
     add("--key", default="id", help="for --pipeline: the feature with ids (default: id)")
     add("--mask-key", default="mask", help="for --pipeline: the mask's key (default: mask)")
 
 
 def run(options: argparse.Namespace) -> int:
-    counts, skipped = _usable_counts(options)
-    report = Report()
+    check = _check_flags if options.loader is None else verify_loader.check
+    title, report, counts, skipped = check(options)
     if skipped:
-        report.notes.append(
-            f"Skipped the host counts {folded(skipped)}, which do not divide the batch size."
-        )
-    if options.pipeline:
-        title = f"The pipeline {options.pipeline}"
-        report.add(_check_pipeline(options, counts))
-    else:
-        job = flags.job_of(options, _batch_size(options, counts))
-        title = output.headline(job)
-        report.add(_check_job(job, counts, options))
-        if (options.key, options.mask_key) != ("id", "mask"):
-            report.notes.append("--key and --mask-key were not used: they are for --pipeline.")
+        note = f"Skipped the host counts {folded(skipped)}, which do not divide the batch size."
+        report.notes.insert(0, note)
+    if not options.pipeline and (options.key, options.mask_key) != ("id", "mask"):
+        report.notes.append("--key and --mask-key were not used: they are for --pipeline.")
     if options.json:
         output.print_json({**output.report_as_json(report), "hosts": counts, "skipped": skipped})
     else:
         print(title, end="\n\n")
         output.print_report(report)
     return 1 if report.findings else 0
+
+
+def _check_flags(options: argparse.Namespace) -> tuple[str, Report, list[int], list[int]]:
+    flags.refuse_without_loader(options, "steps", "leave_out")
+    counts, skipped = _usable_counts(options)
+    if options.pipeline:
+        return f"The pipeline {options.pipeline}", _check_pipeline(options, counts), counts, skipped
+    job = flags.job_of(options, _batch_size(options, counts))
+    return output.headline(job), _check_job(job, counts, options), counts, skipped
 
 
 def _batch_size(options: argparse.Namespace, counts: Sequence[int]) -> int:
@@ -71,11 +73,7 @@ def _batch_size(options: argparse.Namespace, counts: Sequence[int]) -> int:
 def _usable_counts(options: argparse.Namespace) -> tuple[list[int], list[int]]:
     named = flags.host_counts(options.hosts)
     size = arguments.optional_integer("--batch-size", options.batch_size, least=1) or 0
-    unfit = [count for count in named if size % count]
-    for count in unfit:
-        if not named[count] or len(unfit) == len(named):
-            raise ArgumentError(arguments.indivisible(size, count, "hosts"))
-    return [count for count in named if not size % count], unfit
+    return usable_counts([size], named)
 
 
 def _check_job(job: Job, counts: Sequence[int], options: argparse.Namespace) -> Report:
@@ -88,11 +86,8 @@ def _check_job(job: Job, counts: Sequence[int], options: argparse.Namespace) -> 
         report.add(_read(job, counts, current))
     if locked:
         report.add(lock.compare(locked, current))
-    if options.write_lock and report.findings:
-        report.notes.append(f"{options.write_lock} was not written, since a check failed.")
-    elif options.write_lock:
-        lock.write(options.write_lock, current)
-        report.notes.append(f"Wrote {options.write_lock}.")
+    if options.write_lock:
+        lock.write_unless_failed(report, options.write_lock, current, options.write_lock)
     report.findings = list(dict.fromkeys(report.findings))
     return report
 
@@ -137,7 +132,7 @@ def _check_pipeline(options: argparse.Namespace, counts: Sequence[int]) -> Repor
         report.notes.append("Missing examples were not looked for. --size N expects ids 0 to N-1.")
     # The user's own prints must not get into --json's output.
     with contextlib.redirect_stdout(sys.stderr):
-        function = _imported(options.pipeline)
+        function = user_code.imported("--pipeline", options.pipeline)
         for count in counts:
             try:
                 findings = unless_it_exits(
@@ -171,18 +166,3 @@ def _not_done(options: argparse.Namespace) -> list[str]:
         "dethost.testing.assert_topology_independent does that."
     )
     return notes
-
-
-def _imported(spec: str) -> Any:
-    module, _, name = spec.strip().rpartition(":")
-    if not module or not name:
-        raise ArgumentError(f"--pipeline {spec!r} must be MODULE:FUNCTION, such as data:batches.")
-    sys.path.insert(0, os.getcwd())
-    try:
-        is_file = module.endswith(".py")
-        names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
-    except (Exception, SystemExit) as error:
-        raise ArgumentError(f"--pipeline cannot import {module!r}: {error!r}") from error
-    if not callable(names.get(name)):
-        raise ArgumentError(f"--pipeline finds no function {name!r} in {module!r}.")
-    return names[name]

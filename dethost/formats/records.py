@@ -48,6 +48,12 @@ class ShardMap:
         (shard,), (record,) = self.locate(np.array([index]))
         return int(shard), int(record)
 
+    def indices_of(self, shard: int, record: int) -> list[int]:
+        """A spec may hold a record several times, or not at all."""
+        within = record - self._skips
+        holds = (self._shards == shard) & (within >= 0) & (within < np.diff(self._starts))
+        return list((self._starts[:-1] + within)[holds].tolist())
+
     def describe(self, index: int) -> str:
         shard, record = self.place_of(index)
         return f"record {record} of {shown(self.paths[shard])}"

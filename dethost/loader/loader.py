@@ -232,6 +232,11 @@ class Loader:
             return dataset.apply(tf.data.experimental.assert_cardinality(count))
 
 
+def engine_of(loader: Loader) -> Engine:
+    """For dethost's own checks and commands."""
+    return loader._engine
+
+
 def _exclusion(exclude: Any, plan: Plan | MixturePlan) -> Exclusion:
     if isinstance(plan, Plan):
         return Exclusion.of_source(exclude, plan.size)

@@ -170,7 +170,8 @@ class MixturePlan:
         some = arguments.either(map(repr, list(self.sizes)[:_MOST_NAMED]))
         raise ArgumentError(f"source={source!r:.80} is none of the mixture's. Pass one, as {some}.")
 
-    def draws(self, step: int, count: int, rows: Ints) -> Draws:
+    def counts(self, step: int, count: int, rows: Ints) -> tuple[Ints, Ints]:
+        """Returns each row's source, and how many examples that has given before."""
         ahead = np.arange(count, dtype=np.int64)[:, np.newaxis] * self.schedule.size(step) + rows
         positions = ahead + self.schedule.position(step)
         stages = np.searchsorted(self.stages.steps, step + np.arange(count), "right") - 1
@@ -179,6 +180,10 @@ class MixturePlan:
             own, within = self._trees[stage].draws(positions[steps].ravel() - self._starts[stage])
             parts.append((own, within + self._before[stage][own]))
         sources, counts = map(np.concatenate, zip(*parts, strict=True))
+        return sources, counts
+
+    def draws(self, step: int, count: int, rows: Ints) -> Draws:
+        sources, counts = self.counts(step, count, rows)
         sizes, seeds = self._sizes[sources], self._seeds[sources]
         epochs, indices = np.divmod(counts, sizes)
         if self.shuffle:

@@ -122,6 +122,13 @@ class Plan:
             return None
         return self.schedule.place(epoch * self._period + offset)
 
+    def examples_before(self, step: int) -> int:
+        """Returns how many rows before this step are no filler."""
+        epochs, offset = divmod(self.schedule.position(step), self._period or 1)
+        if self.num_epochs is not None and epochs >= self.num_epochs:
+            epochs, offset = self.num_epochs, 0
+        return epochs * min(self.size, self._period) + min(offset, self.size)
+
     def checked_step(self, step: Any, name: str = "step", *, may_be_end: bool = False) -> int:
         limit = self.num_steps
         if limit is None:

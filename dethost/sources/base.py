@@ -128,7 +128,8 @@ class Source(abc.ABC):
             executor: Runs the work, as Dask's `client.get_executor()` does. By default, a large job
                 runs on local worker processes.
         """
-        return PreparedSource(prepare(reader_of(self), directory, function, version, executor))
+        reader = reader_of(self)
+        return PreparedSource(prepare(reader, directory, function, version, executor), None, reader)
 
     def pack(
         self,
@@ -210,17 +211,15 @@ class PackedSource(PackedReader, NativeSource):
     @property
     def efficiency(self) -> float:
         """The real tokens as a share of all tokens in the rows."""
-        room = len(self) * sum(self._packing.rules.capacities)
-        return self._packing.tokens / room if room else 1.0
+        tokens, room = self.tokens_and_room
+        return tokens / room if room else 1.0
 
     def segments(self, row: int) -> list[tuple[int, int, int]]:
         """Returns `(index, start, stop)` for each piece of an example in a row, in the row's order.
 
         With a dict of lengths, `stop` is that of the feature of which the row holds most.
         """
-        found = self._packing.segments(np.array([self._checked(row)]))
-        columns = found.indices, found.starts, found.starts + found.lengths.max(axis=1)
-        return list(zip(*(column.tolist() for column in columns), strict=True))
+        return self.pieces(self._checked(row))
 
     def rows_of(self, index: int) -> list[int]:
         """Returns the rows that hold an example's pieces, in their order. An empty one has none."""

@@ -17,6 +17,7 @@ from dethost.formats.decoded import Coarse
 from dethost.graphs.tracing import Settings
 from dethost.planning.packing import PackRules
 from dethost.sources.base import NativeSource, Source, reader_of
+from dethost.sources.origins import Holder, Origin, Search
 from dethost.sources.reader import Reader
 from dethost.sources.slicers import JoinedSlicer, Slicer
 from dethost.sources.traits import digest
@@ -186,6 +187,21 @@ class _Concatenation(NativeSource):
     def describe(self, index: int) -> str:
         part, own = self._locate(index)
         return f"index {index} (in source {part}, {self._parts[part].describe(int(own))})"
+
+    def origins(self, index: int) -> list[Origin]:
+        part, own = self._locate(index)
+        return [_in_part(origin, part) for origin in self._parts[part].origins(int(own))]
+
+    def holders(self, search: Search) -> list[Holder]:
+        return [
+            (int(self._starts[number]) + index, _in_part(origin, number))
+            for number, part in self._used.items()
+            for index, origin in part.holders(search)
+        ]
+
+
+def _in_part(origin: Origin, part: int) -> Origin:
+    return origin if origin.file else origin._replace(unit=f"part {part}, {origin.unit}")
 
 
 def _digest_of(value: Any) -> str:

@@ -17,6 +17,7 @@ from dethost.graphs.tracing import Settings
 from dethost.planning import packing
 from dethost.planning.packing import Packing, PackRules
 from dethost.sources.measuring import ScannedSlicer
+from dethost.sources.origins import Holder, Origin, Search
 from dethost.sources.reader import Reader
 from dethost.util import trees
 from dethost.util.vectors import Ints
@@ -159,6 +160,31 @@ class PackedReader(Reader):
         held = self._packing.segments(np.array([index])).indices.tolist()
         more = f" and {len(held) - _MOST_NAMED} more" * (len(held) > _MOST_NAMED)
         return f"index {index} (a packed row of the examples {held[:_MOST_NAMED]}{more})"
+
+    def pieces(self, row: int) -> list[tuple[int, int, int]]:
+        found = self._packing.segments(np.array([row]))
+        columns = found.indices, found.starts, found.starts + found.lengths.max(axis=1)
+        return list(zip(*(column.tolist() for column in columns), strict=True))
+
+    def origins(self, index: int) -> list[Origin]:
+        return [
+            origin._replace(document=document, start=start, stop=stop)
+            for document, start, stop in self.pieces(index)
+            for origin in self._reader.origins(document)
+        ]
+
+    def holders(self, search: Search) -> list[Holder]:
+        return [
+            (row, origin._replace(document=document, start=start, stop=stop))
+            for document, origin in self._reader.holders(search)
+            for row in dict.fromkeys(self._packing.rows_of(document))
+            for held, start, stop in self.pieces(row)
+            if held == document
+        ]
+
+    @property
+    def tokens_and_room(self) -> tuple[int, int]:
+        return self._packing.tokens, len(self) * sum(self._packing.rules.capacities)
 
     def __repr__(self) -> str:
         return f"<{len(self)} packed rows of {self._packing.rules.length}>"

@@ -1,6 +1,11 @@
 """A prepared folder as a reader."""
 
+import bisect
+import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +19,29 @@ from dethost.formats.schema import NONE, RecordsDecoder
 from dethost.formats.shards import Shard
 from dethost.planning.packing import PackRules
 from dethost.sources import prepared_slices, scanning
+from dethost.sources.origins import Holder, Origin, Search
+from dethost.sources.reader import Reader
 from dethost.sources.sharded import ShardedReader
 from dethost.sources.slicers import Slicer
 from dethost.storage.stores import shown
 
+_keeps_inputs = contextvars.ContextVar("keeps_inputs", default=False)
+
+
+@contextlib.contextmanager
+def keeping_inputs() -> Iterator[None]:
+    """Lets what `prepare` returns hold its input, to tell origins. A job frees that memory."""
+    token = _keeps_inputs.set(True)
+    try:
+        yield
+    finally:
+        _keeps_inputs.reset(token)
+
 
 class PreparedReader(ShardedReader):
-    def __init__(self, folder: Folder, columns: list[str] | None = None) -> None:
+    def __init__(
+        self, folder: Folder, columns: list[str] | None = None, inputs: Reader | None = None
+    ) -> None:
         header = folder.header()
         summaries = folder.manifest(header) if header else None
         if header is None or summaries is None:
@@ -45,9 +66,13 @@ class PreparedReader(ShardedReader):
             {"columns": columns},
         )
         self.files, self.blanks = (), header.source.get("blanks")
-        self._summaries = summaries
+        self._summaries, self._input_count = summaries, header.size
+        self._inputs = inputs if _keeps_inputs.get() else None
         self.example_bytes = sum(summary.size for summary in summaries) / max(len(self), 1)
         self.runs_python = not RecordsDecoder(self._schema, columns).is_flat
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_inputs": None}
 
     @functools.cached_property
     def decoder(self) -> Processor:
@@ -83,6 +108,25 @@ class PreparedReader(ShardedReader):
         if not is_sound[0]:
             raise pages.unfit(self._records.shards[shards[0]].path, "its table is damaged")
         return int(rows[0, 1])
+
+    def origins(self, index: int) -> list[Origin]:
+        if self._inputs is None:
+            return [Origin(shown(self._place), "input", self.input_at(index))]
+        return self._inputs.origins(self.input_at(index))
+
+    def holders(self, search: Search) -> list[Holder]:
+        inputs = []
+        if self._inputs is not None:
+            inputs = self._inputs.holders(search)
+        elif search.number < self._input_count and (not search.file or search.names(self._place)):
+            inputs = [(search.number, Origin(shown(self._place), "input", search.number))]
+            search.met.append(inputs[0][1])
+        first_of = functools.partial(bisect.bisect_left, range(len(self)), key=self.input_at)
+        return [
+            (index, origin)
+            for number, origin in inputs
+            for index in range(first_of(number), first_of(number + 1))
+        ]
 
     def __repr__(self) -> str:
         return f"FileSource({shown(self._place)!r})"

@@ -17,6 +17,7 @@ from dethost.formats.shards import Shard
 from dethost.graphs.objects import ObjectProcessor
 from dethost.graphs.tracing import Settings
 from dethost.planning.packing import PackRules
+from dethost.sources.origins import Holder, Origin, Search
 from dethost.sources.slicers import Slicer
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints, Words
@@ -125,6 +126,19 @@ class Reader(abc.ABC):
     def describe(self, index: int) -> str:
         return f"index {index}"
 
+    def origins(self, index: int) -> list[Origin]:
+        """Returns the stored examples of which this one is made."""
+        return [Origin(None, "index", index)]
+
+    def holders(self, search: Search) -> list[Holder]:
+        """Returns the examples that are made of the stored one."""
+        found = [(x, origin) for x in self._indices_for(search) for origin in self.origins(x)]
+        search.met += [origin for _, origin in found]
+        return found
+
+    def _indices_for(self, search: Search) -> list[int]:
+        return [search.number] if search.file is None and search.number < len(self) else []
+
 
 class Wrapper(Reader):
     """Leaves everything to another reader, for a subclass to change some of it."""
@@ -174,6 +188,12 @@ class Wrapper(Reader):
 
     def describe(self, index: int) -> str:
         return self._reader.describe(index)
+
+    def origins(self, index: int) -> list[Origin]:
+        return self._reader.origins(index)
+
+    def holders(self, search: Search) -> list[Holder]:
+        return self._reader.holders(search)
 
 
 def processed(processor: Processor, stored: Stored, keys: Words | None = None) -> Processed:

@@ -9,6 +9,7 @@ import numpy as np
 from dethost.batching.stored import Stored
 from dethost.errors import ArgumentTypeError, OutOfRangeError
 from dethost.planning.packing import PackRules
+from dethost.sources.origins import Holder, Origin, Search
 from dethost.sources.reader import Reader, Wrapper
 from dethost.sources.slicers import SelectedSlicer, Slicer
 from dethost.sources.traits import digest
@@ -50,6 +51,16 @@ class Selection(Wrapper):
 
     def describe(self, index: int) -> str:
         return f"index {index} (before selection, {self._reader.describe(self._indices[index])})"
+
+    def origins(self, index: int) -> list[Origin]:
+        return self._reader.origins(int(self._indices[index]))
+
+    def holders(self, search: Search) -> list[Holder]:
+        return [
+            (index, origin)
+            for before, origin in self._reader.holders(search)
+            for index in np.flatnonzero(self._indices == before).tolist()
+        ]
 
 
 def _as_indices(indices: Any, size: int) -> Ints:

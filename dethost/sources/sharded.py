@@ -1,6 +1,8 @@
 """What the readers of loose files have in common."""
 
+import bisect
 import contextlib
+import functools
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,6 +14,7 @@ from dethost.errors import DataError
 from dethost.formats.discovery import File, as_place, is_in_series, some
 from dethost.formats.records import Records
 from dethost.formats.shards import UNCOUNTED, Shard
+from dethost.sources.origins import Origin, Search
 from dethost.sources.reader import Reader
 from dethost.sources.traits import digest
 from dethost.storage.stores import base_name, shown
@@ -89,7 +92,25 @@ class ShardedReader(Reader):
     def _number_of(self, shard: int, record: int) -> int:
         return record
 
-    def describe(self, index: int) -> str:
+    def _record_of(self, shard: int, number: int) -> int | None:
+        records, key = (
+            range(self._records.shards[shard].length),
+            functools.partial(self._number_of, shard),
+        )
+        record = bisect.bisect_left(records, number, key=key)
+        return record if record in records and key(record) == number else None
+
+    def _stored_at(self, index: int) -> Origin:
         shard, record = self._records.shard_map.place_of(index)
         path = shown(self._records.shards[shard].path)
-        return f"index {index} ({self.noun} {self._number_of(shard, record)} of {path})"
+        return Origin(path, self.noun, self._number_of(shard, record))
+
+    def describe(self, index: int) -> str:
+        return f"index {index} ({self._stored_at(index)})"
+
+    def origins(self, index: int) -> list[Origin]:
+        return [self._stored_at(index)]
+
+    def _indices_for(self, search: Search) -> list[int]:
+        in_files = search.in_shards(self._records.shard_map, self._record_of)
+        return [*super()._indices_for(search), *in_files]

@@ -22,6 +22,7 @@ from dethost.graphs.traced import GraphProcessor
 from dethost.graphs.tracing import Settings
 from dethost.planning.shares import Part, describe
 from dethost.sources.base import NativeSource
+from dethost.sources.origins import Origin, Search
 from dethost.sources.traits import digest
 from dethost.storage.opening import refuse_chain, store_for
 from dethost.storage.stores import MissingError, shown
@@ -156,6 +157,14 @@ class TfdsSource(NativeSource):
 
     def describe(self, index: int) -> str:
         return f"index {index} ({self._records.shard_map.describe(index)})"
+
+    def origins(self, index: int) -> list[Origin]:
+        shard, record = self._records.shard_map.place_of(index)
+        return [Origin(shown(self._records.shard_map.paths[shard]), "record", record)]
+
+    def _indices_for(self, search: Search) -> list[int]:
+        in_files = search.in_shards(self._records.shard_map, lambda _, number: number)
+        return [*super()._indices_for(search), *in_files]
 
     def __repr__(self) -> str:
         return f"TfdsSource({self._name!r}, {canonical(self._parts)!r})"

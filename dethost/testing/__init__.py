@@ -6,12 +6,18 @@ Only `dethost.testing.strategies` needs Hypothesis.
 import importlib
 from typing import Any
 
-from dethost.testing.assertions import assert_resumable, assert_sharded, assert_topology_independent
+from dethost.testing.assertions import (
+    assert_reproducible,
+    assert_resumable,
+    assert_sharded,
+    assert_topology_independent,
+)
 from dethost.testing.cluster import run_on_cluster
 from dethost.testing.datasets import FakeBuilder, write_dataset
 
 __all__ = [
     "FakeBuilder",
+    "assert_reproducible",
     "assert_resumable",
     "assert_sharded",
     "assert_topology_independent",

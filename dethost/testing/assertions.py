@@ -1,12 +1,16 @@
 """Assertions about any input pipeline."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from dethost.errors import ArgumentTypeError
+from dethost.loader.loader import Loader
 from dethost.util import arguments
 from dethost.verify import sharding, streams
 from dethost.verify.batches import MakeBatches, unless_it_exits
 from dethost.verify.findings import Finding
+from dethost.verify.host_counts import usable_counts
+from dethost.verify.reproducing import Reproduction, as_loader
 
 
 def fail_on(findings: Sequence[Finding]) -> None:
@@ -87,3 +91,32 @@ def assert_resumable(
     after = arguments.optional_integer("resume_host_count", resume_host_count, least=1) or before
     limit = arguments.optional_integer("steps", steps, least=1)
     fail_on(unless_it_exits(streams.check_resumable, make_batches, before, after, limit))
+
+
+def assert_reproducible(
+    make_loader: Callable[[], Loader], *, host_counts: Iterable[int] = (1,), steps: int = 5
+) -> None:
+    """Fails unless your own Loader gives the same batches, however it is run.
+
+    As `dethost verify --loader` does, it compares every feature when a step is made twice, on a
+    second loader, across host counts, across two resumes, and in fresh processes with other hash
+    seeds. The failure names the step, the feature, the example and the likely cause.
+
+    Args:
+        make_loader: A function without arguments that returns a `Loader`. Fresh processes import
+            it anew if it stands at the top of a module. Any other takes along the values that it
+            uses, so only what it computes itself can differ there.
+        host_counts: The host counts to compare with one host. If there is no other than 1, the
+            least that divides the batch size is taken.
+        steps: How many of the first steps to compare, beside a few later ones.
+    """
+    if not callable(make_loader) or not isinstance(host_counts, Iterable):
+        raise ArgumentTypeError(
+            "assert_reproducible needs a function that makes the Loader anew, and a list of host "
+            f"counts, not {make_loader!r:.80} and {host_counts!r:.80}."
+        )
+    named = {arguments.integer("A host count", count, least=1): False for count in host_counts}
+    steps = arguments.integer("steps", steps, least=1, most=2**20)
+    loader = as_loader(make_loader(), "make_loader")
+    counts, _ = usable_counts(loader.plan.schedule.sizes, named)
+    fail_on(Reproduction(loader, make_loader, counts, steps).check().findings)

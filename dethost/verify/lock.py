@@ -22,18 +22,18 @@ from dethost.verify.job import Job
 Lock: TypeAlias = dict[str, dict[str, Any]]
 
 VERSION = 1
-_SECTIONS = ("settings", "order", "content", "played")
+_SECTIONS = ("settings", "order", "content", "played", "batches")
 _CONTENT_PIECES = 16
 _SAMPLED_STEPS = 64
 _LARGEST_FILE = 16 << 20
-_CURE = "If that is intended, write the lock again with --write-lock."
+CURE = "If that is intended, write the lock again with --write-lock."
 
 
-def _digest(chunks: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
+def digest(chunks: Iterable[Any]) -> str:
+    hashed = hashlib.sha256()
     for chunk in chunks:
-        digest.update(chunk.encode() if isinstance(chunk, str) else chunk.astype("<u8").tobytes())
-    return digest.hexdigest()[:32]
+        hashed.update(chunk.encode() if isinstance(chunk, str) else chunk.astype("<u8").tobytes())
+    return hashed.hexdigest()[:32]
 
 
 def from_metadata(job: Job, host_counts: Sequence[int]) -> Lock:
@@ -45,19 +45,19 @@ def from_metadata(job: Job, host_counts: Sequence[int]) -> Lock:
     settings = {**settings_of(plan, identity), "remainder": job.policy and job.policy.value}
     if job.policy:
         order = {
-            f"the shares of {count} hosts": _digest(
+            f"the shares of {count} hosts": digest(
                 f"{describe(load.share)} {load.batches}\n" for load in job.loads(count)
             )
             for count in host_counts
         }
         if job.catalog:  # TFDS interleaves shards, so their lengths are part of the order.
             ranges = job.catalog.shard_ranges(job.parts)
-            order["the shards' lengths"] = _digest(f"{s.skip} {s.take}\n" for s in ranges)
+            order["the shards' lengths"] = digest(f"{s.skip} {s.take}\n" for s in ranges)
     elif plan_checks.is_enumerable(plan):
-        order = {"all steps": _digest(plan_checks.stream(plan))}
+        order = {"all steps": digest(plan_checks.stream(plan))}
     else:
         order = {
-            "sampled steps": _digest(
+            "sampled steps": digest(
                 map(plan.indices, plan_checks.sampled_steps(plan, _SAMPLED_STEPS))
             )
         }
@@ -68,27 +68,42 @@ def content_of(job: Job, fingerprints: Words) -> dict[str, str]:
     """Digests the decoded examples in a few pieces, so that a change can be placed."""
     bounds = sorted({job.size * piece // _CONTENT_PIECES for piece in range(_CONTENT_PIECES + 1)})
     return {
-        describe(list(slice_parts(job.parts, start, stop))): _digest([fingerprints[start:stop]])
+        describe(list(slice_parts(job.parts, start, stop))): digest([fingerprints[start:stop]])
         for start, stop in itertools.pairwise(bounds)
     }
 
 
 def played_on(host_count: int, played: Sequence[Words]) -> dict[str, str]:
-    return {f"the batches of {host_count} hosts": _digest([np.zeros(0), *played])}
+    return {f"the batches of {host_count} hosts": digest([np.zeros(0), *played])}
 
 
 def write(path: str, lock: Lock) -> None:
     LocalStore().write(path, [json.dumps({"version": VERSION, **lock}, indent=2).encode(), b"\n"])
 
 
-def read(path: str) -> Lock:
+def write_unless_failed(report: Report, path: str, lock: Lock, name: str) -> None:
+    if report.findings:
+        report.notes.append(f"{name} was not written, since a check failed.")
+    else:
+        write(path, lock)
+        report.notes.append(f"Wrote {name}.")
+
+
+def read(path: str, *, of_loader: bool = False) -> Lock:
     try:
         with pathlib.Path(path).open("rb") as file:
-            return parse(file.read(_LARGEST_FILE), path)
+            lock = parse(file.read(_LARGEST_FILE), path)
     except OSError as error:
         raise ArgumentError(
             f"The lock file {path} cannot be read: {error.strerror}. Write it with --write-lock."
         ) from error
+    if ("batches" in lock) != of_loader:
+        way = "without" if of_loader else "with"
+        raise ArgumentError(
+            f"The lock file {path} was written {way} --loader. Check it {way} that, or write "
+            "another with --write-lock."
+        )
+    return lock
 
 
 def parse(content: bytes, path: str) -> Lock:
@@ -121,7 +136,7 @@ def compare(locked: Lock, current: Lock) -> Report:
         changes = listed(
             f"{field} was {before.get(field)!r} and is {now.get(field)!r}" for field in fields
         )
-        report.findings.append(Finding("settings changed", f"{changes}.", _CURE))
+        report.findings.append(Finding("settings changed", f"{changes}.", CURE))
         return report
     for section in _SECTIONS[1:]:
         if section in locked and section in current:
@@ -143,7 +158,7 @@ def _changes(section: str, before: Mapping[str, Any], now: Mapping[str, Any]) ->
         return []
     if unmatched := [name for name in names if name not in before or name not in now]:
         message = f"The lock and this run cover other things: {listed(unmatched)}."
-        return [Finding("settings changed", message, f"Use the lock's --hosts. {_CURE}")]
+        return [Finding("settings changed", message, f"Use the lock's --hosts. {CURE}")]
     if section == "content":
-        return [Finding("content changed", f"Examples differ in {listed(names)}.", _CURE)]
-    return [Finding("order changed", f"With the same settings, {listed(names)} differ.", _CURE)]
+        return [Finding("content changed", f"Examples differ in {listed(names)}.", CURE)]
+    return [Finding("order changed", f"With the same settings, {listed(names)} differ.", CURE)]

@@ -1,0 +1,341 @@
+"""`verify`, `plan` and `locate` with `--loader`."""
+
+import gc
+import itertools
+import json
+import pathlib
+import shutil
+import subprocess
+import sys
+import textwrap
+import weakref
+
+import numpy as np
+import pytest
+import writers
+from helpers import alone
+from PIL import Image
+
+import dethost
+from dethost.verify import replays
+
+FORMATS = pathlib.Path(__file__).parents[1] / "formats"
+JOB = """
+import os
+import numpy as np, dethost
+
+print("importing")
+
+@dethost.numpy_fn
+def tokenize(example):
+    tokens = np.frombuffer(example["text"].encode().ljust(4), np.uint8) + SHIFT
+    return {"tokens": tokens.astype(DTYPE), "weight": np.float32(len(example["text"]) + SKEW)}
+
+SHIFT, DTYPE, SKEW, SEED = 0, np.int32, 0, 0
+
+def train():
+    source = dethost.SequenceSource([{"text": str(n)} for n in range(30)], name="numbers")
+    return dethost.Loader(source, global_batch_size=4, seed=SEED, preprocess_fn=tokenize)
+"""
+_names = itertools.count()
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    """Writes a module into the current folder, and returns the option that names its `train`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(replays, "FRESH_PROCESSES", 0)
+
+    def write(*parts):
+        name = f"job{next(_names)}"
+        pathlib.Path(f"{name}.py").write_text("\n".join(map(textwrap.dedent, parts)))
+        sys.path_importer_cache.clear()
+        return f"--loader={name}:train"
+
+    return write
+
+
+@pytest.fixture
+def as_json(command):
+    def run(*words, status=0):
+        result = command(*words, "--json")
+        assert result[0] == status, result
+        return json.loads(result[1])
+
+    return run
+
+
+def messages(result):
+    return [f"{finding['kind']}: {finding['message']}" for finding in result["findings"]]
+
+
+def test_the_program_passes_a_sound_job_and_fails_one_from_a_set(job):
+    def run(option):
+        words = [sys.executable, "-P", "-m", "dethost", "verify", option, "--hosts", "1,2,4"]
+        result = subprocess.run([*words, "--steps", "5", "--json"], capture_output=True, text=True)
+        return result.returncode, json.loads(result.stdout)
+
+    status, result = run(job(JOB, "os.write(1, b'noise')"))
+    assert (status, result["ok"], len(result["checked"])) == (0, True, 5)
+    status, result = run(
+        job(JOB, "SKEW = list({'a' * n for n in range(99)}).index('a')").replace(":", ".py:")
+    )
+    (message,) = messages(result)
+    assert status == 1 and "the feature 'weight' differs" in message and "a set" in message
+
+
+@pytest.mark.parametrize("name", ["verify", "plan", "locate --step 0"])
+def test_a_loader_that_cannot_be_had_gets_one_line(command, job, name):
+    for option, cause in [
+        ("--loader=nowhere:train", "cannot import 'nowhere'"),
+        ("--loader=train", "must be MODULE:FUNCTION"),
+        (job("def train(:"), "SyntaxError"),
+        (job("raise SystemExit(0)"), "SystemExit"),
+        (job("train = 3"), "finds no function 'train'"),
+        (job("def train(): return [1]"), "must return a dethost.Loader, but returned list"),
+        (job("def train(config): pass"), "without arguments, but it needs some"),
+        (job("def train(): raise ValueError('two\\nlines')"), "raised ValueError"),
+    ]:
+        status, out, err = command(*name.split(), option)
+        assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("verify LOADER --seed 0", "--seed does not go with --loader"),
+        ("plan LOADER --epochs 1", "the function sets num_epochs"),
+        ("verify LOADER --hosts 3", "cannot be divided among 3 hosts"),
+        ("verify LOADER --steps 0", "--steps"),
+        ("verify LOADER --leave-out weight", "Add --write-lock"),
+        ("verify LOADER --write-lock x --leave-out wait", "none of the features"),
+        ("verify --size 8 --steps 3", "--steps needs --loader"),
+        ("plan --size 8 --step 3", "--step needs --loader"),
+        ("locate --size 8 --batch-size 2 --at 3", "--at needs --loader"),
+        ("locate LOADER --index 30", "from 0 to 29"),
+        ("locate LOADER --index 3 --source web", "--source is for a mixture"),
+        ("locate LOADER --at web.jsonl", "must be FILE:N"),
+        ("locate LOADER --at web.jsonl:1", "in none of the loader's sources"),
+    ],
+)
+def test_options_that_do_not_fit(command, job, words, cause):
+    status, _, err = command(*words.replace("LOADER", job(JOB)).split())
+    assert status == 2 and cause in err
+
+
+def test_a_lock_names_what_has_changed(as_json, job):
+    result = as_json("verify", job(JOB), "--hosts", "1-4", "--write-lock", "data.lock")
+    assert (result["hosts"], result["skipped"]) == ([1, 2, 4], [3])
+
+    def changes(change, *words):
+        return messages(as_json("verify", job(JOB, change), "--lo", "data.lock", *words, status=1))
+
+    assert as_json("verify", job(JOB), "--lock", "data.lock", "--steps", 2)["ok"]
+    (message,) = changes("SHIFT = 1", "--steps", 1)
+    assert "content changed: The feature 'tokens' has other values at the steps 0-4" in message
+    assert "CPU" not in message and "--leave-out 'weight'" in changes("SKEW = 1e-6")[0]
+    assert changes("DTYPE = np.int64") == [
+        "content changed: At step 0, the feature 'tokens' was int32[4, 4] and is int64[4, 4]."
+    ]
+    assert changes("SEED = 1")[:2] == [
+        "settings changed: seed was 0 and is 1.",
+        "order changed: The steps 0-4 hold other examples.",
+    ]
+    renamed = changes("tokenize = dethost.numpy_fn(lambda x, f=tokenize: {'ids': f(x)['tokens']})")
+    assert [text.split("feature ")[1] for text in renamed] == [
+        "'ids' is new.",
+        "'tokens' is gone.",
+        "'weight' is gone.",
+    ]
+
+
+def test_a_feature_that_is_left_out_is_checked_but_not_locked(as_json, job):
+    as_json("verify", job(JOB), "--write-lock", "data.lock", "--leave-out", "weight")
+    result = as_json("verify", job(JOB, "SKEW = 1"), "--lock", "data.lock")
+    assert "The lock leaves out 'weight'." in result["notes"]
+    before = pathlib.Path("data.lock").read_bytes()
+    drawn = (
+        "tokenize = dethost.numpy_fn(lambda x, f=tokenize: {**f(x), 'weight': np.random.rand()})"
+    )
+    words = ["--write-lock", "data.lock", "--leave-out", "weight"]
+    assert "np.random" in messages(as_json("verify", job(JOB, drawn), *words, status=1))[0]
+    assert pathlib.Path("data.lock").read_bytes() == before
+
+
+def test_stored_locks(as_json, command, job):
+    stored = FORMATS / "loader-lock-1.json"
+    assert as_json("verify", job(JOB), "--lock", stored)["ok"]
+    text = stored.read_text()
+    pathlib.Path("saved").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    assert as_json("verify", job(JOB), "--lock", "saved")["ok"]
+    assert "written with --loader" in command("verify", "--size", 30, "--lock", stored)[2]
+    old = command("verify", job(JOB), "--lock", FORMATS / "lock-1.json")
+    assert "written without --loader" in old[2]
+    for section, value in [("order", {}), ("order", {"x": ""}), ("batches", {"tokens": 3})]:
+        pathlib.Path("saved").write_text(json.dumps({**json.loads(text), section: value}))
+        assert "is damaged" in command("verify", job(JOB), "--lock", "saved")[2]
+    shorter = json.loads(text)
+    del shorter["batches"]["tokens"]["3"]
+    pathlib.Path("saved").write_text(json.dumps(shorter))
+    assert "At step 3" in messages(as_json("verify", job(JOB), "--lock", "saved", status=1))[0]
+
+
+MIXTURE = """
+import numpy as np, dethost
+
+def halves(example):
+    tokens = np.int32(example["tokens"])
+    if len(tokens) % 5:
+        yield from ({"tokens": part} for part in np.array_split(tokens, 1 + len(tokens) % 2))
+
+web = dethost.FileSource("web")
+web = web.select(range(len(web) - 1, 0, -1)).prepare("tokens", halves)
+code = dethost.TokenSource("code")
+sources = {
+    "web": web.pack(16, overflow="split"),
+    "_c$o$de": dethost.concatenate([code.select([7, 7, 3]), code]).pack(16, method="concat"),
+    "stored": code.pack(16, overflow="split").prepare("rows"),
+    "unused": code,
+}
+
+def train():
+    weights = {0: {"web": 7, "_c$o$de": 3}, 100: {"web": 1, "stored": 1}}
+    mixture = dethost.Mixture(sources, weights)
+    return dethost.Loader(mixture, global_batch_size=10, seed=0, exclude={"web": [2]})
+"""
+
+
+@pytest.fixture
+def mixture(job):
+    """Returns the option, the loader, and the documents' tokens by file and line or number."""
+    documents = [list(range(100 * n + 1, 100 * n + 2 + n % 37)) for n in range(120)]
+    pathlib.Path("web").mkdir()
+    stored = {}
+    for name, own in [("a.jsonl", documents[:30]), ("b.jsonl", documents[30:60])]:
+        pathlib.Path("web", name).write_text("".join(f'\n{{"tokens": {x}}}\n' for x in own))
+        stored.update({(name, 2 * n + 2): x for n, x in enumerate(own)})
+    pathlib.Path("code").mkdir()
+    writers.megatron(pathlib.Path("code/c"), documents[60:])
+    stored.update({("c.bin", n): x for n, x in enumerate(documents[60:])})
+    exec(MIXTURE, names := {})
+    return job(MIXTURE), names["train"](), stored
+
+
+def test_plan_counts_what_the_batches_hold(as_json, command, mixture):
+    option, loader, _ = mixture
+    sources = as_json("plan", option, "--step", 300)["sources"]
+    names = np.concatenate([loader.plan.sources(step) for step in range(300)]).tolist()
+    assert [x["drawn"] for x in sources] == [names.count(x["source"]) for x in sources]
+    assert [x["share"] for x in sources] == pytest.approx([17 / 30, 0.1, 1 / 3, 0])
+    for found in sources[:3]:
+        rows = list(loader.source.sources[found["source"]])
+        real = np.mean([row["segment_ids"] != 0 for row in rows])
+        assert (found["rows"], found["epochs"]) == (len(rows), found["drawn"] / len(rows))
+        assert found["fill"] == pytest.approx(real)
+        assert found["tokens"] == round(real * 16 * found["drawn"])
+    status, out, _ = command("plan", option, "--hosts", 2, "--plot", "plan.png")
+    assert status == 0 and "_c$o$de" in out and "Each of 2 hosts reads 5 rows" in out
+    assert command("plan", option, "--steps", 10**12, "--plot", "plan.svg")[0] == 0
+    assert "_c$o$de" in pathlib.Path("plan.svg").read_text()
+    pixels = np.asarray(Image.open("plan.png").convert("RGB"))[:, :550].reshape(-1, 3).tolist()
+    assert all(pixels.count(x) > 2000 for x in ([31, 119, 180], [255, 127, 14], [44, 160, 44]))
+
+
+@pytest.mark.parametrize("last_batch", ["carry", "drop", "pad"])
+def test_plan_of_one_source(as_json, job, last_batch):
+    settings = {"global_batch_size": 4, "seed": 0, "num_epochs": 3, "last_batch": last_batch}
+    option = job(
+        "import dethost, numpy as np",
+        f"def train(): return dethost.Loader(dethost.ArraySource(np.arange(11)), **{settings})",
+    )
+    plan = dethost.Plan(11, **settings)
+    real = np.cumsum([0, *((plan.indices(step) >= 0).sum() for step in range(plan.num_steps))])
+    assert [plan.examples_before(step) for step in range(len(real))] == real.tolist()
+    (source,) = as_json("plan", option)["sources"]
+    assert (source["drawn"], source["tokens"], source["fill"]) == (real[-1], None, None)
+
+
+def key_of(row):
+    return row["file"].rpartition("/")[2], row["record"]
+
+
+def test_locate_names_the_line_of_every_token_and_finds_the_way_back(as_json, command, mixture):
+    option, loader, stored = mixture
+    seen = set()
+    for step in (0, 99, 100):
+        rows, batch = (
+            as_json("locate", option, "--step", step, "--hosts", 2)["rows"],
+            loader.batch(step),
+        )
+        for number, run in itertools.groupby(rows, lambda row: row["row"]):
+            pieces, segments = list(run), batch["segment_ids"][number]
+            assert pieces[0]["excluded"] == (not batch["mask"][number])
+            for segment, piece in enumerate(pieces if batch["mask"][number] else [], 1):
+                tokens = batch["tokens"][number][segments == segment].tolist()
+                assert set(tokens) <= set(stored[key_of(piece)]) and piece["host"] == number // 5
+                assert len(tokens) == piece["stop"] - piece["start"] and segments.max() == len(
+                    pieces
+                )
+                seen.add((piece["source"], piece["unit"]))
+        for piece in rows[::3]:
+            words = ["--hosts", 2, "--epochs", piece["epoch"] + 1]
+            place = "{}:{}".format(*key_of(piece))
+            assert piece in as_json("locate", option, "--at", place, *words)["rows"]
+            by_index = ["--index", piece["index"], "--source", piece["source"]]
+            assert piece in as_json("locate", option, *by_index, *words)["rows"]
+    assert seen == {("web", "line"), ("_c$o$de", "document"), ("stored", "document")}
+    assert "excluded" in command("locate", option, "--index", 2, "--source", "web")[1]
+    assert "Add --source" in command("locate", option, "--index", 2)[2]
+
+
+def test_locate_finds_all_pieces_of_a_line_or_says_why_none(as_json, command, mixture):
+    option, loader, stored = mixture
+    for line in range(4, 61, 6):
+        result, tokens = as_json("locate", option, "--at", f"web/b.jsonl:{line}"), []
+        for row in result["rows"]:
+            tokens += loader.source.sources["web"][row["index"]]["tokens"].tolist()
+        due = stored["b.jsonl", line]
+        assert (set(due) <= set(tokens)) == bool(len(due) % 5) != bool(result["notes"])
+    assert "No row holds line 2 of" in command("locate", option, "--at", "a.jsonl:2")[1]
+    assert "a blank line is none" in command("locate", option, "--at", "a.jsonl:3")[2]
+    rows = as_json("locate", option, "--at", "c.bin:7")["rows"]
+    assert len({row["document"] for row in rows if row["source"] == "_c$o$de"}) == 3
+    assert [row["step"] for row in rows if row["source"] == "unused"] == [None]
+
+
+def test_locate_in_other_sources(as_json, job, small):
+    writers.write("parquet", pathlib.Path("table"), writers.corpus(30))
+    dethost.SequenceSource(range(9)).prepare("odd", lambda n: {"n": n} if n % 2 else None)
+    shutil.copytree("odd", "moved")
+    option = job(
+        f"""
+        import dethost
+        def train():
+            parts = [
+                dethost.TfdsSource({small.data_dir!r}, "test[5:]+test[:7]"),
+                dethost.FileSource("table"),
+                dethost.FileSource("moved"),
+                dethost.SequenceSource([1, 2]),
+            ]
+            source = dethost.concatenate(parts).map(dethost.numpy_fn(lambda _: 0))
+            return dethost.Loader(source, global_batch_size=60, shuffle=False, num_epochs=1)
+        """
+    )
+    rows = as_json("locate", option, "--step", 0)["rows"]
+    units = [(unit, len(list(run))) for unit, run in itertools.groupby(x["unit"] for x in rows)]
+    assert units == [("record", 19), ("row", 30), ("input", 4), ("part 3, index", 2), (None, 5)]
+    assert [row["record"] for row in rows[49:55]] == [1, 3, 5, 7, 0, 1]
+    for row in (rows[0], rows[30], rows[51]):
+        found = as_json("locate", option, "--at", f"{row['file']}:{row['record']}")["rows"]
+        assert found == [other for other in rows if other["file"] and key_of(other) == key_of(row)]
+
+
+def test_a_job_does_not_hold_what_it_has_prepared(tmp_path):
+    source = dethost.SequenceSource([1, 2])
+    held, prepared = weakref.ref(source), source.prepare(tmp_path / "stored")
+    del source
+    gc.collect()
+    assert held() is None and len(
+        next(alone(dethost.Loader(prepared, global_batch_size=2, seed=0)))
+    )
