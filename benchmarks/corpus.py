@@ -76,18 +76,34 @@ def prepared() -> pathlib.Path:
     )
 
 
+def write_array_record(folder: pathlib.Path, source: dethost.Source) -> None:
+    """Writes documents as bare int32, which is the least that Grain could decode."""
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    writer = ArrayRecordWriter(str(folder / "train.array_record"), "group_size:1,uncompressed")
+    for example in source:
+        writer.write(example["tokens"].tobytes())
+    writer.close()
+
+
 def array_record() -> pathlib.Path:
-    """Holds the prepared documents as bare int32, which is the least that Grain could decode."""
+    folder = written("array-record", lambda x: write_array_record(x, dethost.FileSource(prepared())))
+    return folder / "train.array_record"
 
-    def write(folder: pathlib.Path) -> None:
-        from array_record.python.array_record_module import ArrayRecordWriter
 
-        writer = ArrayRecordWriter(str(folder / "train.array_record"), "group_size:1,uncompressed")
-        for example in dethost.FileSource(prepared()):
-            writer.write(example["tokens"].tobytes())
-        writer.close()
+def write_megatron(folder: pathlib.Path, lengths: np.ndarray, tokens: np.ndarray | None) -> None:
+    """Without tokens, the `.bin` is one hole."""
+    ends, count = 2 * lengths.cumsum(dtype=np.int64), len(lengths)
+    with (folder / "text.idx").open("wb") as file:
+        file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, count, count + 1))
+        file.writelines(x.tobytes() for x in (lengths, ends - 2 * lengths, np.arange(count + 1)))
+    with (folder / "text.bin").open("wb") as file:
+        file.write(b"" if tokens is None else tokens.data)
+        file.truncate(ends[-1])
 
-    return written("array-record", write) / "train.array_record"
+
+def log_normal_lengths(count: int, random: np.random.Generator) -> np.ndarray:
+    return random.lognormal(6, 0.9, count).astype(np.int32) + 1
 
 
 def megatron(count: int = MEGATRON_DOCUMENTS) -> pathlib.Path:
@@ -96,10 +112,6 @@ def megatron(count: int = MEGATRON_DOCUMENTS) -> pathlib.Path:
     def write(folder: pathlib.Path) -> None:
         random = np.random.default_rng(0)
         lengths = random.integers(1, 65, count, np.int32)
-        offsets = 2 * (lengths.cumsum(dtype=np.int64) - lengths)
-        with (folder / "text.idx").open("wb") as file:
-            file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, count, count + 1))
-            file.writelines(x.tobytes() for x in (lengths, offsets, np.arange(count + 1)))
-        random.integers(1, 32_000, lengths.sum(), np.uint16).tofile(folder / "text.bin")
+        write_megatron(folder, lengths, random.integers(1, 32_000, lengths.sum(), np.uint16))
 
     return written(f"megatron-{count}", write)

@@ -1,33 +1,21 @@
 """What planning packed rows costs, as the documents grow in number."""
 
 import pathlib
-import struct
 from functools import partial
 
 import numpy as np
 
 import dethost
-from benchmarks.corpus import written
+from benchmarks.corpus import log_normal_lengths, write_megatron, written
 from benchmarks.harness import fresh, in_turn, peak_megabytes, ratios, seconds_of, spread, table
 
 LENGTH = 2048
 
 
 def log_normal(count: int) -> pathlib.Path:
-    """Writes Megatron's table. Planning reads no token, so the `.bin` is one hole."""
-
-    def write(folder: pathlib.Path) -> None:
-        lengths = np.random.default_rng(0).lognormal(6, 0.9, count).astype(np.int32) + 1
-        ends = 2 * lengths.cumsum(dtype=np.int64)
-        with (folder / "text.idx").open("wb") as file:
-            file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, count, count + 1))
-            file.writelines(
-                x.tobytes() for x in (lengths, ends - 2 * lengths, np.arange(count + 1))
-            )
-        with (folder / "text.bin").open("wb") as file:
-            file.truncate(ends[-1])
-
-    return written(f"log-normal-{count}", write)
+    """Planning reads no token, so there are none."""
+    lengths = log_normal_lengths(count, np.random.default_rng(0))
+    return written(f"log-normal-{count}", lambda folder: write_megatron(folder, lengths, None))
 
 
 def _packed(folder: pathlib.Path) -> dethost.Source:
