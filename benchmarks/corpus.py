@@ -87,7 +87,9 @@ def write_array_record(folder: pathlib.Path, source: dethost.Source) -> None:
 
 
 def array_record() -> pathlib.Path:
-    folder = written("array-record", lambda x: write_array_record(x, dethost.FileSource(prepared())))
+    folder = written(
+        "array-record", lambda x: write_array_record(x, dethost.FileSource(prepared()))
+    )
     return folder / "train.array_record"
 
 

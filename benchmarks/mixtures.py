@@ -30,8 +30,11 @@ def token_files(name: str, count: int = DOCUMENTS) -> pathlib.Path:
 
 
 def documents(name: str, count: int = DOCUMENTS) -> pathlib.Path:
-    source = dethost.TokenSource(token_files(name, count))
-    return written(f"mixed-{count}/documents-{name}", lambda x: source.prepare(x / "a")) / "a"
+    def write(folder: pathlib.Path) -> None:
+        source = dethost.TokenSource(token_files(name, count))
+        source.prepare(folder / "a", lambda x: {"tokens": x["tokens"].astype(np.uint16)})
+
+    return written(f"mixed-{count}/documents-{name}", write) / "a"
 
 
 def packed(source: dethost.Source) -> dethost.Source:
@@ -82,6 +85,8 @@ def memory_maps() -> Batches:
 
     folder = written(f"mixed-{DOCUMENTS}/arrays", write)
     arrays = {x: np.asarray(np.load(folder / f"{x}.npy", mmap_mode="r")) for x in FEATURES}
+    # Once glibc has seen a large block freed, it reuses memory, which makes this 4 times as fast.
+    np.empty(16 << 20, np.uint8)
     plan = loader("prepared rows").plan
     firsts = dict(zip(WEIGHTS, np.cumsum([0, *plan.sizes.values()]), strict=False))
     order = [plan.indices(n) + [firsts[x] for x in plan.sources(n)] for n in range(1000)]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from dethost.batching.columns import NUMBERS, as_array, exactly, wider
 from dethost.batching.forms import ArrayForm, ArraySpec
@@ -19,6 +20,8 @@ from dethost.util.trees import Path, Tree
 from dethost.util.vectors import Ints, counted_up
 
 MARKERS = ("segment_ids", "positions")
+# With this many tokens for each place of padding, listing those is quicker than a mask.
+_SPARSE = 32
 
 # A sequence's shape begins with None. What is neither that nor a scalar has no spec.
 Specs = Mapping[Path, ArraySpec | None]
@@ -143,33 +146,65 @@ class RowForm:
     def rows(self, count: int, segments: Segments, pieces: Sequence[np.ndarray]) -> list[Any]:
         """`pieces` has each feature's part of all segments, end to end."""
         held = np.bincount(segments.owners, minlength=count)
-        markers, in_use = [], {}
+        markers, places = [], dict[int | None, _Places]()
+        if None in self._columns:
+            places[None] = _Places(held, self._rules.max_segments or 0)
         for column, capacity in enumerate(self._rules.capacities):
-            markers += _markers(segments.owners, segments.lengths[:, column], held, capacity)
-            in_use[column] = markers[-2] != 0
-        rows = []
-        features = zip(pieces, self._columns, self._fills, self.form.specs, strict=False)
-        for flat, own, fill, spec in features:
-            shape: Any = (count, *(spec.shape or ()))
-            rows.append(np.full(shape, fill, spec.dtype))
-            rows[-1][np.arange(shape[1]) < held[:, None] if own is None else in_use[own]] = flat
-        return rows + markers
+            lengths = segments.lengths[:, column]
+            used = np.bincount(segments.owners, lengths, count).astype(np.int64)
+            places[column] = _Places(used, capacity)
+            markers += _markers(segments.owners, lengths, held, places[column])
+        features = zip(pieces, self._columns, self._fills, strict=True)
+        return [places[own].laid(flat, fill) for flat, own, fill in features] + markers
 
 
-def _markers(owners: Ints, lengths: Ints, held: Ints, capacity: int) -> list[np.ndarray]:
+class _Places:
+    """Rows of which the first `used` places each are taken.
+
+    Attributes:
+        padding: Indexes the other places.
+    """
+
+    def __init__(self, used: Ints, capacity: int) -> None:
+        self.used, self.capacity, free = used, capacity, capacity - used
+        self.padding: Any
+        if free.sum() * _SPARSE < used.sum():
+            self.padding = np.arange(len(used)).repeat(free), used.repeat(free) + counted_up(free)
+        else:
+            self.padding = np.arange(capacity, dtype=np.int32) >= used.astype(np.int32)[:, None]
+
+    def laid(self, flat: np.ndarray, fill: np.ndarray) -> np.ndarray:
+        """Copies each row as one stretch, which runs on into the next, and then pads it."""
+        heads, last = self.used.cumsum() - self.used, len(flat) - self.capacity
+        shape = self.capacity, *flat.shape[1:]
+        if last < 0:
+            rows = np.empty((len(heads), *shape), fill.dtype)
+        else:
+            stretches = as_strided(flat, (last + 1, *shape), (flat.strides[0], *flat.strides))
+            rows = stretches[np.minimum(heads, last)].astype(fill.dtype, copy=False)
+        if len(late := np.flatnonzero(heads > last)):
+            taken = np.arange(self.capacity) < self.used[late, None]
+            rows[late[0] :][taken] = flat[heads[late[0]] :]
+        rows[self.padding] = fill
+        return rows
+
+
+def _markers(owners: Ints, lengths: Ints, held: Ints, rows: _Places) -> list[np.ndarray]:
     """Treats each row's padding as one more segment."""
-    places = np.arange(len(owners)) + owners
+    places, capacity = np.arange(len(owners)) + owners, rows.capacity
     runs, ids = np.zeros(len(owners) + len(held), np.int64), counted_up(held + 1) + 1
     runs[places] = lengths
     paddings = (held + 1).cumsum() - 1
-    runs[paddings] = capacity - np.add.reduceat(runs, paddings - held)
+    runs[paddings] = capacity - rows.used
     ids[paddings] = 0
-    segment_ids = ids.astype(np.int32).repeat(runs).reshape(-1, capacity)
-    heads = ((runs.cumsum() - runs) % capacity).astype(np.int32)
+    # `repeat` holds the GIL, so it gets few bytes to write.
+    narrow = np.min_scalar_type(capacity + 1)
+    segment_ids = ids.astype(np.min_scalar_type(ids.max())).repeat(runs).reshape(-1, capacity)
+    heads = ((runs.cumsum() - runs) % capacity).astype(narrow)
     positions = heads.repeat(runs).reshape(-1, capacity)
-    np.subtract(np.arange(capacity, dtype=np.int32), positions, out=positions)
-    positions *= segment_ids != 0
-    return [segment_ids, positions]
+    np.subtract(np.arange(capacity, dtype=narrow), positions, out=positions)
+    positions[rows.padding] = 0
+    return [segment_ids.astype(np.int32), positions.astype(np.int32)]
 
 
 def _fills(structure: Tree, specs: Sequence[ArraySpec], values: Any) -> list[np.ndarray]:

@@ -43,6 +43,8 @@ def run(options: argparse.Namespace) -> int:
         if options.step is not None:
             flags.refuse_epochs(options)
             found = list(_of_step(loader, options.step, readers))
+            if not found:
+                notes.append(f"Step {options.step} draws nothing from {options.source!r}.")
         else:
             held = _held(options, readers, notes)
             found = list(_in_epochs(loader, held, flags.given_epochs(options)))

@@ -54,7 +54,6 @@ class NamedLoader:
 
     @functools.cached_property
     def _function(self) -> Callable[..., Any]:
-        os.chdir(self.folder)  # The module may have left it.
         function = imported("--loader", self.spec)
         if not takes(function, 0):
             raise ArgumentError(
@@ -64,6 +63,7 @@ class NamedLoader:
         return function
 
     def __call__(self) -> Loader:
+        os.chdir(self.folder)  # An earlier call may have left it.
         function = self._function
         try:
             made = function()

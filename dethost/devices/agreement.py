@@ -43,9 +43,11 @@ def compare(fields: Mapping[str, Any], timeout: float = TIMEOUT) -> None:
             values = [f"{_text(row)} on {_hosts(hosts)}" for row, hosts in holders.items()]
             problems.append(f"{name} is {', '.join(values[:8])}{', ...' * (len(values) > 8)}")
     if problems:
+        is_of_seed = any(problem.startswith("seed ") for problem in problems)
+        hint = " In particular, do not fold the host id into the seed." * is_of_seed
         raise AgreementError(
             f"The hosts disagree, so their rows would not form one batch: {'; '.join(problems)}. "
-            "Give every host the same values. In particular, do not fold the host id into the seed."
+            f"Give every host the same values.{hint}"
         )
 
 

@@ -49,6 +49,7 @@ class Header:
         files: A digest of the times or versions of the source's files, and one of all their bytes
             if those are few.
         samples: For some inputs, a digest of what the function makes of each.
+        payload: How many bytes of the records a page holds.
     """
 
     version: str | None
@@ -58,6 +59,7 @@ class Header:
     run: int
     features: list[Any]
     samples: list[list[Any]]
+    payload: int
 
     @property
     def seal(self) -> str:

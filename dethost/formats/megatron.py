@@ -11,7 +11,7 @@ from dethost.batching.stored import Failure, Stored
 from dethost.errors import DataError
 from dethost.formats import signatures
 from dethost.formats.shards import Shard, files_of, unmeasurable
-from dethost.formats.tokens import refuse_long
+from dethost.formats.tokens import Pieces, refuse_long
 from dethost.formats.watch import Guard
 from dethost.storage.filesets import Tables
 from dethost.storage.stores import Store, shown
@@ -99,7 +99,7 @@ class MegatronReader:
         self._own = own = [tables[shard.path] for shard in shards]
         indexes = [table.file for table in own]
         self._tables = Tables(files_of(store, indexes), [0] * len(own), [x.end for x in own])
-        self._guard = Guard(store, [*shards, *indexes])
+        self.guard = Guard(store, [*shards, *indexes])
         self._width = own[0].dtype.itemsize
         columns = [(table.sequences, table.offsets, table.bounds) for table in own]
         self._sequences, self._offsets, self._bounds = np.array(columns, np.int64).T
@@ -134,7 +134,7 @@ class MegatronReader:
 
     def _guarded(self, shards: Ints) -> contextlib.AbstractContextManager[None]:
         used = np.unique(shards)
-        return self._guard.over([*used.tolist(), *(used + len(self._shards)).tolist()])
+        return self.guard.over([*used.tolist(), *(used + len(self._shards)).tolist()])
 
     def _damage(self, shard: int, record: int) -> Failure:
         detail = "its bounds, lengths and offsets disagree"
@@ -150,10 +150,10 @@ class MegatronReader:
         with self._guarded(shards):
             return self._sound_spans(shards, records)[1]
 
-    def slices(self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints) -> Stored:
+    def slices(self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints) -> Pieces:
         with self._guarded(shards):
             starts = self._sound_spans(shards, records)[0] + offsets
-            return Stored([objects(self._files.cut(shards, starts, lengths))], {})
+            return self._files.joined(shards, starts, lengths), {}
 
     def read(self, shards: Ints, records: Ints, most_bytes: float) -> Stored | None:
         with self._guarded(shards):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ class ShardMap:
         self.lengths = {shard.path: shard.length for shard in ranges}
         self.paths = list(self.lengths)
         numbers = {path: number for number, path in enumerate(self.paths)}
+        self.ranges = list(ranges)
         self._shards = np.array([numbers[shard.path] for shard in ranges], np.int64)
         self._skips = np.array([shard.skip for shard in ranges], np.int64)
         self._starts = np.cumsum([0, *(shard.take for shard in ranges)])
@@ -87,6 +88,33 @@ class Records:
         store = store_for(paths[0] if paths else "")
         shards = list(map(Shard, paths, lengths, store.stamps(paths)))
         return cls(store, shards, _reader_for(file_format, index_dir), shard_map)
+
+    def _settings(self) -> dict[str, Any]:
+        assert isinstance(self._make_reader, functools.partial)
+        return {"": self._make_reader.func, **self._make_reader.keywords}
+
+    @property
+    def kin(self) -> Hashable:
+        """Equal for records that one reader can serve. Its dicts are by path, and may differ."""
+        scheme = self.shards[0].path.partition("://")[0] if self.is_remote else ""
+        return scheme, *(x for x in self._settings().values() if not isinstance(x, dict))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Records"]) -> "Records | None":
+        """Lays kin end to end, unless two of them have seen a file in different states."""
+        shards = [shard for part in parts for shard in part.shards]
+        if not shards or len(set(shards)) > len({shard.path for shard in shards}):
+            return None
+        all_settings = [part._settings() for part in parts]
+        settings = all_settings[0]
+        for name in [name for name, value in settings.items() if isinstance(value, dict)]:
+            settings[name] = {k: x for own in all_settings for k, x in own[name].items()}
+        make_reader = functools.partial(settings.pop(""), **settings)
+        shard_map = ShardMap([each for part in parts for each in part.shard_map.ranges])
+        whole = cls(store_for(shards[0].path), shards, make_reader, shard_map)
+        for part in parts if hasattr(whole.reader, "guard") else ():
+            whole.reader.guard.adopt(part.reader.guard)
+        return whole
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "reader": None}

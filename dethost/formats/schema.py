@@ -75,9 +75,14 @@ def _common(one: Feature | None, other: Feature | None) -> Feature | None:
 
 
 class Inference:
-    """Learns a schema from examples. The first one says which features there are."""
+    """Learns a schema from examples. The first one says which features there are.
+
+    Attributes:
+        sizes: The bytes that the examples' arrays take.
+    """
 
     def __init__(self) -> None:
+        self.sizes: set[int] = set()
         self._features: dict[Path, Feature | None] = {}
         self._shape: Schema | None = None
 
@@ -86,7 +91,12 @@ class Inference:
         if self._shape is None:
             self._features = dict.fromkeys(path for path, _ in _leaves(example))
             self._shape = Schema([Feature(path, "value") for path in self._features])
-        for path, value in zip(self._features, self._shape.leaves(example), strict=True):
+        leaves = self._shape.leaves(example)
+        are_arrays = all(
+            isinstance(x, np.ndarray | np.generic) and x.dtype != object for x in leaves
+        )
+        self.sizes.add(sum(x.nbytes for x in leaves) if are_arrays else 0)
+        for path, value in zip(self._features, leaves, strict=True):
             self._features[path] = _common(self._features[path], _feature_like(path, value))
 
     @property
@@ -215,7 +225,7 @@ class RecordsDecoder:
         self.chosen = list(range(len(paths)))
         if columns is not None:
             self.chosen = [n for name in columns for n in self.chosen if paths[n][:1] == (name,)]
-        self._structure = trees.from_paths([paths[number] for number in self.chosen])
+        self.structure = trees.from_paths([paths[number] for number in self.chosen])
         self.is_flat = all(schema.features[number].kind != "value" for number in self.chosen)
 
     def run(self, arrays: Arrays, keys: Words) -> Processed:
@@ -234,9 +244,9 @@ class RecordsDecoder:
                 parts, own = [parts[row] for row in np.flatnonzero(~is_null)], own[~is_null]
             columns.append(self._column(number, parts, own))
         if self.is_flat and not np.any(nulls):
-            return Stacked(self._structure, columns)
+            return Stacked(self.structure, columns)
         rows = zip(*map(_with_nulls, columns, nulls), strict=True)
-        return list(map(functools.partial(trees.unflatten, self._structure), rows))
+        return list(map(functools.partial(trees.unflatten, self.structure), rows))
 
     def _column(self, number: int, parts: list[bytes], dims: Ints) -> Column:
         feature = self._schema.features[number]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from absl import logging
 
-from dethost.batching.stored import Stored
+from dethost.batching.stored import Failure, Stored
 from dethost.errors import ArgumentError, DataError
 from dethost.formats import signatures
 from dethost.formats.entries import Spans
@@ -31,6 +31,9 @@ _LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_HEADER = 1024
 _CHUNK = 8 << 20
 _MOST_CHECKED_BYTES = 64 << 10
+
+# The bytes of pieces of documents, end to end, and those that are damaged.
+Pieces = tuple[np.ndarray, dict[int, Failure]]
 
 
 class Body(NamedTuple):
@@ -127,7 +130,7 @@ class RowReader:
 
     def __init__(self, store: Store, shards: Sequence[Shard], bodies: dict[str, Body]) -> None:
         self._shards, self._files = shards, files_of(store, shards)
-        self._guard = Guard(store, shards)
+        self.guard = Guard(store, shards)
         own = [bodies[shard.path] for shard in shards]
         self._offsets = np.array([body.offset for body in own], np.int64)
         self._lengths = np.array([body.shape[-1] * body.dtype.itemsize for body in own], np.int64)
@@ -141,19 +144,25 @@ class RowReader:
     def sizes(self, shards: Ints, records: Ints) -> Ints:
         return self._lengths[shards]
 
-    def slices(self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints) -> Stored:
-        starts = self._offsets[shards] + records * self._lengths[shards] + offsets
-        with self._guard.over(np.unique(shards).tolist()):
-            return Stored([objects(self._files.cut(shards, starts, lengths))], {})
+    def _starts(self, shards: Ints, records: Ints) -> Ints:
+        starts: Ints = self._offsets[shards] + records * self._lengths[shards]
+        return starts
+
+    def slices(self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints) -> Pieces:
+        with self.guard.over(np.unique(shards).tolist()):
+            return self._files.joined(shards, self._starts(shards, records) + offsets, lengths), {}
 
     def read(self, shards: Ints, records: Ints, most_bytes: float) -> Stored | None:
         lengths = self._lengths[shards]
         if lengths.sum() > most_bytes:
             return None
         refuse_long(self._shards, shards, records, lengths)
-        return self.slices(shards, records, np.zeros_like(lengths), lengths)
+        with self.guard.over(np.unique(shards).tolist()):
+            data = self._files.cut(shards, self._starts(shards, records), lengths)
+        return Stored([objects(data)], {})
 
 
+@functools.cache  # So that two of them compare equal.
 def ended_by(eos_id: int, dtype: np.dtype[Any]) -> Kind:
     name = dtype.name + "-be" * (dtype.byteorder == ">")
     return Kind(functools.partial(_scan, eos_id, dtype), f".eos-{eos_id}-{name}")
@@ -175,7 +184,7 @@ class EndedReader(SpanReader):
         self, store: Store, shards: Sequence[Shard], kind: Kind, index_dir: str | None
     ) -> None:
         super().__init__(store, shards, kind, index_dir)
-        self._guard = Guard(store, shards)
+        self.guard = Guard(store, shards)
         self._is_verified = np.zeros(len(shards), bool)
 
     def _verified_spans(self, shards: Ints, records: Ints) -> Spans:
@@ -191,11 +200,12 @@ class EndedReader(SpanReader):
     def sizes(self, shards: Ints, records: Ints) -> Ints:
         return self._verified_spans(shards, records).lengths
 
-    def slices(self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints) -> Stored:
+    def slices(self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints) -> Pieces:
         """A checksum covers a whole document, so a slice of a long one goes without."""
         spans = self._verified_spans(shards, records)
         is_long = spans.lengths > np.maximum(lengths, _MOST_CHECKED_BYTES)
-        short, long = np.flatnonzero(~is_long), np.flatnonzero(is_long)
+        order = np.lexsort([offsets, records, shards])
+        short, long = order[~is_long[order]], order[is_long[order]]
         data, damage = np.empty(len(shards), object), {}
         if len(short):
             whole = self.read(shards[short], records[short], math.inf)
@@ -203,10 +213,12 @@ class EndedReader(SpanReader):
             bounds = map(slice, offsets[short].tolist(), (offsets + lengths)[short].tolist())
             data[short] = objects(list(map(bytes.__getitem__, whole.arrays[0], bounds)))
             damage = {int(short[row]): why for row, why in whole.failures.items()}
-        with self._guard.over(np.unique(shards[long]).tolist()):
+        with self.guard.over(np.unique(shards[long]).tolist()):
             starts = spans.starts[long] + offsets[long]
             data[long] = objects(self._files.cut(shards[long], starts, lengths[long]))
-        return Stored([data], damage)
+        for row in damage:
+            data[row] = bytes(int(lengths[row]))
+        return np.frombuffer(b"".join(data), np.uint8), damage
 
     def _cut(self, shards: Ints, starts: Ints, lengths: Ints) -> list[bytes]:
         return super()._cut(shards, starts, lengths * (lengths <= LONGEST_DOCUMENT))

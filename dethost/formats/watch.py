@@ -1,6 +1,7 @@
 """Noticing that a shard was overwritten, also if its size and time were put back."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import google_crc32c
@@ -58,6 +59,15 @@ class Guard:
     def __init__(self, store: Store, shards: Sequence[Shard]) -> None:
         self._store, self._shards = store, shards
         self._watches: dict[int, Watch] = {}
+
+    def adopt(self, other: "Guard") -> None:
+        """Takes over what another guard has seen of these files, which goes further back."""
+        for number, watch in list(other._watches.items()):
+            self._watches.setdefault(self._numbers[other._shards[number].path], watch)
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {shard.path: number for number, shard in enumerate(self._shards)}
 
     @contextlib.contextmanager
     def over(self, numbers: Iterable[int]) -> Iterator[None]:

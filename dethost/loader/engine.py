@@ -18,6 +18,7 @@ from dethost.errors import DataError, Error, ExampleError
 from dethost.graphs.traced_batches import TracedBatchFunction
 from dethost.graphs.tracing import Settings
 from dethost.loader.finishing import Finisher
+from dethost.loader.intake import Intake
 from dethost.loader.options import LoaderOptions
 from dethost.loader.rows import ROWS_UNSEEN, Damage, Reading, RowMaker, Rows, readings_of
 from dethost.planning.exclusion import Exclusion
@@ -148,12 +149,12 @@ class Engine:
             with contextlib.suppress(ExampleError, DataError):
                 self._batch_function.outline(self.finisher.blank_batch(rows, batch_dims))
 
-    @contextlib.contextmanager
-    def kept_open(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for reader in self.readers:
-                stack.enter_context(reader.kept_open())
-            yield
+    @functools.cached_property
+    def _intake(self) -> Intake:
+        return Intake(self.readers, is_plain=self.preprocess_fn is None)
+
+    def kept_open(self) -> contextlib.AbstractContextManager[None]:
+        return self._intake.kept_open()
 
     def batch(self, step: int, rows: Ints) -> Batch:
         outcome = self.make(Task(step, 1, rows))
@@ -177,12 +178,7 @@ class Engine:
 
     def _read(self, task: Task) -> Input:
         draws = self.without_excluded(self.order.draws(task.step, task.count, task.rows))
-        readings = readings_of(draws, len(self.readers))
-        each = task.most_bytes / max(sum(len(reading.rows) for reading in readings), 1)
-        for place, (source, rows, _) in enumerate(readings):
-            stored = self.readers[source].read_within(draws.indices[rows], each * max(len(rows), 1))
-            readings[place] = Reading(source, rows, stored)
-        return Input(draws, readings)
+        return Input(draws, self._intake.read(draws, task.most_bytes))
 
     def _add_batches(self, outcome: Outcome, task: Task, given: Input) -> None:
         width = len(task.rows)
@@ -194,6 +190,7 @@ class Engine:
             stop = min(first + stride, task.count)
             rows, failure = self._sound_rows(given, first * width, stop * width)
             read, made = max(read, rows.read_bytes), made + size_of(rows.leaves)
+            read -= _passed_on(given.readings, rows.leaves)
             for batch in self._finished(task, rows, given.draws, first):
                 made += 0 if self.batch_fn is None else size_of(batch.tree)
                 outcome.nbytes = read + made
@@ -216,7 +213,7 @@ class Engine:
             except RowError as error:
                 failure, stop = error, error.row
                 # A numpy_fn may have changed what was read.
-                readings = [reading._replace(stored=None) for reading in readings]
+                readings = readings_of(draws, len(self.readers))
         return Rows(start, start), failure
 
     def _finished(self, task: Task, rows: Rows, draws: Draws, first: int) -> Iterator[Batch]:
@@ -237,6 +234,13 @@ class Engine:
             return failure.named(f"At or soon after step {task.step + first}")
         example = self.readers[draws.sources[failure.row]].describe(draws.indices[failure.row])
         return failure.named(f"At step {task.step + failure.row // len(task.rows)}, {example}")
+
+
+def _passed_on(readings: Sequence[Reading], leaves: Sequence[np.ndarray]) -> int:
+    """Returns the bytes of the leaves that are what was read, and so take no more memory."""
+    stored = readings[0].stored if len(readings) == 1 else None
+    arrays = [array for array in stored.arrays if array.dtype != object] if stored else []
+    return sum(x.nbytes for x in leaves if any(np.may_share_memory(x, y) for y in arrays))
 
 
 def _batch_function(function: Function | None, options: LoaderOptions) -> BatchFunction | None:

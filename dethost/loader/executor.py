@@ -26,9 +26,7 @@ class Executor:
         self._windows_step = 0
         is_remote = any(reader.is_remote for reader in engine.readers)
         self.has_slow_rows = engine.runs_python or (is_remote and not self._windows)
-        count = _tasks_at_once(engine)
-        self.capacity = count + 1
-        count = count if options.prefetch is None else min(count, options.prefetch)
+        self.capacity, count = _tasks_at_once(engine) + 1, thread_count(engine)
         with contextlib.ExitStack() as stack:
             stack.enter_context(engine.kept_open())
             self._make = engine.make
@@ -62,6 +60,11 @@ class Executor:
     def close(self) -> None:
         self._resources.close()
         self._windows = None
+
+
+def thread_count(engine: Engine) -> int:
+    count, prefetch = _tasks_at_once(engine), engine.options.prefetch
+    return count if prefetch is None else min(count, prefetch)
 
 
 def _tasks_at_once(engine: Engine) -> int:

@@ -104,7 +104,7 @@ class LoaderIterator:
             "the shape of a row": shapes,
             "jax_enable_x64": shapes and settings.current()[0],
             "index_key": engine.index_key,
-            "exclude": (engine.exclusion and engine.exclusion.digests()) or None,
+            "exclude": engine.exclusion and engine.exclusion.words(),
             "microbatches": self._view.microbatches,
         }
         try:

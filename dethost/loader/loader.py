@@ -55,7 +55,7 @@ class Loader:
         padding: Shapes for variable-length features, and the form of filler and mask.
         options: Threads, workers, look-ahead and checks.
         index_key: Adds a feature of this name before `batch_fn`, with each row's index as int64,
-            and -1 in filler. In a plain tuple, it comes last.
+            and -1 in filler. In a plain tuple, it comes last, after the mask if there is one.
         exclude: Indices, or for a mixture a dict of them by name. These examples are not read,
             and their rows become filler. No other row moves, and `plan` still names them.
 

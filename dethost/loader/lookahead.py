@@ -1,6 +1,7 @@
 """Deciding which steps to make ahead, within a bound in bytes."""
 
 import collections
+import math
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from dethost.util.threads import result_of
 _TASK_BYTES = 16 << 20
 _TASK_ROWS = 16_384
 _SLOW_TASK_ROWS = 1024
+# Mixing in up to so many sources adds as much to that cost again.
+_SOURCES_OF_A_TASK = 32
 # A task ends early once it holds this many times what it was expected to.
 _LEEWAY = 2
 
@@ -47,7 +50,8 @@ class Lookahead:
     def __init__(self, engine: Engine, view: View, step: int, executor: Executor) -> None:
         self._order, self._view, self._executor = engine.order, view, executor
         self._prefetch, self._budget = engine.options.prefetch, engine.options.prefetch_bytes
-        self._task_bytes = min(_TASK_BYTES, self._budget / (_LEEWAY * (executor.capacity + 1)))
+        worth = _TASK_BYTES * (1 + math.ceil((len(engine.readers) - 1) / _SOURCES_OF_A_TASK))
+        self._task_bytes = min(worth, self._budget / (_LEEWAY * (executor.capacity + 1)))
         self._first_step = step
         # The step after those of the current outcome.
         self._end = step

@@ -23,7 +23,10 @@ ROWS_UNSEEN = 64
 
 
 class Reading(NamedTuple):
-    """The rows that one source fills, and their data if it was read all at once."""
+    """The rows that one source fills, and their data if it was read all at once.
+
+    With data, it may also have the rows of other sources that are processed alike.
+    """
 
     source: int
     rows: Ints
@@ -169,9 +172,10 @@ class RowMaker:
         """Adds the rows on either side of one that cannot be decoded."""
         source, rows, stored = reading
         assert stored is not None
-        name = self._readers[source].describe(draws.indices[rows[error.row]])
+        row = rows[error.row]
+        name = self._readers[draws.sources[row]].describe(draws.indices[row])
         message = f"The example at {name} is damaged: {str(error).rstrip('.')}."
-        made.damage[int(rows[error.row])] = Damage(name, message)
+        made.damage[int(row)] = Damage(name, message)
         # In halves, so that many damaged records cost no pass over all rows each.
         middle = (error.row + 1 + len(rows)) // 2
         for part in (slice(error.row), slice(error.row + 1, middle), slice(middle, None)):

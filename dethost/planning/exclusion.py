@@ -63,6 +63,14 @@ class Exclusion:
             for name, own in self._by_name.items()
         }
 
+    def words(self) -> str | None:
+        """Describes it, so that others differ."""
+        parts = []
+        for name, digest in self.digests().items():
+            where = f" in {name!r}" * (name != ONLY)
+            parts.append(digest.replace(", ", f" of the examples{where} (") + ")")
+        return ", ".join(parts) or None
+
     def summary(self) -> dict[str, Any]:
         """Returns what a state keeps, which stays small however many are excluded."""
         digests = self.digests()

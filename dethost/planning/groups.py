@@ -24,6 +24,12 @@ class Segments(NamedTuple):
     starts: Ints
     lengths: Ints
 
+    @classmethod
+    def merged(cls, parts: Sequence["Segments"]) -> "Segments":
+        joined = cls(*map(np.concatenate, zip(*parts, strict=True)))
+        order = joined.owners.argsort(kind="stable")
+        return cls(*(column[order] for column in joined))
+
 
 class FittedGroup:
     """Rows of its own, in a fixed order in which neighbours are not alike.

@@ -213,9 +213,7 @@ class Packing:
             part = self._group(number, len(groups)).segments(*ranges)
             indices = part.indices + number * GROUP
             parts.append(part._replace(owners=own[part.owners], indices=indices))
-        joined = Segments(*map(np.concatenate, zip(*parts, strict=True)))
-        order = joined.owners.argsort(kind="stable")
-        return Segments(*(column[order] for column in joined))
+        return Segments.merged(parts)
 
     def rows_of(self, index: int) -> list[int]:
         """Returns the rows that hold an example, in the order of its pieces."""

@@ -188,6 +188,10 @@ class _Concatenation(NativeSource):
         part, own = self._locate(index)
         return f"index {index} (in source {part}, {self._parts[part].describe(int(own))})"
 
+    def landmarks(self) -> list[int]:
+        parts = self._used.items()
+        return [int(self._starts[n]) + index for n, part in parts for index in part.landmarks()]
+
     def origins(self, index: int) -> list[Origin]:
         part, own = self._locate(index)
         return [_in_part(origin, part) for origin in self._parts[part].origins(int(own))]

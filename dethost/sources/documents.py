@@ -1,5 +1,6 @@
 """Documents of tokens as a reader."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,21 @@ from dethost.batching.columns import RowError, Stacked, Uneven
 from dethost.batching.forms import ArraySpec
 from dethost.batching.packable import Chosen
 from dethost.batching.processors import Processor
-from dethost.batching.stored import Arrays, Stored
+from dethost.batching.stored import Arrays, Failure, Stored
 from dethost.errors import ArgumentError
 from dethost.formats.records import Records
 from dethost.planning.packing import PackRules
+from dethost.sources.reader import Reader
 from dethost.sources.sharded import ShardedReader
-from dethost.sources.slicers import Slicer, Slices, sound_part
+from dethost.sources.slicers import Slicer, Slices
 from dethost.util.vectors import Ints, Words
+
+
+def _no_int32(token: Any, dtype: np.dtype[Any]) -> str:
+    return (
+        f"it has the token {token}, which is no int32. The file is damaged, or its dtype is not "
+        f"{dtype.name}."
+    )
 
 
 class _Decoder:
@@ -30,8 +39,7 @@ class _Decoder:
         if not np.can_cast(self._dtype, np.int32) and (wrong := values != stored).any():
             raise RowError(
                 int(np.searchsorted(lengths.cumsum(), wrong.argmax(), "right")),
-                f"it has the token {stored[wrong.argmax()]}, which is no int32. The file is "
-                f"damaged, or its dtype is not {self._dtype.name}.",
+                _no_int32(stored[wrong.argmax()], self._dtype),
                 is_damage=True,
             )
         return Stacked({"tokens": 0}, [Uneven(values, lengths[:, None])])
@@ -50,6 +58,14 @@ class Documents(ShardedReader):
     def decoder(self) -> Processor:
         return _Decoder(self._dtype)
 
+    @property
+    def kin(self) -> Hashable | None:
+        return self._dtype, self._records.kin
+
+    def joined(self, readers: Sequence[Any]) -> Reader | None:
+        records = Records.joined([reader._records for reader in readers])
+        return None if records is None else Documents(records, self._dtype, {}, "")
+
     def slicer(self, rules: PackRules) -> Slicer | None:
         chosen = Chosen.among({("tokens",): ArraySpec((None,), np.dtype(np.int32))}, rules)
         if lacking := chosen.lacking(rules):
@@ -67,23 +83,22 @@ class Documents(ShardedReader):
 class _TokenSlicer:
     def __init__(self, records: Records, dtype: np.dtype[Any], chosen: Chosen) -> None:
         self._records, self._width, self.chosen = records, dtype.itemsize, chosen
-        self._decoder = _Decoder(dtype)
+        self._dtype = dtype
 
     def lengths(self, indices: Ints) -> Ints:
         sizes: Ints = self._records.reader.sizes(*self._records.shard_map.locate(indices))
         return sizes[:, None] // self._width
 
     def slices(self, indices: Ints, starts: Ints, lengths: Ints) -> Slices:
-        order = np.lexsort([starts, indices])
-        places = self._records.shard_map.locate(indices[order])
-        ranges = starts[order] * self._width, lengths[order, 0] * self._width
-        stored = self._records.reader.slices(*places, *ranges).take(order.argsort())
-        decoded, sound, failures = sound_part(
-            lambda own: self._decoder.run(own.arrays), stored, lambda *_: True
-        )
-        values = decoded.columns[0].values if isinstance(decoded, Stacked) else []
-        if not failures:
-            return Slices([np.asarray(values)], failures)
-        tokens = np.zeros(lengths.sum(), np.int32)
-        tokens[np.isin(np.arange(len(indices)), sound).repeat(lengths[:, 0])] = values
-        return Slices([tokens], failures)
+        places = self._records.shard_map.locate(indices)
+        ranges = starts * self._width, lengths[:, 0] * self._width
+        content, failures = self._records.reader.slices(*places, *ranges)
+        tokens = content.view(self._dtype)
+        if np.can_cast(self._dtype, np.int32):
+            return Slices([tokens], failures)
+        values = tokens.astype(np.int32)
+        wrong = np.flatnonzero(values != tokens)
+        rows, firsts = np.unique(lengths.cumsum().searchsorted(wrong, "right"), return_index=True)
+        for row, token in zip(rows.tolist(), tokens[wrong[firsts]], strict=True):
+            failures.setdefault(row, Failure(_no_int32(token, self._dtype), is_damage=True))
+        return Slices([values], failures)

@@ -17,6 +17,7 @@ from dethost.sources.serialized import Serialized
 from dethost.sources.sharded import as_index_dir, uncounted
 from dethost.sources.slicers import Slicer
 from dethost.storage.stores import shown
+from dethost.util.vectors import Ints
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -26,6 +27,9 @@ class NamedFiles(Wrapper, NativeSource):
         super().__init__(reader)
         self._name = name
         self._shown = repr(shown(places[0])) + f" and {len(places) - 1} more" * (len(places) > 1)
+
+    def underlying(self, indices: Ints) -> tuple[Reader, Ints]:
+        return self._reader.underlying(indices)
 
     def slicer(self, rules: PackRules) -> Slicer | None:
         return self._reader.slicer(rules)

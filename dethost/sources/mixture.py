@@ -20,7 +20,7 @@ from dethost.sources.base import Source, reader_of
 from dethost.sources.reader import Reader, Wrapper
 from dethost.util.lazy import tf
 from dethost.util.trees import Tree
-from dethost.util.vectors import Words
+from dethost.util.vectors import Ints, Words
 
 
 class Mixture:
@@ -133,6 +133,9 @@ class _Member(Wrapper):
             return _Labelled(self._reader.processor(settings), self.label, self._place)
         preprocess = _LabelledFirst(settings.preprocess, self.label, self._place)
         return self._reader.processor(dataclasses.replace(settings, preprocess=preprocess))
+
+    def underlying(self, indices: Ints) -> tuple[Reader, Ints]:
+        return self._reader.underlying(indices)
 
     def describe(self, index: int) -> str:
         return f"source {self._name!r}, {self._reader.describe(index)}"

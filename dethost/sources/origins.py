@@ -25,6 +25,11 @@ class Origin(NamedTuple):
     start: int | None = None
     stop: int | None = None
 
+    def as_piece(self, document: int, start: int, stop: int) -> "Origin":
+        """A piece of rows that are packed again stays what it was in those."""
+        is_piece = self.document is not None
+        return self if is_piece else self._replace(document=document, start=start, stop=stop)
+
     def __str__(self) -> str:
         return f"{self.unit} {self.record}" + f" of {self.file}" * bool(self.file)
 

@@ -1,8 +1,10 @@
 """Rows that hold several examples of another source, as a reader."""
 
 import contextlib
+import copy
 import functools
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, cast
 
 import numpy as np
 from absl import logging
@@ -15,12 +17,14 @@ from dethost.formats import decoded
 from dethost.graphs.traced import GraphProcessor
 from dethost.graphs.tracing import Settings
 from dethost.planning import packing
+from dethost.planning.groups import Segments
 from dethost.planning.packing import Packing, PackRules
+from dethost.sources.joint import Joint, kin_of
 from dethost.sources.measuring import ScannedSlicer
 from dethost.sources.origins import Holder, Origin, Search
-from dethost.sources.reader import Reader
+from dethost.sources.reader import PROBED_ROWS, Reader
 from dethost.util import trees
-from dethost.util.vectors import Ints
+from dethost.util.vectors import Ints, grouped
 
 _MOST_NAMED = 4
 
@@ -129,6 +133,22 @@ class PackedReader(Reader):
         return len(indices) * self._rows.row_bytes
 
     @property
+    def kin(self) -> Hashable | None:
+        if isinstance(self._slicer, ScannedSlicer) or (kin := kin_of(self._reader)) is None:
+            return None
+        return kin, self._packing.rules, repr((self._rows.form, self._rows.blanks))
+
+    def joined(self, readers: Sequence[Any]) -> Reader | None:
+        documents = Joint.of([reader._reader for reader in readers])
+        slicer = documents and documents.reader.slicer(self._packing.rules)
+        if not documents or not slicer or slicer.chosen.specs != self._slicer.chosen.specs:
+            return None
+        whole: Any = copy.copy(self)
+        whole._reader, whole._slicer = documents.reader, slicer
+        whole._packing = _JointPacking([reader._packing for reader in readers], documents)
+        return cast(Reader, whole)
+
+    @property
     def decoder(self) -> Processor:
         return self._rows.form
 
@@ -166,16 +186,23 @@ class PackedReader(Reader):
         columns = found.indices, found.starts, found.starts + found.lengths.max(axis=1)
         return list(zip(*(column.tolist() for column in columns), strict=True))
 
+    def landmarks(self) -> list[int]:
+        found = []
+        for first in self._reader.landmarks():
+            later = range(first, min(first + PROBED_ROWS, len(self._reader)))
+            found += next(filter(None, map(self._packing.rows_of, later)), [])[-1:]
+        return found
+
     def origins(self, index: int) -> list[Origin]:
         return [
-            origin._replace(document=document, start=start, stop=stop)
+            origin.as_piece(document, start, stop)
             for document, start, stop in self.pieces(index)
             for origin in self._reader.origins(document)
         ]
 
     def holders(self, search: Search) -> list[Holder]:
         return [
-            (row, origin._replace(document=document, start=start, stop=stop))
+            (row, origin.as_piece(document, start, stop))
             for document, origin in self._reader.holders(search)
             for row in dict.fromkeys(self._packing.rows_of(document))
             for held, start, stop in self.pieces(row)
@@ -188,3 +215,23 @@ class PackedReader(Reader):
 
     def __repr__(self) -> str:
         return f"<{len(self)} packed rows of {self._packing.rules.length}>"
+
+
+class _JointPacking:
+    """The rows of several packings end to end, of the examples of a joint reader."""
+
+    def __init__(self, packings: Sequence[Packing], documents: Joint) -> None:
+        self._packings, self._documents = packings, documents
+        self._firsts = np.cumsum([0, *map(len, packings)])
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def segments(self, rows: Ints) -> Segments:
+        parts = []
+        for number, places in grouped(np.searchsorted(self._firsts, rows, "right") - 1):
+            owners, indices, *rest = self._packings[number].segments(
+                rows[places] - self._firsts[number]
+            )
+            parts.append(Segments(places[owners], self._documents.indices(number, indices), *rest))
+        return Segments.merged(parts)

@@ -3,19 +3,23 @@
 import bisect
 import contextlib
 import contextvars
+import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from dethost.batching.forms import ArrayForm, ArraySpec
 from dethost.batching.packable import Chosen, leaves_of, spec_of
 from dethost.batching.processors import Processor
+from dethost.batching.stored import Stored
 from dethost.errors import ArgumentError, DataError
 from dethost.formats import pages
-from dethost.formats.manifest import Folder, seal_of
+from dethost.formats.manifest import Folder, Summary, seal_of
+from dethost.formats.page_reader import PageReader
 from dethost.formats.records import Records
-from dethost.formats.schema import NONE, RecordsDecoder
+from dethost.formats.schema import NONE, RecordsDecoder, Schema
 from dethost.formats.shards import Shard
 from dethost.planning.packing import PackRules
 from dethost.sources import prepared_slices, scanning
@@ -24,6 +28,7 @@ from dethost.sources.reader import Reader
 from dethost.sources.sharded import ShardedReader
 from dethost.sources.slicers import Slicer
 from dethost.storage.stores import shown
+from dethost.util.vectors import Ints
 
 _keeps_inputs = contextvars.ContextVar("keeps_inputs", default=False)
 
@@ -56,9 +61,12 @@ class PreparedReader(ShardedReader):
         paths = [folder.shard_path(header, number) for number in range(len(summaries))]
         shards = []
         for path, stamp, summary in zip(paths, folder.store.stamps(paths), summaries, strict=True):
-            pages.check_size(path, stamp.size, summary)
+            pages.check_size(path, stamp.size, summary, header.payload)
             shards.append(Shard(path, summary.examples, stamp))
-        reader = functools.partial(pages.PageReader, header=header, summaries=summaries)
+        features, by_path = tuple(self._schema.features), dict(zip(paths, summaries, strict=True))
+        reader = functools.partial(
+            PageReader, features=features, payload=header.payload, by_path=by_path
+        )
         content = seal_of([header.features, [summary.digest for summary in summaries]])
         super().__init__(
             Records(folder.store, shards, reader),
@@ -69,17 +77,52 @@ class PreparedReader(ShardedReader):
         self._summaries, self._input_count = summaries, header.size
         self._inputs = inputs if _keeps_inputs.get() else None
         self.example_bytes = sum(summary.size for summary in summaries) / max(len(self), 1)
-        self.runs_python = not RecordsDecoder(self._schema, columns).is_flat
+        decoder = RecordsDecoder(self._schema, columns)
+        self.runs_python, self._chosen = not decoder.is_flat, decoder.chosen
+        self._form = _even_form(self._schema, decoder, summaries)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_inputs": None}
 
     @functools.cached_property
     def decoder(self) -> Processor:
-        return RecordsDecoder(self._schema, self._columns)
+        return self._form or RecordsDecoder(self._schema, self._columns)
+
+    def read(self, indices: Ints) -> Stored:
+        if self._form is None:
+            return super().read(indices)
+        stored = Stored([np.zeros(0, np.uint8)] * len(self._chosen), {})
+        if len(indices):
+            places = self._records.shard_map.locate(indices)
+            stored = self._records.reader.read_even(*places, self._chosen)
+        pairs = zip(stored.arrays, self._form.specs, strict=True)
+        arrays = [x.view(spec.dtype).reshape(len(indices), *spec.shape or ()) for x, spec in pairs]
+        return Stored(arrays, stored.failures)
+
+    def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
+        if self._form is None:
+            return super().read_within(indices, most_bytes)
+        return self.read(indices) if self.stored_bytes(indices) <= most_bytes else None
+
+    @property
+    def kin(self) -> Hashable | None:
+        shapes = self._form and next(tuple(x.least) for x in self._summaries if x.examples)
+        return self._records.kin, tuple(self._chosen), shapes
+
+    def joined(self, readers: Sequence[Any]) -> Reader | None:
+        if (records := Records.joined([reader._records for reader in readers])) is None:
+            return None
+        whole = copy.copy(self)
+        by_path = {
+            x.path: summary
+            for own in readers
+            for x, summary in zip(own._records.shards, own._summaries, strict=True)
+        }
+        whole._records, whole._summaries = records, list(by_path.values())
+        return whole
 
     def slicer(self, rules: PackRules) -> Slicer | None:
-        numbers = RecordsDecoder(self._schema, self._columns).chosen
+        numbers = self._chosen
         specs = prepared_slices.specs_of(self._schema, numbers, self._summaries, rules)
         hidden = (n for n in numbers if self._schema.features[n].kind == "value")
         if rules.names is None and any(map(self._holds_numbers, hidden)):
@@ -130,3 +173,20 @@ class PreparedReader(ShardedReader):
 
     def __repr__(self) -> str:
         return f"FileSource({shown(self._place)!r})"
+
+
+def _even_form(
+    schema: Schema, decoder: RecordsDecoder, summaries: list[Summary]
+) -> ArrayForm | None:
+    """Describes records that are arrays of one shape each, as packed rows are."""
+    bounds = {tuple(x) for each in summaries if each.examples for x in (each.least, each.most)}
+    if len(bounds) != 1 or min(dims := bounds.pop()) <= 0:
+        return None
+    specs = []
+    for number in decoder.chosen:
+        if not (feature := schema.features[number]).is_array:
+            return None
+        specs.append(
+            ArraySpec(dims[schema.bounds[number] :][: feature.rank], schema.dtypes[number])
+        )
+    return ArrayForm(decoder.structure, specs)

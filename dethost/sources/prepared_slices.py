@@ -16,7 +16,7 @@ from dethost.planning.packing import PackRules
 from dethost.sources.measuring import unequal
 from dethost.sources.slicers import Slices
 from dethost.util.trees import Path
-from dethost.util.vectors import Ints, objects
+from dethost.util.vectors import Ints, cut, end_to_end, objects
 
 
 def specs_of(
@@ -79,15 +79,15 @@ class PreparedSlicer:
             elif spec.dtype != object:
                 sizes[place] = spec.dtype.itemsize
         wanted = np.tile(shards, len(specs)), begins.ravel(), (sizes * is_sound).ravel()
-        data, is_whole = reader.cut(*wanted)
+        content, places, is_whole = reader.stretches(*wanted)
         failures = reader.damage(shards, records, is_sound & is_whole.reshape(sizes.shape).all(0))
-        columns = []
+        places, columns = places.reshape(sizes.shape), []
+        if failures:
+            places[:, list(failures)] = len(content)
+            content = np.append(content, np.zeros(sizes.max(), np.uint8))
         for place, (column, spec) in enumerate(zip(self._columns, specs, strict=True)):
-            parts = data[place * len(indices) : (place + 1) * len(indices)]
-            for row in failures:
-                parts[row] = bytes(int(sizes[place, row]))
             count = len(indices) if column is None else int(lengths[:, column].sum())
-            columns.append(_decoded(parts, count, spec))
+            columns.append(_decoded(content, places[place], sizes[place], count, spec))
         return Slices(columns, failures)
 
 
@@ -95,9 +95,11 @@ def _stride(spec: ArraySpec) -> int:
     return math.prod(dim or 0 for dim in (spec.shape or ())[1:]) * spec.dtype.itemsize
 
 
-def _decoded(parts: list[bytes], count: int, spec: ArraySpec) -> np.ndarray:
+def _decoded(
+    content: np.ndarray, starts: Ints, sizes: Ints, count: int, spec: ArraySpec
+) -> np.ndarray:
     if spec.dtype != object:
         shape = count, *(dim or 0 for dim in (spec.shape or ())[1:])
-        return np.frombuffer(b"".join(parts), spec.dtype).reshape(shape)
-    is_text = issubclass(spec.holds, str)
+        return end_to_end(content, starts, sizes).view(spec.dtype).reshape(shape)
+    parts, is_text = cut(content, starts, sizes), issubclass(spec.holds, str)
     return objects([part.decode(errors=TEXT_ERRORS) for part in parts] if is_text else parts)

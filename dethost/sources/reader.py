@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,6 +88,19 @@ class Reader(abc.ABC):
         """Returns what reads lengths and slices, if that takes less than reading whole examples."""
         return None
 
+    def underlying(self, indices: Ints) -> tuple["Reader", Ints]:
+        """Returns the innermost reader that gives just these examples, and their indices there."""
+        return self, indices
+
+    @property
+    def kin(self) -> Hashable | None:
+        """Equal for readers that decode alike, and that `joined` can read as one."""
+        return None
+
+    def joined(self, readers: Sequence[Any]) -> "Reader | None":
+        """Returns one reader of all examples of this one's kin. It is only good for reading."""
+        return None
+
     def leading_indices(self, excluded: Ints | None) -> list[int]:
         """Returns the indices of the examples that may be read to learn types and shapes."""
         if excluded is None:
@@ -125,6 +138,10 @@ class Reader(abc.ABC):
 
     def describe(self, index: int) -> str:
         return f"index {index}"
+
+    def landmarks(self) -> list[int]:
+        """Returns an index from each of the sources that were joined into this one, if it can."""
+        return [0] if len(self) else []
 
     def origins(self, index: int) -> list[Origin]:
         """Returns the stored examples of which this one is made."""
@@ -188,6 +205,9 @@ class Wrapper(Reader):
 
     def describe(self, index: int) -> str:
         return self._reader.describe(index)
+
+    def landmarks(self) -> list[int]:
+        return self._reader.landmarks()
 
     def origins(self, index: int) -> list[Origin]:
         return self._reader.origins(index)

@@ -13,7 +13,7 @@ from absl import logging
 from dethost.batching.calling import Function, code_of, invoke, takes
 from dethost.batching.owning import owner_of
 from dethost.errors import ArgumentError, ExampleError
-from dethost.formats import values
+from dethost.formats import pages, values
 from dethost.formats.manifest import Folder, Header, seal_of
 from dethost.formats.schema import Inference
 from dethost.planning.state import differences
@@ -157,7 +157,8 @@ class Recipe:
         run = max(min(worth, -(-size // _FEWEST_SHARDS), _LONGEST_RUN), 1)
         features = [[list(path), kind, rank] for path, kind, rank in inference.features()]
         files, features = [self._stamps(), self._checksum()], features or [[[], "value", 0]]
-        return Header(version, self._source(), size, files, run, features, samples)
+        payload = pages.payload_for(inference.sizes if reader.blanks is not None else set())
+        return Header(version, self._source(), size, files, run, features, samples, payload)
 
     def refuse_other(self, folder: Folder, header: Header, version: str | None) -> None:
         """Raises unless this would make the same shards, as far as can be told."""

@@ -33,6 +33,9 @@ class Selection(Wrapper):
     def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
         return self._reader.read_within(self._indices[indices], most_bytes)
 
+    def underlying(self, indices: Ints) -> tuple[Reader, Ints]:
+        return self._reader.underlying(self._indices[indices])
+
     def slicer(self, rules: PackRules) -> Slicer | None:
         whole = self._reader.slicer(rules)
         return whole and SelectedSlicer(whole, self._indices)
@@ -51,6 +54,11 @@ class Selection(Wrapper):
 
     def describe(self, index: int) -> str:
         return f"index {index} (before selection, {self._reader.describe(self._indices[index])})"
+
+    def landmarks(self) -> list[int]:
+        # An example mostly belongs with the landmark before it.
+        parts = np.searchsorted(sorted(self._reader.landmarks()), self._indices, "right")
+        return list(np.unique(parts, return_index=True)[1].tolist())
 
     def origins(self, index: int) -> list[Origin]:
         return self._reader.origins(int(self._indices[index]))

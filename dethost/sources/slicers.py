@@ -14,7 +14,10 @@ from dethost.util.vectors import Ints, counted_up, grouped
 
 
 class Slices(NamedTuple):
-    """For each chosen feature, the slices end to end. One that failed has its size all the same."""
+    """For each chosen feature, the slices end to end. One that failed has its size all the same.
+
+    A column may have a narrower dtype than its feature.
+    """
 
     columns: list[np.ndarray]
     failures: Mapping[int, Failure]

@@ -12,6 +12,7 @@ import sys
 import numpy as np
 
 from dethost.storage.stores import Ranges
+from dethost.util.vectors import Ints
 
 _IS_KNOWN = (sys.platform, platform.machine(), sys.maxsize) == ("linux", "x86_64", 2**63 - 1)
 _SETUP, _DESTROY, _GET_EVENTS, _SUBMIT = 206, 207, 208, 209
@@ -65,22 +66,28 @@ class Reads:
     file still has its size.
     """
 
-    def __init__(self, ranges: Ranges) -> None:
-        ends = np.append(np.flatnonzero(np.diff(ranges.files)) + 1, len(ranges.files))
-        files = ranges.files[ends - 1]
+    def __init__(self, ranges: Ranges, target: np.ndarray, offsets: Ints) -> None:
+        """Each range goes to its offset in `target`."""
+        is_inside = offsets.min() >= 0 and (offsets + ranges.lengths).max() <= target.nbytes
+        if not (target.flags.c_contiguous and is_inside and ranges.lengths.min() >= 0):
+            raise ValueError("A read would write outside its buffer.")
+        is_last = np.append(ranges.files[1:] != ranges.files[:-1], True)
+        files, own = ranges.files[is_last], np.arange(len(offsets)) + is_last.cumsum() - is_last
+        probes = own[is_last] + 1
         self.files: list[int] = files.tolist()
-        self._bounds: list[int] = [0, *(ends + np.arange(1, len(ends) + 1)).tolist()]
-        self._counts = np.diff(self._bounds)
-        stops = ranges.lengths.cumsum()
-        # Nobody sees these bytes before the system has filled them, which saves a copy.
-        self._content, self._spare = bytes(int(stops[-1])), np.empty(2, np.uint8)
-        addresses = np.frombuffer(self._content, np.uint8).ctypes.data + stops - ranges.lengths
-        self._due = np.insert(ranges.lengths, ends, 1)
-        self._requests = requests = np.zeros(len(self._due), _REQUEST)
+        self._bounds: list[int] = [0, *(probes + 1).tolist()]
+        self._counts = np.diff(probes, prepend=-1)
+        self._target, self._spare = target, np.empty(2, np.uint8)
+        self._requests = requests = np.zeros(len(own) + len(probes), _REQUEST)
         requests["number"] = numbers = np.arange(len(requests))
-        requests["start"] = np.insert(ranges.starts, ends, ranges.sizes[files] - 1)
-        requests["length"] = np.insert(ranges.lengths, ends, 2)
-        requests["address"] = np.insert(addresses, ends, self._spare.ctypes.data)
+        for field, values, of_probes in [
+            ("start", ranges.starts, ranges.sizes[files] - 1),
+            ("length", ranges.lengths, 2),
+            ("address", target.ctypes.data + offsets, self._spare.ctypes.data),
+        ]:
+            requests[field][own], requests[field][probes] = values, of_probes
+        self._due = requests["length"].copy()
+        self._due[probes] = 1
         self._pointers = requests.ctypes.data + _REQUEST.itemsize * numbers
         self._events = np.zeros(len(requests), _EVENT)
 
@@ -112,7 +119,6 @@ class Reads:
             and _call(_GET_EVENTS, context, count, count, events, 0) == count
         )
 
-    def content(self) -> bytes | None:
-        """Returns the ranges laid end to end, or None unless each request got what was due."""
-        is_whole = np.array_equal(self._events["result"], self._due[self._events["number"]])
-        return self._content if is_whole else None
+    def are_whole(self) -> bool:
+        """Whether each request got what was due."""
+        return np.array_equal(self._events["result"], self._due[self._events["number"]])

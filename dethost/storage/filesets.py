@@ -36,6 +36,47 @@ class FileSet:
         self, files: Ints, starts: Ints, lengths: Ints, skipped: int = 0
     ) -> tuple[bytes, Ints]:
         """Reads ranges that are not empty. Returns the bytes, and where each range ends in them."""
+        ranges, stops = self._merged(files, starts, lengths, skipped)
+        return self.store.read(ranges), stops
+
+    def gather_array(
+        self, files: Ints, starts: Ints, lengths: Ints, skipped: int = 0
+    ) -> tuple[np.ndarray, Ints]:
+        """Does the same, into an array of bytes that the caller may change."""
+        ranges, stops = self._merged(files, starts, lengths, skipped)
+        # Unlike bytes, this is not cleared first, and gets huge pages.
+        content = np.empty(stops[-1], np.uint8)
+        if not self._read_into(ranges, content, ranges.lengths.cumsum() - ranges.lengths):
+            content.data[:] = self.store.read(ranges)
+        return content, stops
+
+    def scatter(
+        self, files: Ints, starts: Ints, lengths: Ints, target: np.ndarray, offsets: Ints
+    ) -> None:
+        """Reads ranges that come in any order, each to its offset in an array of bytes."""
+        order = np.lexsort([starts, files])
+        if not len(order := order[lengths[order] > 0]):
+            return
+        files, starts, lengths, offsets = (x[order] for x in (files, starts, lengths, offsets))
+        if self._read_into(Ranges(self.paths, self.sizes, files, starts, lengths), target, offsets):
+            return
+        content, stops = self.gather(files, starts, lengths)
+        source, places = memoryview(content), target.data
+        for offset, stop, length in np.column_stack([offsets, stops, lengths]).tolist():
+            places[offset : offset + length] = source[stop - length : stop]
+
+    def joined(self, files: Ints, starts: Ints, lengths: Ints) -> np.ndarray:
+        """Returns the bytes of ranges that come in any order, end to end."""
+        content = np.empty(lengths.sum(), np.uint8)
+        self.scatter(files, starts, lengths, content, lengths.cumsum() - lengths)
+        return content
+
+    def _read_into(self, ranges: Ranges, target: np.ndarray, offsets: Ints) -> bool:
+        return isinstance(self.store, LocalStore) and self.store.read_into(ranges, target, offsets)
+
+    def _merged(
+        self, files: Ints, starts: Ints, lengths: Ints, skipped: int
+    ) -> tuple[Ranges, Ints]:
         gaps = starts[1:] - starts[:-1] - lengths[:-1]
         widest = 0
         if self.store.is_remote:
@@ -49,7 +90,7 @@ class FileSet:
         heads = np.flatnonzero(begins)
         sizes = np.add.reduceat(spans, heads)
         ranges = Ranges(self.paths, self.sizes, files[heads], starts[heads], sizes)
-        return self.store.read(ranges), spans.cumsum()
+        return ranges, spans.cumsum()
 
     def cut(self, files: Ints, starts: Ints, lengths: Ints) -> list[bytes]:
         """Returns the bytes of each range."""

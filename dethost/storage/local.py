@@ -22,7 +22,7 @@ from dethost.storage.stores import (
     unreadable,
 )
 from dethost.util.threads import stop_if_cancelled
-from dethost.util.vectors import runs
+from dethost.util.vectors import Ints, runs
 
 PARTIAL = ".partial"
 _WITHOUT_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EMLINK)
@@ -50,13 +50,31 @@ class LocalStore:
         return list(map(_stamp_if_there, paths))
 
     def read(self, ranges: Ranges) -> bytes:
-        if batched.suits(ranges) and (content := _read_together(ranges, self._files)) is not None:
-            return content
+        if batched.suits(ranges):
+            # Nobody sees these bytes before the system has filled them, which saves a copy.
+            content = bytes(int(ranges.lengths.sum()))
+            offsets = ranges.lengths.cumsum() - ranges.lengths
+            if self.read_into(ranges, np.frombuffer(content, np.uint8), offsets):
+                return content
         parts = []
         for file, run in runs(ranges.files):
             path, size = ranges.paths[file], ranges.sizes[file]
             parts += _read_singly(path, size, ranges.starts[run], ranges.lengths[run])
         return b"".join(parts)
+
+    def read_into(self, ranges: Ranges, target: np.ndarray, offsets: Ints) -> bool:
+        """Reads a group of files in each submission. False means that `read` must do it."""
+        if not batched.suits(ranges):
+            return False
+        reads = batched.Reads(ranges, target, offsets)
+        paths, done = [ranges.paths[file] for file in reads.files], 0
+        with contextlib.closing(self._files.in_groups(paths)) as groups:
+            for descriptors in groups:
+                stop_if_cancelled()
+                if not reads.perform(done, descriptors):
+                    return False
+                done += len(descriptors)
+        return reads.are_whole()
 
     def read_optional(
         self, paths: Sequence[str], on_forbidden: OnForbidden = None, expected_bytes: int = 0
@@ -134,19 +152,6 @@ def _contents(path: str, on_forbidden: OnForbidden) -> bytes | None:
             on_forbidden(unreadable(path, error))
             return None
         raise unreadable(path, error) from error
-
-
-def _read_together(ranges: Ranges, files: OpenFiles) -> bytes | None:
-    """Reads a group of files in each submission. None means that the plain way must tell why."""
-    reads = batched.Reads(ranges)
-    paths, done = [ranges.paths[file] for file in reads.files], 0
-    with contextlib.closing(files.in_groups(paths)) as groups:
-        for descriptors in groups:
-            stop_if_cancelled()
-            if not reads.perform(done, descriptors):
-                return None
-            done += len(descriptors)
-    return reads.content()
 
 
 def _read_singly(path: str, size: int, starts: np.ndarray, lengths: np.ndarray) -> list[bytes]:

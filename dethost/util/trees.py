@@ -108,6 +108,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 
 def unflatten(structure: Tree, values: Iterable[Any]) -> Tree:
+    if is_flat_dict(structure):
+        return dict(zip(structure, values, strict=False))
     remaining = iter(values)
     return map_leaves(lambda _: next(remaining), structure)
 

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 Ints: TypeAlias = NDArray[np.int64]
 Words: TypeAlias = NDArray[np.uint64]
 
+_BLOCKS = (256, 16, 1)
+
 
 def runs(values: np.ndarray) -> Iterator[tuple[int, slice]]:
     """Yields each run of equal values, with the slice that it takes up.
@@ -44,3 +46,28 @@ def grouped(values: np.ndarray) -> Iterator[tuple[int, Ints]]:
     """
     order = values.argsort(kind="stable")
     return ((value, order[run]) for value, run in runs(values[order]))
+
+
+def end_to_end(content: np.ndarray, starts: Ints, lengths: Ints) -> np.ndarray:
+    """Joins stretches of bytes, in blocks, of which each stretch's last overlaps the one before.
+
+    >>> end_to_end(np.arange(9, dtype=np.uint8), np.array([6, 1]), np.array([2, 3]))
+    array([6, 7, 1, 2, 3], dtype=uint8)
+    """
+    joined, heads = np.empty(lengths.sum(), np.uint8), lengths.cumsum() - lengths
+    is_left = lengths > 0
+    for size in _BLOCKS:
+        if len(own := np.flatnonzero(is_left & (lengths >= size))):
+            is_left[own], counts = False, -(-lengths[own] // size)
+            owners = own.repeat(counts)
+            within = np.minimum(counted_up(counts) * size, lengths[owners] - size)
+            source, target = (
+                np.ndarray(len(x) - size + 1, f"V{size}", x, strides=[1]) for x in (content, joined)
+            )
+            target[heads[owners] + within] = source[starts[owners] + within]
+    return joined
+
+
+def cut(content: np.ndarray, starts: Ints, lengths: Ints) -> list[bytes]:
+    bounds = map(slice, starts.tolist(), (starts + lengths).tolist())
+    return list(map(bytes, map(content.data.__getitem__, bounds)))

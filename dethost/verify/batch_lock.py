@@ -11,6 +11,7 @@ from dethost.verify.findings import Finding, Report, folded, listed
 from dethost.verify.lock import CURE, Lock
 from dethost.verify.sightings import Sightings
 
+_ANY = "*"
 _CPUS = (
     " Floats may also differ between kinds of CPU: if that is all, pass --leave-out {} with "
     "--write-lock."
@@ -18,11 +19,11 @@ _CPUS = (
 
 
 def lock_of(loader: Loader, seen: Mapping[int, Sightings], left_out: Collection[str]) -> Lock:
-    batches: dict[str, dict[str, str] | None] = {}
+    batches: dict[str, dict[str, str]] = {}
     for step, features in seen.items():
         for name, (form, whole, _) in features.items():
-            batches[name] = {**(batches.get(name) or {}), str(step): f"{form} {whole.hex()[:32]}"}
-    batches.update(dict.fromkeys(left_out))
+            values = _ANY if _is_among(name, left_out) else whole.hex()[:32]
+            batches.setdefault(name, {})[str(step)] = f"{form} {values}"
     order = {str(step): lock.digest(sightings.draws_at(loader, step)[:2]) for step in seen}
     settings = json.loads(json.dumps(sightings.settings_of(loader)))
     return {"settings": settings, "order": order, "batches": batches}
@@ -30,23 +31,28 @@ def lock_of(loader: Loader, seen: Mapping[int, Sightings], left_out: Collection[
 
 def read(path: str) -> Lock:
     locked = lock.read(path, of_loader=True)
-    features = [own for own in locked["batches"].values() if own is not None]
-    is_sound = all(type(own) is dict and own.keys() <= locked["order"].keys() for own in features)
+    is_sound = all(
+        type(own) is dict and all(x in locked["order"] and type(own[x]) is str for x in own)
+        for own in locked["batches"].values()
+    )
     if not (is_sound and locked["order"] and all(map(str.isdecimal, locked["order"]))):
         raise FormatError(f"The lock file {path} is damaged. Write it again with --write-lock.")
     return locked
 
 
+def _is_among(name: str, names: Collection[str]) -> bool:
+    return any(f"{name}/".startswith(f"{other}/") for other in names)
+
+
 def left_out_of(locked: Lock | None) -> list[str]:
-    return [name for name, own in (locked or {}).get("batches", {}).items() if own is None]
+    features = (locked or {}).get("batches", {}).items()
+    return [name for name, own in features if any(x.endswith(_ANY) for x in own.values())]
 
 
 def check_left_out(names: Collection[str], seen: Mapping[int, Sightings]) -> None:
     known = sorted({name for features in seen.values() for name in features})
-    if unknown := [name for name in names if name not in known]:
+    if unknown := [name for name in names if not any(_is_among(x, [name]) for x in known)]:
         raise ArgumentError(f"--leave-out {unknown[0]!r} is none of the features {known}.")
-    if names and set(names) >= set(known):
-        raise ArgumentError(f"--leave-out names all of {known}, so no batch would be locked.")
 
 
 def compare(
@@ -58,14 +64,14 @@ def compare(
     current = lock_of(loader, own, left_out)
     report = Report(checked=[f"Compared the settings and the steps {folded(steps)} with the lock."])
     if left_out:
-        report.notes.append(f"The lock leaves out {listed(map(repr, left_out))}.")
+        report.notes.append(f"The lock leaves out the values of {listed(map(repr, left_out))}.")
     settings = differences("", locked["settings"], current["settings"])
     if changes := [f"{name[1:]} was {was:.80} and is {now:.80}" for name, was, now in settings]:
         report.findings.append(Finding("settings changed", f"{listed(changes)}.", CURE))
     if moved := [x for x in steps if locked["order"].get(str(x)) != current["order"][str(x)]]:
         message = f"The steps {folded(moved)} hold other examples."
         report.findings.append(Finding("order changed", message, CURE))
-    for name in sorted({*locked["batches"], *current["batches"]} - {*left_out}):
+    for name in sorted({*locked["batches"], *current["batches"]}):
         if change := _change(name, locked["batches"].get(name), current["batches"].get(name)):
             report.findings.append(Finding("content changed", change, CURE))
     return report
@@ -77,6 +83,8 @@ def _change(name: str, before: dict[str, str] | None, now: dict[str, str] | None
     if not (steps := [step for step in now if before.get(step) != now[step]]):
         return None
     was, form = (str(own.get(steps[0], "absent ")).rpartition(" ")[0] for own in (before, now))
+    if was == form and now[steps[0]].endswith(_ANY):
+        return None
     if was != form:
         return f"At step {steps[0]}, the feature {name!r} was {was} and is {form}."
     return (

@@ -1,14 +1,21 @@
 """From two runs that differ to a finding that names the likely cause."""
 
-import pickle
 import random
+from typing import Any
 
 import numpy as np
 
 from dethost.loader.loader import Loader, engine_of
 from dethost.planning.state import differences
 from dethost.verify.findings import Finding, listed
-from dethost.verify.sightings import Difference, Stages, example_at, stages_at
+from dethost.verify.sightings import (
+    Difference,
+    Sightings,
+    Stages,
+    example_at,
+    sightings_at,
+    stages_at,
+)
 
 _SOURCE = "the source, or a function given to its map,"
 _RANDOM_CURES = {
@@ -16,12 +23,30 @@ _RANDOM_CURES = {
     "preprocess_fn": "Draw from its parameter `rng`.",
     "batch_fn": "Draw from `rng` in preprocess_fn, or in the jitted step.",
 }
-_HASHES = "Sort what comes from a set, and use hashlib in place of hash()."
+_HASHES = "Sort what comes from a set, and use hashlib in place of hash(). Fix all seeds."
+_GENERATORS: dict[str, Any] = {
+    "np.random": (np.random.get_state, np.random.set_state),
+    "random": (random.getstate, random.setstate),
+}
 
 
-def global_generators() -> dict[str, bytes]:
-    states = {"np.random": np.random.get_state(), "random": random.getstate()}
-    return {name: pickle.dumps(state) for name, state in states.items()}
+def global_generators() -> dict[str, Any]:
+    return {name: get() for name, (get, _) in _GENERATORS.items()}
+
+
+def generator_to_blame(
+    loader: Loader, step: int, before: dict[str, Any], first: Sightings
+) -> str | None:
+    """Finds the fewest global generators that bring the first batch back when they are reset."""
+    for names in (["np.random"], ["random"], list(_GENERATORS)):
+        repeats = []
+        for _ in range(2):  # Twice, since other state may come round by chance.
+            for name in names:
+                _GENERATORS[name][1](before[name])
+            repeats.append(sightings_at(loader, step))
+        if repeats == [first, first]:
+            return " and ".join(names)
+    return None
 
 
 def located(loader: Loader, found: Difference) -> str:
@@ -41,15 +66,14 @@ def culprit_of(loader: Loader, found: Difference, other: Stages) -> str:
     return _SOURCE
 
 
-def of_repeat(loader: Loader, found: Difference, culprit: str, drawn: list[str]) -> Finding:
-    """`drawn` are the global generators whose state the batch has changed."""
+def of_repeat(loader: Loader, found: Difference, culprit: str, drawn: str | None) -> Finding:
     cause = (
         f"{culprit} keeps state between calls, such as a counter or a generator of its own, or "
         "reads the clock."
     )
     cure = "Compute from the example and preprocess_fn's `rng` alone. index_key= numbers rows."
     if drawn:
-        cause, cure = f"{culprit} draws from the global {drawn[0]}.", _RANDOM_CURES[culprit]
+        cause, cure = f"{culprit} draws from the global {drawn}.", _RANDOM_CURES[culprit]
     message = f"The same loader gave two results. {located(loader, found)} Most likely, {cause}"
     return Finding("not repeatable", message, cure)
 
@@ -68,10 +92,19 @@ def of_process(loader: Loader, found: Difference, culprit: str, hash_seed: int) 
     message = (
         f"A fresh process with PYTHONHASHSEED={hash_seed} gave other batches. "
         f"{located(loader, found)} Most likely, {culprit} depends on the order of a set or on "
-        "hash(), on a random value from when its module was imported, or on which examples it "
-        "met first, as a vocabulary that grows does."
+        "hash(), on the clock, on a random value from when its module was imported, or on "
+        "which examples it met first, as a vocabulary that grows does."
     )
     return Finding("depends on the process", message, _HASHES)
+
+
+def of_race(loader: Loader, found: Difference) -> Finding:
+    message = (
+        f"Threads that ran at once gave other batches. {located(loader, found)} Most likely, they "
+        "share a buffer, or a global generator that a function seeds."
+    )
+    cure = "Give each call its own, as preprocess_fn's `rng` is, or use workers or num_threads=1."
+    return Finding("depends on the threads", message, cure)
 
 
 def of_iterating(loader: Loader, found: Difference, resumes: int) -> Finding:
@@ -96,7 +129,7 @@ def of_settings(first: object, second: object, hash_seed: int | None) -> Finding
         return Finding("not repeatable", message, "Use fixed seeds, and no time or counter.")
     message = (
         f"A fresh process with PYTHONHASHSEED={hash_seed} has other settings or data: "
-        f"{listed(found)}. Most likely, they depend on the order of a set or on hash(), or on a "
-        "random value from when the module was imported."
+        f"{listed(found)}. Most likely, they depend on the order of a set or on hash(), on the "
+        "clock, or on a random value from when the module was imported."
     )
     return Finding("depends on the process", message, _HASHES)

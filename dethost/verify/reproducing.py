@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 from dethost.errors import ArgumentTypeError, Error
 from dethost.loader.loader import Loader
-from dethost.planning.mixing import MixturePlan
-from dethost.verify import causes, host_counts, replays, sightings
+from dethost.verify import causes, host_counts, races, replays, sightings
 from dethost.verify.findings import Finding, Report, folded, listed
 from dethost.verify.replays import MakeLoader, Replay
 from dethost.verify.sightings import Sightings
 
 _EMPTY = Finding(
-    "no examples", "The loader has no step, so nothing was checked.", "Look at its source's length."
+    "no examples",
+    "The loader gives no example, so nothing was checked.",
+    "Look at its source's length, and at exclude.",
 )
 
 
@@ -40,25 +41,30 @@ class Reproduction:
         self._loader, self._make_loader = loader, make_loader
         self._pickled = replays.pickled(make_loader)
         self._counts = host_counts.several_hosts(loader, counts)
-        self._steps = sightings.chosen_steps(loader, steps)
+        self._steps, self._missed = sightings.chosen_steps(loader, steps)
         self._leading = min(steps, len(self._steps))
         self.seen: dict[int, Sightings] = {}
 
     def check(self) -> Report:
-        if not self._steps:
+        if not any(sightings.sources_at(self._loader, step) for step in self._steps):
             return Report([_EMPTY])
         checks = {
             f"Made the steps {folded(self._steps)} twice, and compared each feature.": self._twice,
             "Compared them with those of a second loader.": self._second_loader,
             f"Compared them across the host counts {listed([1, *self._counts])}.": self._on_hosts,
+            "Made the first ones on several threads at once.": self._racing,
             f"Iterated over the steps {folded(range(self._leading))}, and resumed twice on the "
             "way, each time on a new loader.": self._resumed,
             f"Compared them in {replays.FRESH_PROCESSES} fresh processes, each with another hash "
             "seed.": self._in_fresh_processes,
         }
-        report = Report(notes=self._notes())
+        report, idle = Report(notes=self._notes()), []
+        if not self._counts:
+            idle.append(self._on_hosts)
+        if races.racer_count(self._loader) < 2:
+            idle.append(self._racing)
         for text, check in checks.items():
-            if check == self._on_hosts and not self._counts:
+            if check in idle:
                 continue
             try:
                 finding = check()
@@ -72,13 +78,13 @@ class Reproduction:
         return report
 
     def _notes(self) -> list[str]:
-        plan, notes = self._loader.plan, []
+        notes = []
         if not self._counts:
             notes.append("Host counts were not compared, since only 1 divides the batch size.")
-        if isinstance(plan, MixturePlan):
-            met = {name for step in self._steps for name in plan.sources(step)}
-            if unseen := [repr(name) for name in plan.names if name not in met]:
-                notes.append(f"These steps draw nothing from {listed(unseen)}. Compare more steps.")
+        if self._missed:
+            notes.append(
+                f"These steps may hold nothing from the parts with {listed(self._missed)}."
+            )
         return notes
 
     def _twice(self) -> Finding | None:
@@ -86,14 +92,14 @@ class Reproduction:
         for step in self._steps:
             before = causes.global_generators()
             self.seen[step] = sightings.sightings_at(loader, step)
-            drawn = [name for name, x in causes.global_generators().items() if x != before[name]]
             # One row in between, for a counter whose period divides the batch size.
             sightings.stages_at(loader, step, 0)
             again = sightings.sightings_at(loader, step)
             if found := sightings.difference(step, self.seen[step], again):
                 stages = sightings.stages_at(loader, step, found.row)
                 culprit = causes.culprit_of(loader, found, stages)
-                return causes.of_repeat(loader, found, culprit, drawn)
+                to_blame = causes.generator_to_blame(loader, step, before, self.seen[step])
+                return causes.of_repeat(loader, found, culprit, to_blame)
         return None
 
     def _new_loader(self) -> Loader:
@@ -105,6 +111,11 @@ class Reproduction:
     def _on_hosts(self) -> Finding | None:
         findings = (host_counts.check_step(self._loader, x, self._counts) for x in self._steps)
         return next(filter(None, findings), None)
+
+    def _racing(self) -> Finding | None:
+        leading = {step: self.seen[step] for step in range(self._leading)}
+        found = races.first_difference(self._loader, leading)
+        return found and causes.of_race(self._loader, found)
 
     def _resumed(self) -> Finding | None:
         state, cuts = None, [-(-self._leading * part // 3) for part in range(4)]

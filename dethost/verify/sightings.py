@@ -1,6 +1,5 @@
 """What is kept of a Loader's batches to compare them later, and the steps that are worth it."""
 
-import bisect
 import contextlib
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from dethost.sources import scanning
 from dethost.verify.batches import features_of
 from dethost.verify.contents import copy_of, digest, form_of, row_digests
 
-_MOST_LANDMARKS = 8
+_MOST_CHANGES, _MOST_PARTS = 8, 32
 
 
 class Sighting(NamedTuple):
@@ -107,36 +106,52 @@ def example_at(loader: Loader, step: int, row: int) -> str:
 
 def settings_of(loader: Loader) -> dict[str, Any]:
     engine = engine_of(loader)
-    excluded = engine.exclusion and engine.exclusion.digests()
-    return {**ledger_of(engine).settings(), "exclude": excluded or None}
+    return {
+        **ledger_of(engine).settings(),
+        "exclude": engine.exclusion and engine.exclusion.words(),
+    }
 
 
 def traits_of(loader: Loader) -> dict[str, Any]:
     return ledger_of(engine_of(loader)).traits()
 
 
-def chosen_steps(loader: Loader, count: int) -> list[int]:
-    """Returns the first steps, and later ones at which something comes for the first time."""
+def chosen_steps(loader: Loader, count: int) -> tuple[list[int], list[str]]:
+    """Returns the first steps and some later ones, and the examples whose parts these miss."""
     plan = loader.plan
-    later = [plan.schedule.steps[1:]]
-    if isinstance(plan, MixturePlan):
-        later += [plan.stages.steps[1:], _first_draws(plan, count)]
-    else:
-        places = map(plan.locate, engine_of(loader).readers[0].seams[:_MOST_LANDMARKS])
-        later += [[place[0] for place in places if place], [(plan.num_steps or 1) - 1]]
-    steps = {*range(count), *(step for own in later for step in own[:_MOST_LANDMARKS])}
-    return sorted(step for step in steps if has_step(loader, step))
+    changes = [plan.schedule.steps, plan.stages.steps if isinstance(plan, MixturePlan) else []]
+    later = [step for own in changes for step in own[1 : 1 + _MOST_CHANGES]]
+    last = (plan.num_steps or 1) - 1
+    steps = {step for step in (*range(count), *later, last) if has_step(loader, step)}
+    met = {n for step in steps for n in sources_at(loader, step)}
+    added, missed = 0, []
+    for source, reader in enumerate(engine_of(loader).readers):
+        landmarks = reader.landmarks()
+        for index in landmarks if len(landmarks) > 1 or source not in met else []:
+            step = _step_near(loader, source, index) if added < _MOST_PARTS else None
+            if step is None:
+                missed.append(reader.describe(index))
+            elif step not in steps:
+                steps.add(step)
+                added += 1
+    return sorted(steps), missed
 
 
-def _first_draws(plan: MixturePlan, after: int) -> list[int]:
-    unseen = [name for name in plan.names if not plan.drawn(after)[name]]
-    steps = []
-    for name in unseen[:_MOST_LANDMARKS]:
-        # Any of its examples bounds the search.
-        if place := plan.locate(0, source=name):
-            ends = range(1, place[0] + 1)
-            steps.append(bisect.bisect(ends, 0, key=lambda end: plan.drawn(end)[name]))
-    return steps
+def sources_at(loader: Loader, step: int) -> list[int]:
+    draws = draws_at(loader, step)
+    return list(draws.sources[draws.indices != FILLER].tolist())
+
+
+def _step_near(loader: Loader, source: int, index: int) -> int | None:
+    """Returns the step of this example, or of the next that is not excluded."""
+    engine, plan = engine_of(loader), loader.plan
+    excluded = engine.exclusion.indices(source) if engine.exclusion else np.zeros(0, np.int64)
+    later = np.arange(index, min(index + len(excluded) + 1, len(engine.readers[source])))
+    named = {"source": plan.names[source]} if isinstance(plan, MixturePlan) else {}
+    for own in np.setdiff1d(later, excluded)[:1].tolist():
+        if place := plan.locate(own, **named):
+            return int(place[0])
+    return None
 
 
 def has_step(loader: Loader, step: int) -> bool:

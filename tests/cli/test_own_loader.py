@@ -77,7 +77,7 @@ def test_the_program_passes_a_sound_job_and_fails_one_from_a_set(job):
         return result.returncode, json.loads(result.stdout)
 
     status, result = run(job(JOB, "os.write(1, b'noise')"))
-    assert (status, result["ok"], len(result["checked"])) == (0, True, 5)
+    assert (status, result["ok"], len(result["checked"])) == (0, True, 6)
     status, result = run(
         job(JOB, "SKEW = list({'a' * n for n in range(99)}).index('a')").replace(":", ".py:")
     )
@@ -153,7 +153,9 @@ def test_a_lock_names_what_has_changed(as_json, job):
 def test_a_feature_that_is_left_out_is_checked_but_not_locked(as_json, job):
     as_json("verify", job(JOB), "--write-lock", "data.lock", "--leave-out", "weight")
     result = as_json("verify", job(JOB, "SKEW = 1"), "--lock", "data.lock")
-    assert "The lock leaves out 'weight'." in result["notes"]
+    assert "The lock leaves out the values of 'weight'." in result["notes"]
+    wider = as_json("verify", job(JOB, "SKEW = np.ones(2)"), "--lock", "data.lock", status=1)
+    assert "was float32[4] and is float32[4, 2]" in messages(wider)[0]
     before = pathlib.Path("data.lock").read_bytes()
     drawn = (
         "tokenize = dethost.numpy_fn(lambda x, f=tokenize: {**f(x), 'weight': np.random.rand()})"

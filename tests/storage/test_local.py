@@ -11,6 +11,7 @@ from helpers import run_python
 
 import dethost
 from dethost.storage import batched
+from dethost.storage.filesets import FileSet
 from dethost.storage.local import LocalStore
 from dethost.storage.stores import Ranges
 
@@ -153,3 +154,21 @@ def test_reading_without_a_c_library_or_pread_as_on_windows(tmp_path, lacking):
     """
     (tmp_path / "file").write_bytes(CONTENT)
     run_python(code, tmp_path / "file", lacking)
+
+
+@pytest.mark.parametrize("count", [1, 31, 32, 3000])
+def test_ranges_in_any_order_are_joined_as_asked(scattered, count):
+    ranges, _ = scattered(count, 3)
+    order = np.random.default_rng(0).permutation(count)
+    asked = [column[order] for column in (ranges.files, ranges.starts, ranges.lengths)]
+    files = FileSet(LocalStore(), ranges.paths, ranges.sizes)
+    plain = b"".join(files.cut(*(x[n : n + 1] for x in asked))[0] for n in range(count))
+    assert files.joined(*asked).tobytes() == plain
+
+
+def test_no_read_writes_outside_its_buffer(scattered):
+    ranges, expected = scattered(40)
+    offsets, target = ranges.lengths.cumsum() - ranges.lengths, np.empty(len(expected), np.uint8)
+    for shift in (-1, 1):
+        with pytest.raises(ValueError, match="outside its buffer"):
+            batched.Reads(ranges, target, offsets + shift)

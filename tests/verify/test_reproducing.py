@@ -67,7 +67,7 @@ def own_generator():
 
 
 def on_threads():
-    return loader(preprocess_fn=adding(lambda _: threading.current_thread().name != "MainThread"))
+    return loader(preprocess_fn=adding(lambda _: threading.current_thread().name == "dethost"))
 
 
 def batched(function, **settings):
@@ -86,6 +86,10 @@ FAULTS = {
     ),
     "a counter": (lambda: loader(preprocess_fn=counting()), "preprocess_fn keeps state.*counter"),
     "a counter that wraps": (lambda: loader(preprocess_fn=counting(2)), "preprocess_fn keeps"),
+    "a counter beside an unused draw": (
+        lambda: loader(preprocess_fn=adding(lambda _: 0 * np.random.rand()), batch_fn=counting()),
+        "batch_fn keeps state",
+    ),
     "a counter of batches": (lambda: loader(batch_fn=counting()), "batch_fn keeps state"),
     "a generator": (own_generator, "preprocess_fn keeps state.*generator"),
     "the clock": (lambda: loader(preprocess_fn=adding(lambda _: time.time())), "the clock"),
@@ -143,10 +147,56 @@ def test_a_fault_that_only_a_later_step_shows(in_this_process):
 
     assert "At step 9000, " in verdict(mixed({0: {"a": 1}, 9000: {"b": 1}}))
     assert "which is source 'b', index" in verdict(mixed({"a": 9999, "b": 1}))
-    joined = verdict(lambda: loader(dethost.concatenate([numbers(), faulty()]), shuffle=False))
-    assert "At step 6, " in joined
+    assert "source 'b', index 1" in verdict(
+        lambda: loader(mixed({"a": 9999, "b": 1})().source, exclude={"b": [0]})
+    )
+    late = verdict(lambda: loader(faulty(), shuffle=False, exclude=range(40)))
+    assert "At step 5, " in late and "no examples" in verdict(lambda: loader(exclude=range(50)))
     on_filler = adding(lambda batch: np.sum(~batch["mask"]))
     assert "At step 6, " in verdict(lambda: loader(num_epochs=1, batch_fn=on_filler))
+
+
+@pytest.mark.parametrize(
+    "derived",
+    [
+        lambda source: source,
+        lambda source: source.pack(6),
+        lambda source: source.pack(7, method="concat").select(range(3, 2145)),
+        lambda source: source.select(range(len(source) - 1, 0, -1)).map(numpy_fn(dict)),
+        lambda source: Mixture({"a": source, "b": source.select([0])}),
+    ],
+)
+def test_a_fault_in_a_small_joined_part(derived, in_this_process):
+    def make_loader():
+        sound = ArraySource({"x": np.ones((2500, 3))})
+        faulty = sound.select(range(4)).map(adding(lambda _: np.random.rand()))
+        return loader(derived(dethost.concatenate([sound, faulty, sound])))
+
+    assert "draws from the global np.random" in verdict(make_loader)
+
+
+def seeding(example):
+    np.random.seed(example["id"])
+    time.sleep(0)
+    return np.random.rand()
+
+
+def with_a_buffer():
+    buffer = np.zeros(3)
+
+    def doubled(example):
+        buffer[:] = example["x"]
+        time.sleep(0)
+        return buffer * 2
+
+    return adding(doubled)
+
+
+@pytest.mark.parametrize("make_function", [lambda: adding(seeding), with_a_buffer])
+def test_a_race_fails_unless_there_is_one_thread(make_function, in_this_process):
+    assert "depends on the threads" in verdict(lambda: loader(preprocess_fn=make_function()))
+    alone = LoaderOptions(num_threads=1)
+    assert_reproducible(lambda: loader(preprocess_fn=make_function(), options=alone), steps=3)
 
 
 def test_a_host_count_is_added_if_there_is_only_one(in_this_process):
@@ -234,6 +284,11 @@ def jitter(example, rng):
     return {**example, "x": example["x"] + rng.normal(size=3)}
 
 
+def refilling():
+    buffer = np.zeros(3)
+    return numpy_fn(lambda example: {"x": np.add(example["x"], 1, out=buffer)})
+
+
 def damaged(example):
     if example["id"] % 3 == 1:
         raise dethost.DataError("it is cut")
@@ -266,6 +321,7 @@ SOUND = {
     "repeated filler": lambda: loader(num_epochs=1, padding=Padding(filler="repeat")),
     "exclusions": lambda: loader(exclude=range(0, 50, 2), index_key="index"),
     "masked damage": lambda: loader(Damaged(), options=LoaderOptions(max_bad_records=50)),
+    "a buffer that is returned": lambda: loader(preprocess_fn=refilling()),
     "an unused draw": lambda: loader(preprocess_fn=adding(lambda _: 0 * np.random.rand())),
     "features from a set": lambda: loader(ArraySource({w: np.arange(9) for w in set(WORDS)})),
 }
