@@ -10,9 +10,11 @@ from functools import partial
 
 from benchmarks import (
     behaviour,
+    bucket,
     data,
     endurance,
     files,
+    language,
     lookahead,
     mixing,
     packing,
@@ -22,6 +24,9 @@ from benchmarks import (
 )
 
 SECTIONS = {
+    **language.SECTIONS,
+    "language-bucket": bucket.run,
+    "language-endurance": endurance.run_mixtures,
     **{name: partial(throughput.run, name) for name in throughput.WORKLOADS},
     **behaviour.SECTIONS,
     **files.SECTIONS,
@@ -36,7 +41,7 @@ SECTIONS = {
 
 def machine() -> str:
     named = re.search(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())
-    libraries = ("tensorflow", "tensorflow-datasets", "jax", "numpy", "clu", "grain")
+    libraries = ("tensorflow", "tensorflow-datasets", "jax", "numpy", "clu", "grain", "zephon")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries)
     return (
         f"{len(os.sched_getaffinity(0))} cores of {named[1] if named else platform.machine()}, "

@@ -1,12 +1,14 @@
 """What a process holds early and late in a long run."""
 
-import os
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import psutil
+
 import dethost
+from benchmarks import mixtures
 from benchmarks import pipelines as p
 from benchmarks.data import prepared
 from benchmarks.harness import consume, fresh, megabytes, ratios, spread, table
@@ -61,8 +63,10 @@ _CASES: list[tuple[str, Callable[[], Advance], int, int]] = [
 
 
 def _holdings() -> _Holdings:
-    counts = (len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd"))
-    return _Holdings(megabytes("RssAnon"), *counts)
+    """Adds up this process and its workers."""
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    own = [(megabytes("RssAnon", x.pid), x.num_threads(), x.num_fds()) for x in family]
+    return _Holdings(*map(sum, zip(*own, strict=True)))
 
 
 def _medians_at(start: Callable[[], Advance], early: int, late: int) -> list[_Holdings]:
@@ -81,8 +85,26 @@ def _medians_at(start: Callable[[], Advance], early: int, late: int) -> list[_Ho
 def run(runs: int) -> None:
     for work in (p.TOKENS, p.TEXT, p.FASHION):
         fresh(partial(prepared, work.dataset))
+    _measure(_CASES, runs)
+
+
+def _mixed_steps(form: str, workers: int) -> Advance:
+    return partial(consume, mixtures.batches(form, num_workers=workers))
+
+
+def run_mixtures(runs: int) -> None:
+    fresh(partial(mixtures.write_all, list(mixtures.FORMS)))
+    cases = [
+        (f"{form}, {workers} workers", partial(_mixed_steps, form, workers), 10_000, 100_000)
+        for form in mixtures.FORMS
+        for workers in (0, 2)
+    ]
+    _measure(cases, runs)
+
+
+def _measure(cases: Sequence[tuple[str, Callable[[], Advance], int, int]], runs: int) -> None:
     rows = []
-    for name, start, *marks in _CASES:
+    for name, start, *marks in cases:
         results = [fresh(partial(_medians_at, start, *marks)) for _ in range(runs)]
         before, after = ([each.megabytes for each in at] for at in zip(*results, strict=True))
         threads = max(late.threads - early.threads for early, late in results)

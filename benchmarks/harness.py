@@ -30,13 +30,17 @@ def in_turn(tasks: Mapping[K, Callable[[], T]], runs: int) -> dict[K, list[T]]:
     return {name: [results[name] for results in rounds] for name in tasks}
 
 
-def rate(batches: Iterator[Any], seconds: float = 3) -> float:
+def _rows(batch: Any) -> int:
+    return len(trees.leaves(batch)[0])
+
+
+def rate(batches: Iterator[Any], seconds: float = 3, count: Callable[[Any], int] = _rows) -> float:
     """Returns examples a second, after a warm-up that also empties what was fetched ahead."""
     next(batches)
     for length in (seconds / 3, seconds):
         examples, started = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - started) < length:
-            examples += len(trees.leaves(next(batches))[0])
+            examples += count(next(batches))
     return examples / elapsed
 
 
@@ -51,9 +55,9 @@ def consume(batches: Iterator[Any], count: int) -> None:
         pass
 
 
-def megabytes(field: str) -> float:
-    """Returns a figure of this process's memory, such as `VmHWM` or `RssAnon`."""
-    status = pathlib.Path("/proc/self/status").read_text()
+def megabytes(field: str, process: int | str = "self") -> float:
+    """Returns a figure of a process's memory, such as `VmHWM` or `RssAnon`."""
+    status = pathlib.Path(f"/proc/{process}/status").read_text()
     return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 / 1e6
 
 

@@ -152,3 +152,8 @@ def zephon_arrays(pipeline: Any) -> Iterator[dict[str, np.ndarray]]:
 
 def zephon_batches(*settings: Any) -> Batches:
     return zephon_arrays(zephon_pipeline(*settings))
+
+
+def write_all(forms: list[str], weights: dict[str, int] = WEIGHTS, count: int = DOCUMENTS) -> None:
+    for form in forms:
+        loader(form, weights, count)
