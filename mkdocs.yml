@@ -7,22 +7,20 @@ validation:
   unrecognized_links: warn
   anchors: warn
 nav:
-  - Tutorial: index.md
+  - index.md
   - language-models.md
   - How to:
       - jax.md
       - sources.md
       - preparing.md
       - recipes.md
-      - own-source.md
       - workers.md
       - shuffles.md
-      - remainders.md
-      - from-clu.md
+      - host-shares.md
       - verify-in-ci.md
-      - property-testing.md
       - troubleshooting.md
   - Look up:
+      - glossary.md
       - guarantees.md
       - commands.md
       - reference.md

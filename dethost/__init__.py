@@ -26,7 +26,7 @@ from dethost.sources.sequences import SequenceSource
 from dethost.sources.tfds import TfdsSource
 from dethost.sources.token_files import TokenSource
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArraySource",

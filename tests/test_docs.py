@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import dethost
+from dethost.testing import write_dataset
 
 ROOT = pathlib.Path(__file__).parents[1]
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
@@ -48,6 +49,45 @@ def test_pages(page, tmp_path, monkeypatch):
     text = re.sub(r"(?m)^```.*$", "", page.read_text())
     test = doctest.DocTestParser().get_doctest(text, {"__name__": "__main__"}, page.name, page, 0)
     assert not (report := failures([test])), report
+
+
+def jpegs():
+    import tensorflow_datasets as tfds
+
+    random = np.random.default_rng(0)
+    rows = [
+        {"image": random.integers(256, size=(40 + n, 50, 3), dtype=np.uint8), "label": n}
+        for n in range(10)
+    ]
+    features = {
+        "image": tfds.features.Image(encoding_format="jpeg"),
+        "label": tfds.features.ClassLabel(num_classes=1000),
+    }
+    write_dataset("tensorflow_datasets", {"train": rows}, name="imagenet2012", features=features)
+
+
+def parquet():
+    import pyarrow.parquet
+
+    pathlib.Path("web").mkdir()
+    texts = [None, "", *(f"word {n} " * n for n in range(0, 400, 9))]
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), "web/train.parquet")
+
+
+@pytest.mark.parametrize(("page", "write"), [("index", jpegs), ("language-models", parquet)])
+def test_a_complete_job_goes_on_as_if_it_had_not_stopped(page, write, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write()
+    job = re.search(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text())[1]
+
+    def run(steps):
+        exec(re.sub(r"\d+, 10_000", f"4, {steps}", job), {"__name__": "job"})
+        return capsys.readouterr().out.splitlines()[-1]
+
+    early, resumed = run(2), run(5)
+    shutil.rmtree("checkpoints")
+    assert resumed == run(5) and early.split()[1] != resumed.split()[1]
 
 
 def test_the_commands_on_the_documented_job(tmp_path):

@@ -160,7 +160,7 @@ def _draw(panels: Any, plan: Plan | MixturePlan, sizes: dict[str, int], end: int
         bands.append(left.stairs(0 * low + 100, edges, baseline=low, fill=True, color="0.85"))
         labels.append(f"{len(names) - _MOST_DRAWN} others")
     left.set(xlabel="step", ylabel="% of the rows", title="Shares", xlim=(0, end), ylim=(0, 100))
-    right.set(xlabel="step", ylabel="epochs", title="Passes through each source", xlim=(0, end))
+    right.set(xlabel="step", ylabel="epochs", title="Epochs of each source", xlim=(0, end))
     legend = right.legend(bands, ["x"] * len(bands), loc="upper left", bbox_to_anchor=(1, 1))
     # Set afterwards, since matplotlib hides a label that begins with an underscore.
     for text, label in zip(legend.get_texts(), labels, strict=True):
