@@ -75,7 +75,9 @@ def parquet():
 
 
 @pytest.mark.parametrize(("page", "write"), [("index", jpegs), ("language-models", parquet)])
-def test_a_complete_job_goes_on_as_if_it_had_not_stopped(page, write, tmp_path, monkeypatch, capsys):
+def test_a_complete_job_goes_on_as_if_it_had_not_stopped(
+    page, write, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     write()

@@ -17,7 +17,8 @@ class LoaderOptions:
             than there are cores, up to 16. Only reading a Hugging Face dataset of text and
             numbers takes one, which is faster.
         prefetch: The most batches to make ahead. With 0, each is made on demand. By default, one
-            more than there are threads, where small batches count as one up to 16 MiB, or more in a mixture.
+            more than there are threads, where small batches count as one up to 16 MiB, or more in a
+            mixture.
         allow_stateful: Accepts TensorFlow functions with state, whose results cannot be repeated.
         max_bad_records: How many records that fail their checksum or cannot be decoded each host
             turns into logged filler rows, before it stops with a `DataError`. Above 0, batches

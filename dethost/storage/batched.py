@@ -16,12 +16,14 @@ from dethost.util.vectors import Ints
 
 _IS_KNOWN = (sys.platform, platform.machine(), sys.maxsize) == ("linux", "x86_64", 2**63 - 1)
 _SETUP, _DESTROY, _GET_EVENTS, _SUBMIT = 206, 207, 208, 209
-# `struct iocb` and `struct io_event` of <linux/aio_abi.h>. The opcode 0 is a read.
+# The second takes pairs of an address and a length in place of one.
+_READ, _READ_VECTORS, _MOST_VECTORS = 0, 7, 1024
+# `struct iocb` and `struct io_event` of <linux/aio_abi.h>.
 _REQUEST = np.dtype(
     {
-        "names": ["number", "descriptor", "address", "length", "start"],
-        "formats": ["i8", "u4", "i8", "i8", "i8"],
-        "offsets": [0, 20, 24, 32, 40],
+        "names": ["number", "opcode", "descriptor", "address", "length", "start"],
+        "formats": ["i8", "u2", "u4", "i8", "i8", "i8"],
+        "offsets": [0, 16, 20, 24, 32, 40],
         "itemsize": 64,
     }
 )
@@ -60,7 +62,7 @@ def suits(ranges: Ranges) -> bool:
 
 
 class Reads:
-    """The requests for some ranges.
+    """The requests for some ranges, of which those that follow each other in a file share one.
 
     Each file gets one more, for two bytes from its last one on. Exactly one byte comes back if the
     file still has its size.
@@ -71,23 +73,35 @@ class Reads:
         is_inside = offsets.min() >= 0 and (offsets + ranges.lengths).max() <= target.nbytes
         if not (target.flags.c_contiguous and is_inside and ranges.lengths.min() >= 0):
             raise ValueError("A read would write outside its buffer.")
-        is_last = np.append(ranges.files[1:] != ranges.files[:-1], True)
-        files, own = ranges.files[is_last], np.arange(len(offsets)) + is_last.cumsum() - is_last
-        probes = own[is_last] + 1
+        is_new_file = np.append(True, ranges.files[1:] != ranges.files[:-1])
+        is_head = is_new_file.copy()
+        is_head[1:] |= ranges.starts[1:] != (ranges.starts + ranges.lengths)[:-1]
+        is_head[::_MOST_VECTORS] = True
+        heads = np.flatnonzero(is_head)
+        files, is_first = ranges.files[is_new_file], is_new_file[heads]
+        own = np.arange(len(heads)) + is_first.cumsum() - 1
+        probes = own[np.append(is_first[1:], True)] + 1
         self.files: list[int] = files.tolist()
         self._bounds: list[int] = [0, *(probes + 1).tolist()]
         self._counts = np.diff(probes, prepend=-1)
         self._target, self._spare = target, np.empty(2, np.uint8)
+        self._vectors = np.column_stack([target.ctypes.data + offsets, ranges.lengths])
+        counts, vectors = (
+            np.diff(heads, append=len(offsets)),
+            self._vectors.ctypes.data + 16 * heads,
+        )
+        is_alone, (addresses, lengths) = counts == 1, self._vectors[heads].T
         self._requests = requests = np.zeros(len(own) + len(probes), _REQUEST)
         requests["number"] = numbers = np.arange(len(requests))
-        for field, values, of_probes in [
-            ("start", ranges.starts, ranges.sizes[files] - 1),
-            ("length", ranges.lengths, 2),
-            ("address", target.ctypes.data + offsets, self._spare.ctypes.data),
+        self._due = np.empty_like(numbers)
+        for column, values, of_probes in [
+            (requests["opcode"], np.where(is_alone, _READ, _READ_VECTORS), _READ),
+            (requests["start"], ranges.starts[heads], ranges.sizes[files] - 1),
+            (requests["address"], np.where(is_alone, addresses, vectors), self._spare.ctypes.data),
+            (requests["length"], np.where(is_alone, lengths, counts), 2),
+            (self._due, np.add.reduceat(ranges.lengths, heads), 1),
         ]:
-            requests[field][own], requests[field][probes] = values, of_probes
-        self._due = requests["length"].copy()
-        self._due[probes] = 1
+            column[own], column[probes] = values, of_probes
         self._pointers = requests.ctypes.data + _REQUEST.itemsize * numbers
         self._events = np.zeros(len(requests), _EVENT)
 

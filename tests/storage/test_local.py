@@ -172,3 +172,16 @@ def test_no_read_writes_outside_its_buffer(scattered):
     for shift in (-1, 1):
         with pytest.raises(ValueError, match="outside its buffer"):
             batched.Reads(ranges, target, offsets + shift)
+
+
+@on_x86
+@pytest.mark.parametrize("count", [40, 1024, 2500])
+def test_ranges_that_follow_each_other_share_a_request(scattered, count):
+    ranges, _ = scattered(2, 2)
+    files, starts = np.arange(count) * 2 // count, np.arange(count) * 3 + np.arange(count) // 2000
+    ranges = ranges._replace(files=files, starts=starts, lengths=np.full(count, 3))
+    target, offsets = np.empty(3 * count, np.uint8), 3 * np.arange(count)[::-1]
+    assert len(batched.Reads(ranges, target, offsets)._requests) <= 7
+    assert LocalStore().read_into(ranges, target, offsets)
+    plain = [(CONTENT[n:] + CONTENT)[at : at + 3] for n, at in zip(files, starts, strict=True)]
+    assert target.tobytes() == b"".join(plain[::-1])
