@@ -204,7 +204,8 @@ def _markers(owners: Ints, lengths: Ints, held: Ints, rows: _Places) -> list[np.
     positions = heads.repeat(runs).reshape(-1, capacity)
     np.subtract(np.arange(capacity, dtype=narrow), positions, out=positions)
     positions[rows.padding] = 0
-    return [segment_ids.astype(np.int32), positions.astype(np.int32)]
+    # As one block, whose size makes glibc keep a task's other buffers rather than unmap them.
+    return list(np.stack([segment_ids, positions], dtype=np.int32))
 
 
 def _fills(structure: Tree, specs: Sequence[ArraySpec], values: Any) -> list[np.ndarray]:
