@@ -30,7 +30,8 @@ def warn_of_slow_order(readers: Sequence[Reader], plan: Plan | MixturePlan) -> N
             "shuffle=BlockShuffle() is the faster choice."
         )
     coarse = [reader.coarse for reader in readers if reader.coarse]
-    total, block = sum(x[0] for x in coarse), max((x[1] for x in coarse), default=0)
+    total = sum(x.decoded_bytes for x in coarse)
+    block = max((x.examples_in_block for x in coarse), default=0)
     run = (shuffle.block_size or 1) if isinstance(shuffle, BlockShuffle) else 1
     if shuffle and total > decoded.most_bytes() and block > _MOST_WASTE * run:
         blocks = f"shuffle in longer runs, as with BlockShuffle(block_size={int(block)}), or "

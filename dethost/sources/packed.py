@@ -46,8 +46,8 @@ class PackedReader(Reader):
         if not self.is_scattered and not reader.runs_python:
             self.example_bytes = self._rows.row_bytes
         if reader.coarse and not self.is_scattered:
-            rows_of_block = reader.coarse[1] * len(self) / max(len(reader), 1)
-            self.coarse = decoded.Coarse(reader.coarse[0], rows_of_block)
+            rows_of_block = reader.coarse.examples_in_block * len(self) / max(len(reader), 1)
+            self.coarse = decoded.Coarse(reader.coarse.decoded_bytes, rows_of_block)
         self._check_overflow()
         self._warn(values)
 
@@ -95,12 +95,12 @@ class PackedReader(Reader):
                 left_out,
             )
         coarse = self._reader.coarse
-        if self.is_scattered and coarse and coarse[0] > decoded.most_bytes():
+        if self.is_scattered and coarse and coarse.decoded_bytes > decoded.most_bytes():
             logging.warning(
                 "A packed row takes its examples from anywhere, so each decodes a row group or "
                 "compressed file: the data's %d MB do not fit the cache of %d MB. Call "
                 "source.prepare(directory) before pack, or raise DETHOST_DECODED_CACHE_BYTES.",
-                *(coarse[0] / 1e6, decoded.most_bytes() / 1e6),
+                *(coarse.decoded_bytes / 1e6, decoded.most_bytes() / 1e6),
             )
 
     def __len__(self) -> int:
