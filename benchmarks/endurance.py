@@ -88,18 +88,17 @@ def run(runs: int) -> None:
     _measure(_CASES, runs)
 
 
-def _mixed_steps(form: str, workers: int) -> Advance:
-    return partial(consume, mixtures.batches(form, num_workers=workers))
+def _mixed_steps(workers: int) -> Advance:
+    """Takes each source in another form."""
+    forms = zip(mixtures.WEIGHTS, mixtures.FORMS.values(), strict=True)
+    mixture = dethost.Mixture({name: form(name) for name, form in forms}, mixtures.WEIGHTS)
+    options = {"num_workers": workers}
+    return partial(consume, p.batches_of(mixture, options, global_batch_size=mixtures.BATCH))
 
 
 def run_mixtures(runs: int) -> None:
     fresh(partial(mixtures.write_all, list(mixtures.FORMS)))
-    cases = [
-        (f"{form}, {workers} workers", partial(_mixed_steps, form, workers), 10_000, 100_000)
-        for form in mixtures.FORMS
-        for workers in (0, 2)
-    ]
-    _measure(cases, runs)
+    _measure([(f"{n} workers", partial(_mixed_steps, n), 10_000, 100_000) for n in (0, 2)], runs)
 
 
 def _measure(cases: Sequence[tuple[str, Callable[[], Advance], int, int]], runs: int) -> None:

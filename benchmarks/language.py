@@ -17,7 +17,7 @@ from dethost.storage import batched
 Make = Callable[[], Batches]
 
 _MANY = {str(n): n + 1 for n in range(100)}
-_PEERS_STEP = 2000
+_PEERS_STEP = 1000
 
 
 def _speed(make: Make) -> float:

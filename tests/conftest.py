@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import shutil
@@ -103,6 +104,16 @@ def command(capsys):
         except SystemExit as exit_:
             status = exit_.code
         return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def as_json(command):
+    def run(*words, status=0):
+        result = command(*words, "--json")
+        assert result[0] == status, result
+        return json.loads(result[1])
 
     return run
 

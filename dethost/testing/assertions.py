@@ -104,8 +104,8 @@ def assert_reproducible(
 
     Args:
         make_loader: A function without arguments that returns a `Loader`. Fresh processes import
-            it anew if it stands at the top of a module. Any other takes along the values that it
-            uses, so only what it computes itself can differ there.
+            it anew if it stands at the top of a module other than the script. Any other takes along
+            the values that it uses, so only what it computes itself can differ there.
         host_counts: The host counts to compare with one host. If there is no other than 1, the
             least that divides the batch size is taken.
         steps: How many of the first steps to compare, beside a few later ones.

@@ -1,8 +1,13 @@
 """Making a Loader anew, here or in a fresh process, and looking for its first other batch."""
 
 import contextlib
+import functools
+import importlib
+import operator
 import os
 import pickle
+import runpy
+import sys
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import BrokenExecutor, Future
 from typing import Any, NamedTuple
@@ -41,9 +46,44 @@ def replay(loader: Loader, expected: Mapping[int, Sightings]) -> Replay:
     return Replay(description_of(loader), None)
 
 
+class _InFile(NamedTuple):
+    """Unpickles by running the function's module again, where that works."""
+
+    module: str
+    path: str
+    name: str
+    by_value: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _found_in_file, tuple(self)
+
+
+def _found_in_file(module: str, path: str, name: str, by_value: bytes) -> Any:
+    with contextlib.suppress(ImportError):
+        return getattr(importlib.import_module(module), name)
+    with contextlib.suppress(ImportError):  # As for a relative import.
+        return runpy.run_path(path, run_name=module)[name]
+    return pickle.loads(by_value)
+
+
+def _anew(function: Any) -> Any:
+    """pytest may load a module by its path. A copy of its globals would hide what they hang on."""
+    if isinstance(function, functools.partial):
+        return functools.partial(
+            operator.call, _anew(function.func), *function.args, **function.keywords
+        )
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    name, path = getattr(function, "__name__", ""), getattr(module, "__file__", None)
+    if not module or not path or module.__name__ == "__main__":
+        return function
+    if getattr(module, name, None) is not function:
+        return function
+    return _InFile(module.__name__, path, name, pickling.dumps(function))
+
+
 def pickled(make_loader: MakeLoader) -> bytes:
     try:
-        return pickling.dumps(make_loader)
+        return pickling.dumps(_anew(make_loader))
     except Exception as error:
         culprit = pickling.unpicklable({"make_loader": make_loader}) or repr(error)
         raise ArgumentError(

@@ -1,7 +1,6 @@
 """The `dethost` command."""
 
 import dataclasses
-import json
 import os
 import shutil
 import subprocess
@@ -18,16 +17,6 @@ from dethost.planning.shares import Cut
 from dethost.testing import write_dataset
 from dethost.verify import job as jobs
 from dethost.verify import playing
-
-
-@pytest.fixture
-def as_json(command):
-    def run(*words, status=0):
-        result = command(*words, "--json")
-        assert result[0] == status, result
-        return json.loads(result[1])
-
-    return run
 
 
 def kinds(result):

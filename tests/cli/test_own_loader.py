@@ -56,16 +56,6 @@ def job(tmp_path, monkeypatch):
     return write
 
 
-@pytest.fixture
-def as_json(command):
-    def run(*words, status=0):
-        result = command(*words, "--json")
-        assert result[0] == status, result
-        return json.loads(result[1])
-
-    return run
-
-
 def messages(result):
     return [f"{finding['kind']}: {finding['message']}" for finding in result["findings"]]
 

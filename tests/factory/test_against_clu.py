@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
 from clu import deterministic_data as clu
-from helpers import as_numpy, assert_identical, run_python
+from helpers import as_numpy, assert_identical, examples, run_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -65,7 +65,7 @@ def assert_same(builder, ours, theirs, *, iterations=1, **options):
         assert_identical(as_numpy(mine.take(150)), as_numpy(other.take(150)))
 
 
-@settings(max_examples=40)
+@settings(max_examples=examples(20))
 @given(data=st.data())
 def test_batches_are_those_of_clu(builders, data):
     def draw(*values):

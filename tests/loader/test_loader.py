@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
-from helpers import alone, as_numpy, assert_identical, in_order, numbers, on_hosts, real
+from helpers import alone, as_numpy, assert_identical, examples, in_order, numbers, on_hosts, real
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -56,7 +56,7 @@ def sources(small):
     return [TfdsSource(small, "train"), ArraySource({"id": ids, "x": x}), SequenceSource(examples)]
 
 
-@settings(max_examples=70)
+@settings(max_examples=examples(40))
 @given(
     plan=strategies.plans(max_size=60, max_batch_size=12).filter(lambda p: p.size > 1),
     data=st.data(),
