@@ -59,11 +59,19 @@ class Guard:
     def __init__(self, store: Store, shards: Sequence[Shard]) -> None:
         self._store, self._shards = store, shards
         self._watches: dict[int, Watch] = {}
+        self._sharers: dict[int, list[tuple[Guard, int]]] = {}
 
     def adopt(self, other: "Guard") -> None:
-        """Takes over what another guard has seen of these files, which goes further back."""
-        for number, watch in list(other._watches.items()):
-            self._watches.setdefault(self._numbers[other._shards[number].path], watch)
+        """Shares watches with a guard of some of these files, so that both find any change."""
+        for theirs, shard in enumerate(other._shards):
+            self._sharers.setdefault(self._numbers[shard.path], []).append((other, theirs))
+
+    def _begin(self, number: int) -> None:
+        sharers = [*self._sharers.get(number, []), (self, number)]
+        earlier = (guard._watches.get(own) for guard, own in sharers)
+        watch = next(filter(None, earlier), None) or Watch(self._shards[number], len(self._shards))
+        for guard, own in sharers:
+            guard._watches.setdefault(own, watch)
 
     @functools.cached_property
     def _numbers(self) -> dict[str, int]:
@@ -75,7 +83,7 @@ class Guard:
         numbers = list(numbers)
         for number in numbers:
             if not self._store.is_remote and number not in self._watches:
-                self._watches.setdefault(number, Watch(self._shards[number], len(self._shards)))
+                self._begin(number)
         try:
             yield
         except DataError:

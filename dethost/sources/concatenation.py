@@ -18,6 +18,7 @@ from dethost.graphs.tracing import Settings
 from dethost.planning.packing import PackRules
 from dethost.sources.base import NativeSource, Source, reader_of
 from dethost.sources.origins import Holder, Origin, Search
+from dethost.sources.packed import warn_of_other_blanks
 from dethost.sources.reader import Reader
 from dethost.sources.slicers import JoinedSlicer, Slicer
 from dethost.sources.traits import digest
@@ -96,6 +97,7 @@ class _Concatenation(NativeSource):
         self.files = [file for part in used.values() for file in part.files]
         seams = (int(self._starts[n]) + x for n, part in used.items() for x in (0, *part.seams))
         self.seams = list(seams)[1:]
+        warn_of_other_blanks(used.values())
         self.blanks = next((part.blanks for part in used.values() if part.blanks), None)
 
     def __len__(self) -> int:

@@ -17,6 +17,7 @@ from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.graphs.tracing import Settings
 from dethost.planning.weights import Stages
 from dethost.sources.base import Source, reader_of
+from dethost.sources.packed import warn_of_other_blanks
 from dethost.sources.reader import Reader, Wrapper
 from dethost.util.lazy import tf
 from dethost.util.trees import Tree
@@ -41,8 +42,8 @@ class Mixture:
             `preprocess_fn`.
         weights: Numbers by name, of which only the ratios count, or a schedule of such dicts by
             step. A name that is left out draws nothing. By default, the sources' sizes.
-        source_key: Adds a feature of this name, with each row's place in `sources` as int32.
-            `preprocess_fn` sees it.
+        source_key: Adds a feature of this name, with each row's place in `sources` as int32,
+            and -1 in filler. `preprocess_fn` sees it.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Mixture:
             raise ArgumentError(
                 f"The source {empty[0]!r} has weight, but is empty. Give it examples, or weight 0."
             )
+        warn_of_other_blanks(self._readers[name] for name in self.stages.names())
 
     @property
     def sources(self) -> Mapping[str, Source]:

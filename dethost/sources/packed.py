@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -27,6 +27,19 @@ from dethost.util import trees
 from dethost.util.vectors import Ints, grouped
 
 _MOST_NAMED = 4
+
+
+def warn_of_other_blanks(readers: Iterable[Reader]) -> None:
+    values: dict[str, list[Any]] = {}
+    for name, value in (pair for reader in readers for pair in (reader.blanks or {}).items()):
+        if value == value and value not in values.setdefault(name, []):
+            values[name].append(value)
+    if differing := {name: own for name, own in values.items() if len(own) > 1}:
+        logging.warning(
+            "The packed sources pad with different values, %s, and all filler gets the first. "
+            "Give each pack the same values=.",
+            differing,
+        )
 
 
 class PackedReader(Reader):

@@ -128,3 +128,17 @@ def test_a_file_that_was_overwritten_before_the_first_joint_read(tmp_path):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(dethost.DataError, match=path.name):
         loader.batch(0)
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_a_file_that_only_the_joint_reader_has_seen_is_replaced(is_packed, tmp_path):
+    for name, value in {"a0": 1, "a1": 2, "b0": 3, "new": 9}.items():
+        np.save(tmp_path / f"{name}.npy", np.full((6, 4), value, np.uint16))
+        os.utime(tmp_path / f"{name}.npy", (1e9, 1e9))
+    given = {name: TokenSource(tmp_path / f"{name}*") for name in "ab"}
+    sources = {name: source.pack(4) if is_packed else source for name, source in given.items()}
+    loader = Loader(Mixture(sources), global_batch_size=18, seed=0)
+    assert set(loader.batch(0)["tokens"][:, 0]) == {1, 2, 3}
+    os.replace(tmp_path / "new.npy", tmp_path / "a1.npy")
+    with pytest.raises(dethost.DataError, match=r"a1\.npy"):
+        loader.batch(0)

@@ -411,3 +411,12 @@ def test_real_hosts_on_a_mesh_and_their_agreement():
     refusals = [["weights", "is"], ["source_order", "is"], ["sources", "differs"]]
     results = run_on_cluster(on_a_mesh, host_count=2, devices_per_host=2)
     assert results == [(expected, refusals)] * 2
+
+
+@pytest.mark.parametrize("join", [Mixture, lambda given: dethost.concatenate(given.values())])
+def test_sources_that_pad_with_different_values(join, warnings_logged):
+    documents = SequenceSource([{"labels": [1, 2]}])
+    join({name: documents.pack(3, values=-100) for name in "ab"})
+    assert not warnings_logged()
+    join({"a": documents.pack(3, values=-100), "b": documents.pack(3)})
+    assert "different values, {'labels': [-100, 0]}" in warnings_logged()[0]
