@@ -169,6 +169,7 @@ def test_labels_that_stand_for_other_classes(tmp_path):
     import datasets
 
     for names in "ab", "ba":
+        (tmp_path / f"lang={names}").mkdir()
         features = datasets.Features(
             id=datasets.Value("int8"), label=datasets.ClassLabel(names=list(names))
         )

@@ -261,6 +261,8 @@ def test_a_shard_regenerated_at_the_same_size_is_not_taken_from_the_cache(tmp_pa
         size, before = path.stat().st_size, records(url)
         assert write(20, 50 * is_old).stat().st_size == size
         assert records(url) == records(path.parent) != before
+        # Older versions of fsspec do not pass the time on.
+        is_old &= "Last-Modified" in fsspec.filesystem("http").info(f"{url}/{path.name}")
         server.reset()
         source = TfdsSource(url, "train")
         for row in range(3):
