@@ -136,7 +136,8 @@ def run(name: str, runs: int) -> None:
     delivering = {tool: make for tool, make in makers.items() if tool not in _PARTIAL}
     # Each tool draws other crops, so those sums agree only roughly.
     check_same_work(delivering, size, 2e-3 if name == "jpegs" else 1e-6)
-    seconds = 9 if name in ("jpegs", "tokenizer") else 3
+    # Threads finish their batches together, so slow ones need a long window.
+    seconds = {"jpegs": 20, "tokenizer": 9}.get(name, 3)
     rates = in_turn({tool: partial(_rate, make, seconds) for tool, make in makers.items()}, runs)
     first = next(iter(rates))
     rows = [

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dethost.batching.columns import Column, Uneven
+from dethost.graphs.tracing import to_numpy
 from dethost.util.threads import stop_if_cancelled
 
 _PORTION_BYTES = 8 << 20
@@ -28,10 +29,10 @@ def parsed_bytes(records: np.ndarray) -> float:
 def in_portions(
     process: Callable[[slice], list[Column]], count: int, row_bytes: float
 ) -> list[Column]:
-    """Returns what `process(slice(0, count))` would, if it treats rows independently."""
+    """Returns the tensors of `process(slice(0, count))` as arrays. Rows must be independent."""
     rows = max(_FEWEST_ROWS, int(_PORTION_BYTES / max(row_bytes, 1)))
     if count <= 2 * rows:
-        return process(slice(0, count))
+        return list(map(to_numpy, process(slice(0, count))))
     wholes: list[Any] = []
     for start in range(0, count, rows):
         stop_if_cancelled()
@@ -40,14 +41,16 @@ def in_portions(
         wholes = wholes or [_room_for(column, count) for column in columns]
         for whole, column in zip(wholes, columns, strict=True):
             if isinstance(column, Uneven):
-                whole.append(column)
+                whole.append(to_numpy(column))
             else:
-                whole[own] = column
+                whole[own] = np.asarray(column)  # A view, where `.numpy()` would copy.
     return [
         Uneven(*map(np.concatenate, zip(*whole, strict=True))) if isinstance(whole, list) else whole
         for whole in wholes
     ]
 
 
-def _room_for(column: Column, count: int) -> np.ndarray | list[Uneven]:
-    return [] if isinstance(column, Uneven) else np.empty((count, *column.shape[1:]), column.dtype)
+def _room_for(column: Any, count: int) -> np.ndarray | list[Uneven]:
+    if isinstance(column, Uneven):
+        return []
+    return np.empty((count, *column.shape[1:]), column.dtype.as_numpy_dtype)

@@ -140,8 +140,7 @@ class GraphProcessor:
         inputs = arrays if self._is_records else self._array_inputs(arrays)
         dtypes = (spec.dtype for spec in self._batch.structured_input_signature[0])
         with on_cpu():
-            columns = self._batch(*map(tf.constant, [*inputs, words], dtypes))
-        return list(map(to_numpy, columns))
+            return list(self._batch(*map(tf.constant, [*inputs, words], dtypes)))
 
     def _array_inputs(self, arrays: Arrays) -> list[np.ndarray]:
         assert isinstance(self._form, ArrayForm)
