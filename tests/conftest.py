@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -24,6 +25,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector the million objects of TensorFlow and JAX."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

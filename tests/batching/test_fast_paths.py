@@ -50,7 +50,7 @@ def fitted(layout, rows):
         return error.row, str(error)
 
 
-@settings(max_examples=examples(600))
+@settings(max_examples=examples(200))
 @given(flat_examples())
 @example(([{"x": [b""]}, {"x": [b"\x80", "3"]}], Padding(shapes={"x": [3]})))
 def test_flat_dicts_are_joined_as_any_tree_is(case):

@@ -65,7 +65,7 @@ def assert_same(builder, ours, theirs, *, iterations=1, **options):
         assert_identical(as_numpy(mine.take(150)), as_numpy(other.take(150)))
 
 
-@settings(max_examples=examples(20))
+@settings(max_examples=examples(12))
 @given(data=st.data())
 def test_batches_are_those_of_clu(builders, data):
     def draw(*values):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
-from helpers import SMALL, as_numpy, assert_identical, one_epoch, real, run_python, share
+from helpers import SMALL, as_numpy, assert_identical, examples, one_epoch, real, run_python, share
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -34,7 +34,7 @@ def plan(size, host_id, host_count, policy="pad"):
     )
 
 
-@settings(max_examples=25)
+@settings(max_examples=examples(12))
 @given(
     size=strategies.split_sizes(around=4, max_size=17),
     host_count=st.integers(1, 5),

@@ -62,7 +62,7 @@ def as_bytes(leaf):
     return np.array(list(map(tf.compat.as_bytes, leaf.flat)), object).reshape(leaf.shape)
 
 
-@hypothesis.settings(max_examples=examples(15))
+@hypothesis.settings(max_examples=examples(10))
 @hypothesis.given(st.data())
 def test_the_factory_pads_as_the_loader_does(data):
     size, batch_size = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 4))

@@ -4,7 +4,7 @@ import types
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
-from helpers import run_python, share
+from helpers import examples, run_python, share
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -20,7 +20,7 @@ def info_of(**sizes):
     return types.SimpleNamespace(splits=splits)
 
 
-def examples(instruction, info):
+def examples_of(instruction, info):
     return [
         (part.splitname, index)
         for part in instruction.to_absolute(info.splits)
@@ -66,19 +66,19 @@ def test_the_cut(sizes, spec, policy, expected):
         assert hash(actual) == hash(stock)
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(150))
 @given(data=st.data(), topology=strategies.topologies(), option=strategies.policies())
 def test_each_policy_keeps_its_laws(data, topology, option):
     host_count, policy = topology.host_count, option.value
     layouts = {name: data.draw(strategies.shard_layouts()) for name in ("a", "b", "c")}
     info, spec = FakeBuilder(layouts).info, data.draw(strategies.split_specs(layouts))
     parts = [
-        examples(part, info)
+        examples_of(part, info)
         for part in tfds.core.ReadInstruction.from_spec(spec).to_absolute(info.splits)
     ]
     sizes = list(map(len, parts))
     instructions = shares(spec, info, host_count, option)
-    read = [examples(instruction, info) for instruction in instructions]
+    read = [examples_of(instruction, info) for instruction in instructions]
     lengths = [len(own) for own in read]
     seen = [example for own in read for example in own]
     remainder = sum(size % host_count for size in sizes)

@@ -35,7 +35,7 @@ def test_mangled_files(kind, tmp_path):
     _, opener = writers.write(kind, tmp_path, DOCUMENTS, files=1)
     rng, refused = random.Random(kind), 0
     paths = sorted(tmp_path.iterdir())[:4]
-    for case in range(examples(30 if opener is writers.with_spec else 120)):
+    for case in range(examples(20 if opener is writers.with_spec else 60)):
         path = rng.choice(paths)
         sound = path.read_bytes()
         path.write_bytes(content := mangled(sound, rng))

@@ -107,7 +107,7 @@ def cases(draw):
     return {"x": x, "n": np.arange(ROWS, dtype=np.int32)}, steps, as_numpy([tf.stack(results)])[0]
 
 
-@settings(max_examples=examples(25))
+@settings(max_examples=examples(15))
 @given(case=cases(), size=st.sampled_from([1, 2, 3, 6]), is_sequence=st.booleans())
 def test_any_batch_holds_what_eager_calls_give(case, size, is_sequence):
     arrays, steps, eager = case

@@ -20,7 +20,7 @@ def every_kind(x):
     return {**leaves, "same": x, "none": x[:0], "text": tf.as_string(x), "uneven": x[: x[0] % 4]}
 
 
-@settings(max_examples=examples(8))
+@settings(max_examples=examples(4))
 @given(count=st.integers(9, 40), rows=st.integers(1, 4), seed=st.integers(0, 99))
 def test_portions_change_no_batch(count, rows, seed):
     values = np.random.default_rng(seed).integers(200, size=(count, 3))

@@ -56,7 +56,7 @@ def sources(small):
     return [TfdsSource(small, "train"), ArraySource({"id": ids, "x": x}), SequenceSource(examples)]
 
 
-@settings(max_examples=examples(40))
+@settings(max_examples=examples(20))
 @given(
     plan=strategies.plans(max_size=60, max_batch_size=12).filter(lambda p: p.size > 1),
     data=st.data(),

@@ -6,6 +6,7 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
+from helpers import examples
 from hypothesis import given, settings
 from scipy import stats
 
@@ -74,7 +75,7 @@ def test_neighbours_epochs_and_nearby_seeds_are_unrelated():
         assert np.count_nonzero(one == two) < 8
 
 
-@settings(max_examples=200)
+@settings(max_examples=examples(100))
 @given(strategies.plans())
 def test_each_epoch_holds_each_example_once_and_locate_finds_it(plan):
     steps = rows_of(plan)

@@ -79,7 +79,7 @@ def test_an_example_belongs_to_whoever_gets_it(kind, folder):
 
 
 def test_on_a_bucket(kind, folder, s3, request):
-    _, opener = writers.write(kind, folder, DOCUMENTS)
+    _, opener = writers.write(kind, folder, DOCUMENTS[:70])  # moto is slow.
     source = opener(s3.upload_tree(folder, bucket_for(request)))
     check_shuffles(source)
     local = opener(folder)
