@@ -37,7 +37,8 @@ def test_pinned_orders(size, shuffle, step, expected):
     assert plan.indices(step).tolist() == expected
 
 
-def test_pinned_orders_and_keys_hold_under_any_global_setting():
+@pytest.mark.parametrize("hash_seed", ["1", "2"])
+def test_pinned_orders_and_keys_hold_under_any_global_setting(hash_seed):
     code = """
         import itertools, json, jax, numpy as np, tensorflow as tf, dethost
         raw = dethost.numpy_fn(lambda n, rng: rng.bit_generator.random_raw(1))
@@ -52,7 +53,7 @@ def test_pinned_orders_and_keys_hold_under_any_global_setting():
                 for seed in (7, jax.random.key(7)) for function in (None, lambda n, rng: rng, raw)
             ]))
     """
-    lines = run_python(code, env={**os.environ, "PYTHONHASHSEED": "random"}).stdout.splitlines()
+    lines = run_python(code, env={**os.environ, "PYTHONHASHSEED": hash_seed}).stdout.splitlines()
     pinned = [
         [818, 567],
         [[1482638603, 875162481], [1303297803, 2017013060]],

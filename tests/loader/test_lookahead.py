@@ -27,7 +27,7 @@ class Blobs(Source):
 IMAGES = ArraySource(np.broadcast_to(np.uint8(0), (10**6, 224, 224)))
 CASES = {
     "bytes": (Blobs(), {}),
-    "small, then large": (Blobs(4000), {}),
+    "small, then large": (Blobs(12_000), {}),
     "cropped": (IMAGES, {"preprocess_fn": numpy_fn(lambda image: image[:2, :2])}),
     "grown by preprocess_fn": (
         numbers(10**6),
@@ -55,8 +55,8 @@ def test_the_look_ahead_is_bounded_in_bytes(case, threads):
     tracemalloc.start()
     try:
         with alone(loader) as batches:
-            for step, _ in zip(range(750), batches, strict=False):
-                if step % 250 == 249:
+            for step, _ in zip(range(2000), batches, strict=False):
+                if step % 500 == 499:
                     settled(lambda: tracemalloc.get_traced_memory()[0] >> 20)
         _, peak = tracemalloc.get_traced_memory()
     finally:
