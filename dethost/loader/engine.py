@@ -37,7 +37,7 @@ class Task(NamedTuple):
 
     Attributes:
         batch_dims: The leading axes of each leaf, if not just the rows.
-        most_bytes: Once it holds this much, the task ends early. It always makes one batch.
+        most_bytes: The task ends early to stay within this. It always makes one batch.
     """
 
     step: int
@@ -187,7 +187,7 @@ class Engine:
         is_sized = self.row_maker.is_sized(given.readings)
         stride = task.count if is_sized else max(1, ROWS_UNSEEN // width)
         for first in range(0, task.count, stride):
-            stop = min(first + stride, task.count)
+            stop, before = min(first + stride, task.count), made
             rows, failure = self._sound_rows(given, first * width, stop * width)
             read, made = max(read, rows.read_bytes), made + size_of(rows.leaves)
             read -= _passed_on(given.readings, rows.leaves)
@@ -200,7 +200,8 @@ class Engine:
                     return
             if failure is not None:
                 raise self._named(failure, task, given.draws, first) from failure.__cause__
-            if made > task.most_bytes:
+            # The next rows are taken to be as large as these.
+            if made + (made - before) > task.most_bytes:
                 return
 
     def _sound_rows(self, given: Input, start: int, stop: int) -> tuple[Rows, RowError | None]:

@@ -17,14 +17,14 @@ _TASK_ROWS = 16_384
 _SLOW_TASK_ROWS = 1024
 # Mixing in up to so many sources adds as much to that cost again.
 _SOURCES_OF_A_TASK = 32
-# A task ends early once it holds this many times what it was expected to.
+# A task may hold this many times what it was expected to, and ends early beyond that.
 _LEEWAY = 2
 
 
 class _Pending(NamedTuple):
     future: Future[Outcome]
     planned_steps: int
-    planned_bytes: float
+    reserved_bytes: float
 
     def _outcome(self) -> Outcome | None:
         is_there = self.future.done() and not self.future.cancelled()
@@ -38,7 +38,7 @@ class _Pending(NamedTuple):
     @property
     def nbytes(self) -> float:
         outcome = self._outcome()
-        return outcome.nbytes if outcome else self.planned_bytes
+        return outcome.nbytes if outcome else self.reserved_bytes
 
 
 class Lookahead:
@@ -104,7 +104,7 @@ class Lookahead:
                 return
             if step not in self._pending:
                 count = self._steps_for(step)
-                room -= self._bytes_of(step, count)
+                room -= self._reserved(step, count)
                 if (room < 0 and step > self._end) or (last is not None and step + count > last):
                     return
                 self._submit(step, count)
@@ -115,6 +115,13 @@ class Lookahead:
 
     def _bytes_of(self, step: int, count: int) -> float:
         return count * self._width(step) * self._row_bytes
+
+    def _most_bytes(self, step: int, count: int) -> float:
+        return _LEEWAY * max(self._bytes_of(step, count), self._task_bytes)
+
+    def _reserved(self, step: int, count: int) -> float:
+        """Until a task is done, it counts as all that it may hold. One step cannot end early."""
+        return self._most_bytes(step, count) if count > 1 else self._bytes_of(step, 1)
 
     def _steps_for(self, step: int) -> int:
         capacity, taken = self._executor.capacity, self._end - self._first_step
@@ -134,7 +141,7 @@ class Lookahead:
 
     def _submit(self, step: int, count: int) -> None:
         rows = self._view.rows(self._order.schedule.size(step))
-        expected = self._bytes_of(step, count)
-        most_bytes = _LEEWAY * max(expected, self._task_bytes)
-        future = self._executor.submit(Task(step, count, rows, self._view.batch_dims, most_bytes))
-        self._pending[step] = _Pending(future, count, expected)
+        task = Task(step, count, rows, self._view.batch_dims, self._most_bytes(step, count))
+        self._pending[step] = _Pending(
+            self._executor.submit(task), count, self._reserved(step, count)
+        )

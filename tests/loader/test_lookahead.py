@@ -2,6 +2,7 @@ import itertools
 import threading
 import time
 import tracemalloc
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -9,19 +10,20 @@ from helpers import alone, numbers
 
 from dethost import ArraySource, Loader, LoaderOptions, Source, numpy_fn
 from dethost.devices.placement import Placement
+from dethost.loader.executor import Executor
 
 BOUND = 32 << 20
 
 
 class Blobs(Source):
-    def __init__(self, small_until=0):
-        self.small_until = small_until
+    def __init__(self, small_until=0, size=50_000):
+        self.small_until, self.size = small_until, size
 
     def __len__(self):
         return 10**6
 
     def __getitem__(self, index):
-        return {"blob": bytes(100 if index < self.small_until else 50_000)}
+        return {"blob": bytes(100 if index < self.small_until else self.size)}
 
 
 IMAGES = ArraySource(np.broadcast_to(np.uint8(0), (10**6, 224, 224)))
@@ -63,6 +65,37 @@ def test_the_look_ahead_is_bounded_in_bytes(case, threads):
         tracemalloc.stop()
     # Each thread may also hold 64 examples whose size it could not know.
     assert BOUND / 16 < peak < BOUND + threads * 64 * 50_200
+
+
+class Unfinished(Future):
+    """Looks unfinished until it is waited for, as a task does that ends just after each look."""
+
+    def done(self):
+        return False
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+@pytest.mark.parametrize("size", [400, 1200, 3000, 30_000])
+def test_the_bound_holds_with_the_worst_timing(size, threads, monkeypatch):
+    bound, held, totals = 2 << 20, {}, []
+
+    def submit(executor, task):
+        outcome, future = executor._make(task), Unfinished()
+        held.update({step: sum(map(len, tree["blob"])) for step, tree, _ in outcome.batches})
+        totals.append(sum(held.values()))
+        future.set_result(outcome)
+        return future
+
+    monkeypatch.setattr(Executor, "submit", submit)
+    options = LoaderOptions(num_threads=threads, max_prefetch_bytes=bound)
+    for small_until in (3000, 3333):
+        source = Blobs(small_until, size)
+        with alone(Loader(source, global_batch_size=8, shuffle=False, options=options)) as batches:
+            for step, _ in zip(range(500), batches, strict=False):
+                del held[step]
+        held.clear()
+    # Only the first 64 large examples of each task come unforeseen.
+    assert bound / 4 < max(totals) <= max(bound, (threads + 2) * 64 * (size + 100))
 
 
 def test_a_batch_larger_than_the_bound_is_still_made():
