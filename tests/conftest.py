@@ -3,10 +3,14 @@ import json
 import logging
 import os
 import shutil
+import sys
 
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+# Compiling takes longer than running here, and OpenBLAS's idle threads spin in each new process.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import hypothesis
@@ -36,6 +40,15 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["DETHOST_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_start_of_processes():
+    with pytest.MonkeyPatch.context() as patch:
+        folder = os.path.join(os.path.dirname(__file__), "startup")
+        patch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+        patch.setattr(sys, "path", [folder, *sys.path])  # A cluster gets this in its place.
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -183,13 +183,17 @@ def serve_files(directory, *, tells_time=True):
 def serve():
     """Yields the proxy, with the environment set so that S3 clients reach nothing else."""
     import s3fs
-    from moto.server import ThreadedMotoServer
+    from moto.server import create_backend_app
+    from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    with Proxy(server.get_host_and_port()[1]) as proxy:
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+    # moto's own server searches all of its services for each request.
+    with (
+        make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True) as server,
+        Proxy(server.server_port) as proxy,
+    ):
+        for each in (server, proxy):
+            threading.Thread(target=each.serve_forever, args=[0.02], daemon=True).start()
         environment = {
             **{
                 name: value
@@ -211,4 +215,4 @@ def serve():
         finally:
             s3fs.S3FileSystem.clear_instance_cache()  # Its clients know this server's port.
             proxy.shutdown()
-            server.stop()
+            server.shutdown()

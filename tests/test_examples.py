@@ -1,3 +1,4 @@
+import os
 import pathlib
 import re
 import subprocess
@@ -8,7 +9,8 @@ EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 
 def run(name, *arguments):
     command = [sys.executable, EXAMPLES / name, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    environment = {**os.environ, "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=280, env=environment)
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
 

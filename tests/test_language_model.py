@@ -16,6 +16,7 @@ import pyarrow.parquet
 import pytest
 import writers
 from helpers import alone, assert_identical, in_order
+from jax.experimental.compilation_cache import compilation_cache
 
 import dethost
 from dethost.testing import run_on_cluster
@@ -28,6 +29,15 @@ def example():
     if "language_model" not in sys.modules:
         sys.path.append(FOLDER)
     return vars(importlib.import_module("language_model"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compiled_once(tmp_path_factory):
+    compilation_cache.reset_cache()
+    compilation_cache.set_cache_dir(str(tmp_path_factory.mktemp("compiled")))
+    yield
+    compilation_cache.set_cache_dir(None)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture(scope="module")

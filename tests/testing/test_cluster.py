@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging.handlers
 import os
+import pickle
 import re
 import signal
 import socket
@@ -356,17 +357,24 @@ def train(folder, data_dir, die_at=None):
 
 @pytest.mark.timeout(900)
 def test_a_killed_job_resumes_bit_for_bit_on_other_topologies(small, tmp_path):
-    def run(name, hosts, **options):
-        job = functools.partial(train, tmp_path / name, small.data_dir, **options)
+    data_dir = small.data_dir
+    go_on = functools.partial(train, tmp_path / "killed", data_dir)
+
+    def run(job, hosts):
         return run_on_cluster(job, host_count=hosts, devices_per_host=4 // hosts, timeout=400)
 
-    (losses, weights, seen), _ = run("whole", 2)
-    assert (len(set(losses.values())), seen) == (12, [1] * 17)
+    def whole_and_then_killed():
+        whole = train(tmp_path / "whole", data_dir)
+        (tmp_path / f"whole-{jax.process_index()}").write_bytes(pickle.dumps(whole))
+        go_on(die_at=8)
+
     with pytest.raises(AssertionError, match="killed by SIGKILL"):
-        run("killed", 2, die_at=8)
+        run(whole_and_then_killed, 2)
+    losses, weights, seen = pickle.loads((tmp_path / "whole-0").read_bytes())
+    assert (len(set(losses.values())), seen) == (12, [1] * 17)
     rest = {step: loss for step, loss in losses.items() if step > 5}
     for hosts in (1, 4):
-        assert run("killed", hosts) == [(rest, weights, seen)] * hosts
+        assert run(go_on, hosts) == [(rest, weights, seen)] * hosts
 
 
 def is_running(pid):
