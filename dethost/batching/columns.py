@@ -31,10 +31,15 @@ Column: TypeAlias = Any
 
 
 class Stacked(NamedTuple):
-    """Examples as one NumPy column for each leaf of `structure`."""
+    """Examples as one NumPy column for each leaf of `structure`.
+
+    Attributes:
+        has_one_size: Whether it is known that the source's other examples are no larger.
+    """
 
     structure: Tree
     columns: list[Column]
+    has_one_size: bool = False
 
     def examples(self) -> Iterator[Tree]:
         """Yields a copy of each example."""

@@ -19,7 +19,9 @@ from dethost.util.vectors import Words
 Processed: TypeAlias = Stacked | list[Tree]
 
 _DECODED_BYTES = 2 << 20
-_FEWEST_DECODED, _MOST_DECODED = 16, 256
+_FEWEST_DECODED = 16
+# Where the next examples may be far larger than the last.
+_MOST_DECODED = 256
 
 
 class Processor(Protocol):
@@ -56,7 +58,9 @@ class PythonProcessor:
             except RowError as error:
                 raise error.among(range(start, rows.stop)) from error.__cause__
             fitting = _DECODED_BYTES * (rows.stop - start) // max(size_of(decoded), 1)
-            self._decoded_at_once = min(max(fitting, _FEWEST_DECODED), _MOST_DECODED)
+            if not (isinstance(decoded, Stacked) and decoded.has_one_size):
+                fitting = min(fitting, _MOST_DECODED)
+            self._decoded_at_once = max(fitting, _FEWEST_DECODED)
             yield from examples_of(decoded)
             start = rows.stop
 

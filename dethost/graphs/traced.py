@@ -126,7 +126,11 @@ class GraphProcessor:
 
         stored = portions.parsed_bytes(arrays[0]) if self._is_records else 0
         columns = portions.in_portions(process, len(keys), max(stored, self._fixed_bytes))
-        return Stacked(self._graph.structure, columns)
+        return Stacked(self._graph.structure, columns, self._has_one_size)
+
+    @functools.cached_property
+    def _has_one_size(self) -> bool:
+        return all(is_fixed(spec) and spec.dtype != tf.string for spec in self._graph.specs)
 
     @functools.cached_property
     def _fixed_bytes(self) -> int:

@@ -3,13 +3,17 @@
 from unittest import mock
 
 import numpy as np
+import pytest
 import tensorflow as tf
+import tensorflow_datasets as tfds
 from helpers import assert_identical, examples, in_order
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dethost import ArraySource, Padding
+from dethost import ArraySource, Padding, TfdsSource, numpy_fn
 from dethost.graphs import portions
+from dethost.graphs.traced import GraphProcessor
+from dethost.testing import write_dataset
 
 DTYPES = [tf.bool, tf.uint8, tf.int64, tf.bfloat16, tf.float16, tf.float64, tf.complex64]
 
@@ -33,3 +37,20 @@ def test_portions_change_no_batch(count, rows, seed):
     assert spy.called
     assert_identical([portioned], [whole])
     assert all(leaf.flags.writeable for leaf in portioned.values())
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "most"),
+    [((2,), np.int32, 600), ((1024,), np.int32, 512), ((None,), np.int32, 256), ((), np.str_, 256)],
+)
+def test_a_numpy_fn_gets_many_decoded_at_once_only_if_all_are_small(shape, dtype, most, tmp_path):
+    value = np.ones(shape[0] or 2, dtype) if shape else "text"
+    features = {"id": np.int64, "x": tfds.features.Tensor(shape=shape, dtype=dtype)}
+    rows = [{"id": n, "x": value} for n in range(600)]
+    source = TfdsSource(write_dataset(tmp_path, {"train": rows}, features=features), "train")
+    loader = in_order(source, 600, preprocess_fn=numpy_fn(lambda e: {"id": e["id"]}))
+    with mock.patch.object(
+        GraphProcessor, "run", autospec=True, side_effect=GraphProcessor.run
+    ) as run:
+        assert loader.batch(0)["id"].tolist() == list(range(600))
+    assert 0.8 * most < max(len(call.args[2]) for call in run.call_args_list) <= most
