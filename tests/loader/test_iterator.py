@@ -159,9 +159,11 @@ def test_the_look_ahead_is_bounded(prefetch):
 
 
 def resources():
+    """Names them, since a count falls whenever another test's connection closes."""
     gc.collect()
-    threads = [thread for thread in threading.enumerate() if thread.name == "dethost"]
-    return len(threads), len(os.listdir("/proc/self/fd"))
+    threads = {thread for thread in threading.enumerate() if thread.name == "dethost"}
+    links = filter(os.path.exists, [f"/proc/self/fd/{n}" for n in os.listdir("/proc/self/fd")])
+    return threads | {(link, os.path.realpath(link)) for link in links}
 
 
 @pytest.mark.parametrize("file_format", ["tfrecord", "array_record", "parquet"])
@@ -171,14 +173,14 @@ def test_no_thread_or_file_outlasts_a_loop(small_in, file_format, shuffle):
     own.batch(0)
     before = resources()
     for _ in own:
-        assert resources() != before
+        assert resources() - before
         break
-    assert resources() == before
+    assert not resources() - before
     exhausted = alone(own, start_step=80)
     assert len(list(exhausted)) == 4
     with alone(own) as closed:
         next(closed)
-    assert resources() == before
+    assert not resources() - before
     with pytest.raises(dethost.Error, match="start_step=1"):
         next(closed)
 
