@@ -105,6 +105,12 @@ def shard_paths(builder, split="train"):
     return [pathlib.Path(path) for path in builder.info.splits[split].filepaths]
 
 
+def open_files():
+    """Returns what each descriptor of this process stands for."""
+    links = {int(name): f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")}
+    return {n: os.path.realpath(link) for n, link in links.items() if os.path.exists(link)}
+
+
 def run_python(code, *arguments, check=True, timeout=120, **options):
     """Runs code in a fresh interpreter."""
     command = [sys.executable, "-P", "-c", textwrap.dedent(code), *map(str, arguments)]

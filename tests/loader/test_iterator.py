@@ -3,7 +3,6 @@
 import gc
 import itertools
 import json
-import os
 import re
 import signal
 import subprocess
@@ -19,6 +18,7 @@ from helpers import (
     in_order,
     numbers,
     on_hosts,
+    open_files,
     real,
     run_python,
 )
@@ -159,11 +159,17 @@ def test_the_look_ahead_is_bounded(prefetch):
 
 
 def resources():
-    """Names them, since a count falls whenever another test's connection closes."""
     gc.collect()
-    threads = {thread for thread in threading.enumerate() if thread.name == "dethost"}
-    links = filter(os.path.exists, [f"/proc/self/fd/{n}" for n in os.listdir("/proc/self/fd")])
-    return threads | {(link, os.path.realpath(link)) for link in links}
+    threads = {
+        thread.ident: "thread" for thread in threading.enumerate() if thread.name == "dethost"
+    }
+    return {*threads.items(), *open_files().items()}
+
+
+def changes_since(before):
+    """Earlier tests' idle connections may close at any time. Nothing else may come or go."""
+    now = resources()
+    return (now - before) | {(n, name) for n, name in before - now if "socket:[" not in name}
 
 
 @pytest.mark.parametrize("file_format", ["tfrecord", "array_record", "parquet"])
@@ -173,14 +179,14 @@ def test_no_thread_or_file_outlasts_a_loop(small_in, file_format, shuffle):
     own.batch(0)
     before = resources()
     for _ in own:
-        assert resources() - before
+        assert changes_since(before)
         break
-    assert not resources() - before
+    assert not changes_since(before)
     exhausted = alone(own, start_step=80)
     assert len(list(exhausted)) == 4
     with alone(own) as closed:
         next(closed)
-    assert not resources() - before
+    assert not changes_since(before)
     with pytest.raises(dethost.Error, match="start_step=1"):
         next(closed)
 

@@ -14,7 +14,16 @@ import traceback
 import numpy as np
 import psutil
 import pytest
-from helpers import alone, assert_identical, in_order, numbers, real, run_python, shard_paths
+from helpers import (
+    alone,
+    assert_identical,
+    in_order,
+    numbers,
+    open_files,
+    real,
+    run_python,
+    shard_paths,
+)
 
 import dethost
 from dethost import ArraySource, Loader, LoaderOptions, SequenceSource, TfdsSource, numpy_fn
@@ -254,8 +263,7 @@ def test_a_killed_worker_is_an_error_and_no_batch_is_lost():
 
 def test_close_ends_workers_that_are_stuck_and_frees_their_files():
     def parcels():
-        names = (f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd"))
-        own = [name for name in names if "memfd:dethost" in os.path.realpath(name)]
+        own = [number for number, path in open_files().items() if "memfd:dethost" in path]
         return sum(map(os.path.getsize, own))
 
     stuck = numpy_fn(lambda example: time.sleep(600 * (example["id"] >= 8)) or example)

@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from helpers import open_files
 
 from dethost.errors import DataError
 from dethost.storage.local import LocalStore
@@ -31,8 +32,7 @@ def ranges(tmp_path):
 
 
 def held(folder):
-    names = os.listdir("/proc/self/fd")
-    return [int(n) for n in names if str(folder) in os.path.realpath(f"/proc/self/fd/{n}")]
+    return [number for number, path in open_files().items() if str(folder) in path]
 
 
 @pytest.mark.parametrize(("soft", "kept"), [(256, 0), (1024, 0), (1124, 50), (2048, COUNT)])
