@@ -6,17 +6,40 @@ import enum
 import importlib
 import inspect
 import json
+import pkgutil
 
 from dethost import cli
 
 MODULES = ["dethost", "dethost.checkpoint", "dethost.testing", "dethost.testing.strategies"]
+# The reference gives these classes by a longer path.
+PATHS = ["dethost.planning.mixing.MixturePlan", "dethost.sources.base.PackedSource"]
 # The reference lists only these members of these classes.
-SOURCE = ["__len__", "select", "find", "filter"]
+SOURCE = [
+    "__len__",
+    "__getitem__",
+    "__iter__",
+    "select",
+    "find",
+    "filter",
+    "map",
+    "prepare",
+    "pack",
+]
+BUILT_IN_SOURCE = [*SOURCE, "__getitems__", "identity", "example_bytes", "is_remote"]
 MEMBERS = {
     "Plan": ["indices", "locate"],
+    "MixturePlan": ["sources", "indices", "drawn", "locate"],
+    "Mixture": ["sources", "weights", "source_key"],
     "LoaderOptions": [],
-    **dict.fromkeys(["Source", "TfdsSource", "ArraySource", "SequenceSource"], SOURCE),
+    "Source": [*SOURCE, "identity", "example_bytes", "is_remote"],
+    "FileSource": [*BUILT_IN_SOURCE, "input_of"],
+    "PackedSource": [*BUILT_IN_SOURCE, "segments", "rows_of", "efficiency"],
+    **dict.fromkeys(
+        ["TfdsSource", "TokenSource", "ArraySource", "SequenceSource"], BUILT_IN_SOURCE
+    ),
 }
+# dethost makes these, and users only receive them.
+WITHOUT_CONSTRUCTOR = ["MixturePlan", "PackedSource"]
 PROTOCOLS = ["__len__", "__iter__", "__next__", "__enter__", "__exit__"]
 
 
@@ -34,7 +57,7 @@ def of_class(kind):
     if issubclass(kind, Exception):
         return {f" is a {base.__name__}": [] for base in kind.__mro__[1:]}
     own = [name for name in vars(kind) if not name.startswith("_") or name in PROTOCOLS]
-    found = {"": parameters(kind)}
+    found = {"": [] if kind.__name__ in WITHOUT_CONSTRUCTOR else parameters(kind)}
     if dataclasses.is_dataclass(kind):
         found |= {f".{field.name}": [] for field in dataclasses.fields(kind)}
     for name in MEMBERS.get(kind.__name__, own):
@@ -50,6 +73,7 @@ def names():
     }
     for module in map(importlib.import_module, MODULES):
         public |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
+    public |= {path: pkgutil.resolve_name(path) for path in PATHS}
     found = {}
     for name, value in public.items():
         own = of_class(value) if inspect.isclass(value) else {"": parameters(value)}

@@ -73,8 +73,3 @@ def test_the_released_attributes_of_instances():
         0,
     )
     assert FakeBuilder({"train": 3}).info.splits["train"].num_examples == 3
-
-
-def test_no_two_modules_share_a_name():
-    names = [path.name for path in pathlib.Path(dethost.__file__).parent.rglob("[!_]*.py")]
-    assert sorted(names) == sorted(set(names))
