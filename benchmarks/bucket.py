@@ -19,7 +19,7 @@ import dethost
 from benchmarks import mixtures as m
 from benchmarks.data import ROOT
 from benchmarks.harness import fresh, in_turn, rate, ratios, spread, table
-from dethost.storage.clients import REQUESTS_AT_ONCE
+from dethost.storage.remote import REQUESTS_AT_ONCE
 
 _DELAY, _SECONDS = 0.03, 9
 _ROW_BYTES = 12 * m.LENGTH + 4

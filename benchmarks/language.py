@@ -12,7 +12,7 @@ import psutil
 from benchmarks import mixtures as m
 from benchmarks.harness import consume, fresh, in_turn, rate, ratios, seconds_of, spread, table
 from benchmarks.pipelines import Batches
-from dethost.storage import batched
+from dethost.storage import linux_aio
 
 Make = Callable[[], Batches]
 
@@ -125,7 +125,7 @@ def _cost(form: str, hosts: int) -> tuple[float, float]:
         started = time.process_time()
         consume(batches, steps)
         seconds = time.process_time() - started
-    batched._IS_KNOWN = False  # The system does not count what io_submit reads.
+    linux_aio._IS_KNOWN = False  # The system does not count what io_submit reads.
     before = psutil.Process().io_counters().read_chars
     for step in range(50):
         loader.batch(step, host_id=hosts // 2, host_count=hosts)

@@ -17,7 +17,7 @@ from benchmarks.harness import (
     spread,
     table,
 )
-from dethost.storage import batched
+from dethost.storage import linux_aio
 
 
 class _Blobs:
@@ -65,7 +65,7 @@ def lookahead(runs: int) -> None:
 
 
 def _rate_with_io_submit(is_on: bool) -> float:
-    batched._IS_KNOWN &= is_on
+    linux_aio._IS_KNOWN &= is_on
     return rate(p.loader(p.TOKENS))
 
 

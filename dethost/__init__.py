@@ -3,8 +3,8 @@
 import importlib
 from typing import Any
 
-from dethost.batching.calling import numpy_fn
 from dethost.batching.padding import Padding
+from dethost.batching.user_functions import numpy_fn
 from dethost.devices.agreement import shared_seed
 from dethost.devices.joining import to_global
 from dethost.errors import DataError, Error
@@ -14,15 +14,15 @@ from dethost.factory.planner import get_read_instruction_for_host
 from dethost.loader.iterator import LoaderIterator
 from dethost.loader.loader import Loader
 from dethost.loader.options import LoaderOptions
-from dethost.planning.blocks import BlockShuffle
+from dethost.planning.block_shuffle import BlockShuffle
 from dethost.planning.plan import Plan
 from dethost.planning.shares import RemainderOptions
 from dethost.sources.arrays import ArraySource
-from dethost.sources.base import Source
 from dethost.sources.concatenation import concatenate
 from dethost.sources.files import FileSource
 from dethost.sources.mixture import Mixture
 from dethost.sources.sequences import SequenceSource
+from dethost.sources.source import Source
 from dethost.sources.tfds import TfdsSource
 from dethost.sources.token_files import TokenSource
 

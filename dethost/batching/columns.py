@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dethost.batching.owning import owned
+from dethost.batching.copying import copy_example
 from dethost.errors import DataError, Error, ExampleError
 from dethost.util import trees
 from dethost.util.trees import Tree
@@ -14,7 +14,7 @@ STRINGS = (str, bytes)
 NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
-class Uneven(NamedTuple):
+class Ragged(NamedTuple):
     """Arrays whose shapes may differ, as TensorFlow tensors or NumPy arrays.
 
     Attributes:
@@ -26,11 +26,11 @@ class Uneven(NamedTuple):
     shapes: Any
 
 
-# An `Uneven`, or one array with the examples on its first axis.
+# An `Ragged`, or one array with the examples on its first axis.
 Column: TypeAlias = Any
 
 
-class Stacked(NamedTuple):
+class Columns(NamedTuple):
     """Examples as one NumPy column for each leaf of `structure`.
 
     Attributes:
@@ -50,7 +50,7 @@ class Stacked(NamedTuple):
 
 
 def _copied_rows(column: Column) -> Iterable[Any]:
-    if isinstance(column, Uneven):
+    if isinstance(column, Ragged):
         if column.values.dtype.kind in "biuf" and column.shapes.shape[1] == 1:
             stops = column.shapes.cumsum().tolist()
             return (column.values[a:b].copy() for a, b in zip([0, *stops], stops, strict=False))
@@ -58,7 +58,7 @@ def _copied_rows(column: Column) -> Iterable[Any]:
         return map(np.array, column)
     elif column.ndim == 1 and (column.dtype.kind in "biuf" or holds_only(column, STRINGS)):
         return list(column)
-    return map(owned, rows_of(column))
+    return map(copy_example, rows_of(column))
 
 
 class RowError(Exception):
@@ -85,7 +85,7 @@ class RowError(Exception):
 
 
 def rows_of(column: Column) -> list[Any]:
-    if not isinstance(column, Uneven):
+    if not isinstance(column, Ragged):
         return list(column)
     flat = np.split(column.values, column.shapes.prod(axis=1).cumsum()[:-1])
     return [row.reshape(shape)[()] for row, shape in zip(flat, column.shapes, strict=True)]
@@ -97,11 +97,11 @@ def column_of(rows: Sequence[np.ndarray]) -> Column:
     if len(set(shapes)) == 1:
         # The second is quicker, but would nest arrays of objects.
         return np.stack(rows) if rows[0].dtype.kind == "O" else np.array(rows)
-    return Uneven(np.concatenate(rows, axis=None), np.array(shapes, np.int64))
+    return Ragged(np.concatenate(rows, axis=None), np.array(shapes, np.int64))
 
 
-def as_uneven(array: np.ndarray) -> Uneven:
-    return Uneven(array.ravel(), np.tile(np.array(array.shape[1:], np.int64), (len(array), 1)))
+def as_ragged(array: np.ndarray) -> Ragged:
+    return Ragged(array.ravel(), np.tile(np.array(array.shape[1:], np.int64), (len(array), 1)))
 
 
 def as_array(leaf: Any) -> np.ndarray:
@@ -122,7 +122,7 @@ def as_array(leaf: Any) -> np.ndarray:
     return array
 
 
-def exactly(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray | None:
+def cast_lossless(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray | None:
     """Returns the array in another dtype, or None if that would change a value."""
     if array.dtype == dtype:
         return array
@@ -158,8 +158,8 @@ def holds_only(array: np.ndarray, kinds: tuple[type, ...]) -> bool:
 
 def in_dtype(column: np.ndarray, dtype: np.dtype[Any], name: str) -> np.ndarray:
     """Converts a column, or raises a `RowError` for the first row that this would change."""
-    if (converted := exactly(column, dtype)) is not None:
+    if (converted := cast_lossless(column, dtype)) is not None:
         return converted
-    row = next(n for n in range(len(column)) if exactly(column[n : n + 1], dtype) is None)
+    row = next(n for n in range(len(column)) if cast_lossless(column[n : n + 1], dtype) is None)
     problem = f"the feature {name!r} holds {column[row]!r:.80}, which is no {dtype} like index 0."
     raise RowError(row, f"{problem} Give all rows one type, or convert them in a numpy_fn.")

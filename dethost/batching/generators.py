@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import PCG64, Generator, SeedSequence
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
-from dethost.util.vectors import Words
+from dethost.util.vectors import UInt64s
 
 # The constants of NumPy's `SeedSequence`, whose output NumPy promises to keep.
 _POOL_SIZE, _STATE_SIZE = 4, 8
@@ -30,7 +30,7 @@ def _hashed(words: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
     return hashed
 
 
-def _states(keys: Words) -> Words:
+def _states(keys: UInt64s) -> UInt64s:
     """Returns `SeedSequence(key).generate_state(4, np.uint64)` for all keys at once."""
     pool = np.zeros((_POOL_SIZE, len(keys)), np.uint32)
     pool[:2] = keys.astype("<u8").view("<u4").reshape(-1, 2).T
@@ -48,7 +48,7 @@ def _states(keys: Words) -> Words:
 class KeySeed(ISpawnableSeedSequence):
     """Acts as `SeedSequence(key)`, which takes longer to make than all else about an example."""
 
-    def __init__(self, key: int, state: Words) -> None:
+    def __init__(self, key: int, state: UInt64s) -> None:
         self._key, self._state = key, state
         self._sequence: SeedSequence | None = None
 
@@ -75,7 +75,7 @@ class KeySeed(ISpawnableSeedSequence):
         return self._real().__reduce_ex__(protocol)
 
 
-def seeds_of(keys: Words) -> Iterator[KeySeed]:
+def seeds_of(keys: UInt64s) -> Iterator[KeySeed]:
     """Yields each key's seed.
 
     >>> (seed,) = seeds_of(np.array([7], np.uint64))

@@ -3,25 +3,26 @@
 import array
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dethost.batching.columns import (
     Column,
+    Columns,
+    Ragged,
     RowError,
-    Stacked,
-    Uneven,
     as_array,
-    as_uneven,
+    as_ragged,
+    cast_lossless,
     column_of,
-    exactly,
     in_dtype,
     rows_of,
+    wider,
 )
-from dethost.batching.forms import ArraySpec
-from dethost.batching.padding import Padding, Rule, rules_for
+from dethost.batching.padding import Padding, PadRule, rules_for
+from dethost.batching.spec import ArraySpec
 from dethost.errors import ArgumentError
 from dethost.util import trees
 from dethost.util.trees import Path, Tree
@@ -33,7 +34,7 @@ NOTHING_RETURNED = (
 
 class Leaf(NamedTuple):
     path: Path
-    rule: Rule
+    rule: PadRule
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     fill: np.ndarray
@@ -44,7 +45,7 @@ class Leaf(NamedTuple):
     def converted(self, value: Any) -> np.ndarray:
         """Returns the value in this leaf's dtype, and raises a ValueError if that changes it."""
         given = as_array(value)
-        if (exact := exactly(given, self.dtype)) is None:
+        if (exact := cast_lossless(given, self.dtype)) is None:
             raise ValueError(f"it has the dtype {given.dtype}, and that of index 0 {self.dtype}")
         if exact.ndim != len(self.shape):
             raise ValueError(f"it has the shape {exact.shape}, where {self.shape} is expected")
@@ -59,7 +60,7 @@ class Leaf(NamedTuple):
         if kinds == {list} and rank == 1:
             column = self._elements(values)
             lengths = np.fromiter(map(len, values), np.int64, len(values))
-            return None if column is None else Uneven(column, lengths[:, None])
+            return None if column is None else Ragged(column, lengths[:, None])
         return None if rank else self._scalars(values)
 
     def _elements(self, lists: list[list[Any]]) -> np.ndarray | None:
@@ -83,11 +84,11 @@ class Leaf(NamedTuple):
             return None
 
     def padded(self, column: Column) -> np.ndarray:
-        if not isinstance(column, Uneven):
+        if not isinstance(column, Ragged):
             column = in_dtype(column, self.dtype, self.rule.name)
             if column.shape[1:] == self.shape:
                 return np.asarray(column)
-            column = as_uneven(column)
+            column = as_ragged(column)
         self._check(column.shapes)
         if column.values.dtype != self.dtype:
             column = column._replace(values=self._converted_values(column))
@@ -102,10 +103,10 @@ class Leaf(NamedTuple):
                 target[tuple(map(slice, row.shape))] = row
         return batch
 
-    def _converted_values(self, column: Uneven) -> np.ndarray:
-        if (values := exactly(column.values, self.dtype)) is not None:
+    def _converted_values(self, column: Ragged) -> np.ndarray:
+        if (values := cast_lossless(column.values, self.dtype)) is not None:
             return values
-        row = next(n for n, x in enumerate(rows_of(column)) if exactly(x, self.dtype) is None)
+        row = next(n for n, x in enumerate(rows_of(column)) if cast_lossless(x, self.dtype) is None)
         raise RowError(
             row,
             f"the feature {self.rule.name!r} has the dtype {column.values.dtype}, and that of "
@@ -127,7 +128,7 @@ class Leaf(NamedTuple):
                 f"{problem}, which does not fit Padding.shapes={list(self.shape)}. Raise that, or "
                 "cut or filter long examples.",
             )
-        raise RowError(row, f"{problem}, and that of index 0 {list(self.shape)}. {_cure(name)}")
+        raise RowError(row, f"{problem}, and that of index 0 {list(self.shape)}. {_hint(name)}")
 
 
 def _scalar_types(dtype: np.dtype[Any]) -> set[type]:
@@ -139,7 +140,7 @@ def _scalar_types(dtype: np.dtype[Any]) -> set[type]:
     return {dtype.type, *(kind for kind in (bool, int, float) if np.dtype(kind) == dtype)}
 
 
-def _cure(name: str) -> str:
+def _hint(name: str) -> str:
     return (
         "All hosts need one shape, so give it a fixed one, as in "
         f"padding=Padding(shapes={{{name!r}: [128]}})."
@@ -200,12 +201,12 @@ class Layout(NamedTuple):
             for leaf in self.leaves
         ]
 
-    def fit(self, processed: Stacked | list[Tree]) -> list[np.ndarray]:
+    def fit(self, processed: Columns | list[Tree]) -> list[np.ndarray]:
         """Returns one padded array for each leaf."""
-        if isinstance(processed, Stacked) and self._has_order_of(processed.structure):
+        if isinstance(processed, Columns) and self._has_order_of(processed.structure):
             columns = processed.columns
         else:
-            examples = list(processed.examples()) if isinstance(processed, Stacked) else processed
+            examples = list(processed.examples()) if isinstance(processed, Columns) else processed
             columns = self._flat_columns(examples) or self.columns(examples)
         return [leaf.padded(column) for leaf, column in zip(self.leaves, columns, strict=True)]
 
@@ -239,7 +240,7 @@ def layout_of(structure: Tree, specs: Sequence[ArraySpec], padding: Padding) -> 
         if shape is not None and None in shape:
             raise ArgumentError(
                 f"The feature {rule.name!r} has the variable shape {list(shape)}. "
-                f"{_cure(rule.name)}"
+                f"{_hint(rule.name)}"
             )
         if shape is not None:
             fixed = tuple(dim or 0 for dim in shape)
@@ -256,8 +257,8 @@ def layout_like(examples: Iterable[Tree], padding: Padding) -> Layout:
     first = next(remaining)
     values = dict(trees.flatten(first))
     if not values:
-        cure = _about_none(first) if first else f" {NOTHING_RETURNED}"
-        raise RowError(0, f"it is {first!r}.{cure}")
+        hint = _about_none(first) if first else f" {NOTHING_RETURNED}"
+        raise RowError(0, f"it is {first!r}.{hint}")
     specs = {path: _spec_of(path, value) for path, value in values.items()}
     # An empty list has no dtype, and NumPy's guess of float64 would spread to every batch.
     untyped = {path for path, value in values.items() if isinstance(value, list) and not value}
@@ -269,7 +270,7 @@ def layout_like(examples: Iterable[Tree], padding: Padding) -> Layout:
                 untyped.remove(path)
     for rule in rules_for(padding, first):
         if None in (rule.shape or ()):
-            raise ArgumentError(f"Padding.shapes leaves {rule.name!r} open. {_cure(rule.name)}")
+            raise ArgumentError(f"Padding.shapes leaves {rule.name!r} open. {_hint(rule.name)}")
     layout = layout_of(trees.structure_of(first), list(specs.values()), padding)
     assert layout is not None
     return layout
@@ -281,3 +282,47 @@ def _spec_of(path: Path, value: Any) -> ArraySpec:
     except ValueError as error:
         problem = f"the feature {trees.name_of(path)!r} is no rectangular array: {error}"
         raise RowError(0, problem) from error
+
+
+_TYPED = (np.ndarray, np.generic)
+_HINT = "Make them alike with map, pack, preprocess_fn or Padding.shapes."
+
+
+def merged(layouts: Mapping[str, Layout]) -> Layout:
+    """Follows the first source, with the widest of each feature's dtypes. It names any misfit."""
+    (first, layout), *others = layouts.items()
+    leaves = {leaf.path: (first, leaf) for leaf in layout.leaves}
+    for name, other in others:
+        if leaves.keys() != {leaf.path for leaf in other.leaves}:
+            own, theirs = ([leaf.rule.name for leaf in each.leaves] for each in (layout, other))
+            raise ArgumentError(
+                f"The source {first!r} has the features {own}, but {name!r} has {theirs}. {_HINT}"
+            )
+        for leaf in other.leaves:
+            holder, known = leaves[leaf.path]
+            if leaf.shape != known.shape or (dtype := wider(known.dtype, leaf.dtype)) is None:
+                raise ArgumentError(
+                    f"The feature {leaf.rule.name!r} is {_words(known)} in the source {holder!r}, "
+                    f"but {_words(leaf)} in {name!r}. {_HINT}"
+                )
+            if dtype != known.dtype:
+                leaves[leaf.path] = name, _as(known, dtype)
+    return Layout(layout.structure, [leaf for _, leaf in leaves.values()])
+
+
+def widened(layout: Layout, example: Tree) -> Layout:
+    """Makes room for the dtypes of an example's arrays, where they are of the same kind."""
+    dtypes = {path: x.dtype for path, x in trees.flatten(example) if isinstance(x, _TYPED)}
+    leaves = []
+    for leaf in layout.leaves:
+        dtype = wider(leaf.dtype, dtypes.get(leaf.path, leaf.dtype))
+        leaves.append(leaf if dtype is None else _as(leaf, dtype))
+    return Layout(layout.structure, leaves)
+
+
+def _as(leaf: Leaf, dtype: np.dtype[Any]) -> Leaf:
+    return leaf if dtype == leaf.dtype else leaf._replace(dtype=dtype, fill=leaf.rule.fill(dtype))
+
+
+def _words(leaf: Leaf) -> str:
+    return f"{'text' if leaf.dtype == object else leaf.dtype}{list(leaf.shape)}"

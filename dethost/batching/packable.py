@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from dethost.batching.columns import NUMBERS, as_array, exactly, wider
-from dethost.batching.forms import ArrayForm, ArraySpec
+from dethost.batching.columns import NUMBERS, as_array, cast_lossless, wider
 from dethost.batching.padding import Padding, rules_for
+from dethost.batching.spec import ArraySpec, ExampleSpec
 from dethost.errors import ArgumentError
-from dethost.planning.groups import Segments
-from dethost.planning.packing import PackRules
+from dethost.planning.packing import PackRules, Segments
 from dethost.util import trees
 from dethost.util.trees import Path, Tree
-from dethost.util.vectors import Ints, counted_up
+from dethost.util.vectors import Ints, ranges_up_to
 
 MARKERS = ("segment_ids", "positions")
 # With this many tokens for each place of padding, listing those is quicker than a mask.
@@ -56,7 +55,7 @@ def conformed(value: Any, spec: ArraySpec) -> np.ndarray:
     if spec.shape and array.shape[:1] == (0,):
         return np.zeros((0, *(dim or 0 for dim in spec.shape[1:])), spec.dtype)
     is_shaped = array.ndim == len(spec.shape) and array.shape[1:] == spec.shape[1:]
-    exact = exactly(array, spec.dtype) if is_shaped else None
+    exact = cast_lossless(array, spec.dtype) if is_shaped else None
     if exact is None or (spec.dtype == object and not isinstance(value, str | bytes)):
         kind = spec.holds.__name__ if spec.dtype == object else f"{spec.dtype}{list(spec.shape)}"
         axis = ", of which only the first axis may vary" * (len(spec.shape) > 1)
@@ -64,14 +63,14 @@ def conformed(value: Any, spec: ArraySpec) -> np.ndarray:
     return exact
 
 
-class Chosen(NamedTuple):
+class PackedFeatures(NamedTuple):
     """The features that rows hold, in the examples' order, and the names of the others."""
 
     specs: dict[Path, ArraySpec]
     left_out: list[str]
 
     @classmethod
-    def among(cls, specs: Specs, rules: PackRules) -> "Chosen":
+    def among(cls, specs: Specs, rules: PackRules) -> "PackedFeatures":
         kept = {}
         for path, spec in specs.items():
             is_named = rules.names is None or (len(path) == 1 and path[0] in rules.names)
@@ -90,7 +89,7 @@ class Chosen(NamedTuple):
         missing = [name for name in rules.names if (name,) not in self.sequences]
         return f"no array or list of numbers named {missing[0]!r}" if missing else ""
 
-    def joined(self, other: "Chosen") -> "Chosen | None":
+    def joined(self, other: "PackedFeatures") -> "PackedFeatures | None":
         """Returns the features of both in their wider dtypes, if they differ in nothing else."""
         if list(self.specs) != list(other.specs):
             return None
@@ -99,7 +98,7 @@ class Chosen(NamedTuple):
             if (dtype := wider(own.dtype, theirs.dtype)) is None or own.shape != theirs.shape:
                 return None
             specs[path] = dataclasses.replace(own, dtype=dtype)
-        return Chosen(specs, list(dict.fromkeys(self.left_out + other.left_out)))
+        return PackedFeatures(specs, list(dict.fromkeys(self.left_out + other.left_out)))
 
     def columns(self, rules: PackRules) -> list[int | None]:
         """Returns for each feature the place of its length in the rules, or None for a scalar."""
@@ -116,7 +115,7 @@ class RowForm:
         blanks: By name, what each feature holds in the padding.
     """
 
-    def __init__(self, chosen: Chosen, rules: PackRules, values: Any) -> None:
+    def __init__(self, chosen: PackedFeatures, rules: PackRules, values: Any) -> None:
         self._rules, self._columns = rules, chosen.columns(rules)
         structure = trees.from_paths(list(chosen.specs))
         self._fills = _fills(structure, list(chosen.specs.values()), values)
@@ -136,12 +135,12 @@ class RowForm:
                     )
                 features[name] = 0
                 specs.append(ArraySpec((capacity,), np.dtype(np.int32)))
-        self.form = ArrayForm(features, specs)
+        self.form = ExampleSpec(features, specs)
         self.row_bytes = sum(
             math.prod(filter(None, x.shape or ())) * x.dtype.itemsize for x in specs
         )
-        blanks = [fill.item() for fill in self._fills] + [0] * (len(specs) - len(self._fills))
-        self.blanks = dict(zip(self.form.names, blanks, strict=True))
+        pad_values = [fill.item() for fill in self._fills] + [0] * (len(specs) - len(self._fills))
+        self.pad_values = dict(zip(self.form.names, pad_values, strict=True))
 
     def rows(self, count: int, segments: Segments, pieces: Sequence[np.ndarray]) -> list[Any]:
         """`pieces` has each feature's part of all segments, end to end."""
@@ -169,7 +168,7 @@ class _Places:
         self.used, self.capacity, free = used, capacity, capacity - used
         self.padding: Any
         if free.sum() * _SPARSE < used.sum():
-            self.padding = np.arange(len(used)).repeat(free), used.repeat(free) + counted_up(free)
+            self.padding = np.arange(len(used)).repeat(free), used.repeat(free) + ranges_up_to(free)
         else:
             self.padding = np.arange(capacity, dtype=np.int32) >= used.astype(np.int32)[:, None]
 
@@ -192,7 +191,7 @@ class _Places:
 def _markers(owners: Ints, lengths: Ints, held: Ints, rows: _Places) -> list[np.ndarray]:
     """Treats each row's padding as one more segment."""
     places, capacity = np.arange(len(owners)) + owners, rows.capacity
-    runs, ids = np.zeros(len(owners) + len(held), np.int64), counted_up(held + 1) + 1
+    runs, ids = np.zeros(len(owners) + len(held), np.int64), ranges_up_to(held + 1) + 1
     runs[places] = lengths
     paddings = (held + 1).cumsum() - 1
     runs[paddings] = capacity - rows.used

@@ -50,7 +50,7 @@ def as_padding(padding: Any) -> Padding:
     return padding or Padding()
 
 
-class Rule(NamedTuple):
+class PadRule(NamedTuple):
     """How to pad one feature. `shape` is None if `Padding.shapes` gives it none."""
 
     name: str
@@ -97,12 +97,12 @@ class Rule(NamedTuple):
         )
 
 
-def rules_for(padding: Padding, structure: Tree) -> list[Rule]:
+def rules_for(padding: Padding, structure: Tree) -> list[PadRule]:
     """Returns a rule for each leaf of an example."""
     shapes = _match("shapes", padding.shapes, structure, ())
     values = _match("values", padding.values, structure, ())
     return [
-        Rule(trees.name_of(path), _as_shape(trees.name_of(path), shape), value, shared)
+        PadRule(trees.name_of(path), _as_shape(trees.name_of(path), shape), value, shared)
         for (path, shape, _), (_, value, shared) in zip(shapes, values, strict=True)
     ]
 

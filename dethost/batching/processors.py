@@ -3,20 +3,20 @@
 from collections.abc import Iterable, Iterator
 from typing import Protocol, TypeAlias
 
-from dethost.batching.calling import Preprocess, code_of
-from dethost.batching.columns import RowError, Stacked
-from dethost.batching.forms import ArraySpec
+from dethost.batching.columns import Columns, RowError
+from dethost.batching.copying import copying_caller
 from dethost.batching.generators import seeds_of
 from dethost.batching.layout import NOTHING_RETURNED
-from dethost.batching.owning import owner_of
-from dethost.batching.stored import Arrays, size_of
+from dethost.batching.raw import Arrays, size_of
+from dethost.batching.spec import ArraySpec
+from dethost.batching.user_functions import Preprocess, code_of
 from dethost.errors import ArgumentError
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.trees import Tree
-from dethost.util.vectors import Words
+from dethost.util.vectors import UInt64s
 
 # The examples in a list belong to whoever gets it.
-Processed: TypeAlias = Stacked | list[Tree]
+Processed: TypeAlias = Columns | list[Tree]
 
 _DECODED_BYTES = 2 << 20
 _FEWEST_DECODED = 16
@@ -29,13 +29,13 @@ class Processor(Protocol):
     def known(self) -> tuple[Tree, list[ArraySpec]] | None:
         """The structure and leaves of a result, if they are known without running."""
 
-    def run(self, arrays: Arrays, keys: Words) -> Processed:
+    def run(self, arrays: Arrays, keys: UInt64s) -> Processed:
         """Processes at least one example. A failure in one of them is a `RowError`."""
 
 
 def examples_of(processed: Processed) -> Iterable[Tree]:
     """Returns examples that the caller may change."""
-    return processed.examples() if isinstance(processed, Stacked) else processed
+    return processed.examples() if isinstance(processed, Columns) else processed
 
 
 class PythonProcessor:
@@ -45,10 +45,10 @@ class PythonProcessor:
 
     def __init__(self, decoder: Processor, preprocess: Preprocess, role: str) -> None:
         self._decoder, self._preprocess, self._role = decoder, preprocess, role
-        self._owner = owner_of(code_of(preprocess.function))
+        self._owner = copying_caller(code_of(preprocess.function))
         self._decoded_at_once = _FEWEST_DECODED
 
-    def _decoded(self, arrays: Arrays, keys: Words) -> Iterator[Tree]:
+    def _decoded(self, arrays: Arrays, keys: UInt64s) -> Iterator[Tree]:
         """Decodes a few at a time, since the function may keep little of large examples."""
         start = 0
         while start < len(keys):
@@ -58,13 +58,13 @@ class PythonProcessor:
             except RowError as error:
                 raise error.among(range(start, rows.stop)) from error.__cause__
             fitting = _DECODED_BYTES * (rows.stop - start) // max(size_of(decoded), 1)
-            if not (isinstance(decoded, Stacked) and decoded.has_one_size):
+            if not (isinstance(decoded, Columns) and decoded.has_one_size):
                 fitting = min(fitting, _MOST_DECODED)
             self._decoded_at_once = max(fitting, _FEWEST_DECODED)
             yield from examples_of(decoded)
             start = rows.stop
 
-    def run(self, arrays: Arrays, keys: Words) -> Processed:
+    def run(self, arrays: Arrays, keys: UInt64s) -> Processed:
         results: list[Tree] = []
         for example, seed in zip(self._decoded(arrays, keys), seeds_of(keys), strict=True):
             stop_if_cancelled()

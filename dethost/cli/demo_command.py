@@ -16,8 +16,8 @@ from dethost.cli import output
 from dethost.cli.demo_mixture import mixed_loader
 from dethost.cli.flags import default_split
 from dethost.errors import ArgumentError
-from dethost.formats import specs
-from dethost.formats.catalog import Catalog
+from dethost.formats import tfds_splits
+from dethost.formats.tfds import Catalog
 from dethost.graphs.runtime import as_written
 from dethost.loader.loader import Loader
 from dethost.loader.options import LoaderOptions
@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
     output.start_tensorflow()
     with tempfile.TemporaryDirectory() as folder:
         catalog = catalog or Catalog(write_dataset(folder, {"train": 1003}, name="demo", shards=3))
-        parts = specs.resolve(options.split or default_split(catalog), catalog.info.splits)
+        parts = tfds_splits.resolve(options.split or default_split(catalog), catalog.info.splits)
         # The indexes of a dataset that is about to be deleted are of no use in the cache.
         job = Job(
             catalog, parts, _BATCH_SIZE, seed=0, index_dir=None if options.dataset else folder

@@ -5,12 +5,12 @@ import os
 import re
 
 from dethost.errors import ArgumentError
-from dethost.formats import specs
-from dethost.formats.catalog import Catalog
-from dethost.planning.blocks import BlockShuffle
+from dethost.formats import tfds_splits
+from dethost.formats.tfds import Catalog
+from dethost.planning.block_shuffle import BlockShuffle
 from dethost.planning.plan import LAST_BATCH_MODES
 from dethost.planning.shares import POLICIES, Part, as_policy
-from dethost.storage.stores import is_url
+from dethost.storage.store import is_url
 from dethost.util import arguments
 from dethost.verify.job import Job
 
@@ -105,11 +105,11 @@ def _parts(options: argparse.Namespace) -> tuple[Catalog | None, tuple[Part, ...
     if options.dataset is not None:
         catalog = open_dataset(options)
         split = default_split(catalog) if options.split is None else options.split
-        return catalog, specs.resolve(split, catalog.info.splits)
+        return catalog, tfds_splits.resolve(split, catalog.info.splits)
     size = arguments.integer("--size", options.size, most=arguments.MAX_SIZE)
     if options.split is None:
         return None, (Part("train", 0, size),)
-    parts = specs.resolve(options.split, specs.AnySplit(size))
+    parts = tfds_splits.resolve(options.split, tfds_splits.AnySplit(size))
     if len({part.split for part in parts}) > 1:
         raise ArgumentError(f"--size stands for one split, but {options.split!r} names several.")
     return None, parts

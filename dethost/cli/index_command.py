@@ -5,9 +5,9 @@ import os
 
 from dethost.cli import flags, output
 from dethost.errors import ArgumentError
-from dethost.formats import jsonl, manifest, specs, tokens
+from dethost.formats import jsonl, manifest, tfds_splits, tokens
 from dethost.formats.discovery import places_of
-from dethost.formats.index import Index, Kind
+from dethost.formats.index import Index, IndexFormat
 from dethost.formats.naming import FORMATS, data_files, format_of
 from dethost.formats.records import Records
 from dethost.formats.shards import Shard
@@ -15,14 +15,14 @@ from dethost.formats.shelves import Indexes
 from dethost.formats.tfrecord import LISTED_RECORDS, LOOSE_RECORDS
 from dethost.sources import token_files
 from dethost.sources.sharded import as_index_dir, uncounted
+from dethost.storage.files import store_for
 from dethost.storage.listing import Lister, is_glob
-from dethost.storage.opening import store_for
-from dethost.storage.stores import base_name, shown, without_query
+from dethost.storage.store import base_name, redact_url, without_query
 from dethost.util import arguments
 from dethost.util.progress import progress
 
 # The kind of index, or else the words for files that need none, and the files.
-_Work = tuple[Kind | str, list[Shard]]
+_Work = tuple[IndexFormat | str, list[Shard]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def _is_tfds(options: argparse.Namespace) -> bool:
     if options.data_dir is not None or options.split is not None:
         return True
     (place,) = places_of(name)
-    (stamp,) = (store := store_for(place)).stamp_if_there([place])
+    (stamp,) = (store := store_for(place)).stat_if_exists([place])
     if stamp is None:
         # A TFDS name, or a folder on a server that lists none.
         return not is_glob(without_query(name)) and format_of(base_name(name)) is None
@@ -56,7 +56,7 @@ def _is_tfds(options: argparse.Namespace) -> bool:
 
 def _of_tfds(options: argparse.Namespace) -> _Work:
     catalog = flags.open_dataset(options)
-    ranges = catalog.shard_ranges(specs.resolve(options.split or "all", catalog.info.splits))
+    ranges = catalog.shard_ranges(tfds_splits.resolve(options.split or "all", catalog.info.splits))
     if catalog.file_format != "tfrecord":
         return catalog.file_format, []
     return LISTED_RECORDS, Records.of_tfds(ranges, "tfrecord").shards
@@ -84,22 +84,22 @@ def run(options: argparse.Namespace) -> int:
     kind, shards = _of_tfds(options) if _is_tfds(options) else _of_files(options)
     written = []
     owners: dict[str, Shard] = {}
-    if shards and isinstance(kind, Kind):
+    if shards and isinstance(kind, IndexFormat):
         folder = as_index_dir(options.index_dir or None)
         data, target = store_for(shards[0].path), store_for(folder or shards[0].path)
         indexes = Indexes(data, kind, folder)
-        with progress("Indexing", sum(shard.stamp.size for shard in shards), "B") as bar:
+        with progress("Indexing", sum(shard.version.size for shard in shards), "B") as bar:
             for shard in shards:
                 index = Index.built(kind, data, shard)
                 path = indexes.place_for(index)
                 if (other := owners.setdefault(path, index.shard)).summary != index.shard.summary:
                     raise ArgumentError(
-                        f"{shown(other.path)} and {shown(shard.path)} differ, but would share an "
+                        f"{redact_url(other.path)} and {redact_url(shard.path)} differ, but would share an "
                         "index. Rename one, or leave --index-dir out."
                     )
                 target.write(path, [index.head])
-                written.append(shown(path))
-                bar.update(shard.stamp.size)
+                written.append(redact_url(path))
+                bar.update(shard.version.size)
     if options.json:
         output.print_json({"indexes": written})
     elif written:

@@ -11,7 +11,7 @@ from dethost.errors import ArgumentError
 from dethost.formats.records import ShardMap
 from dethost.planning.order import FILLER
 from dethost.planning.plan import Plan, host_rows
-from dethost.storage.stores import shown
+from dethost.storage.store import redact_url
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
         row.update(host=None if row["row"] is None else row["row"] // width, file=None, record=None)
         if shard_map and row["index"] is not None:
             (shard,), (record,) = shard_map.locate(np.array([row["index"]]))
-            row.update(file=shown(shard_map.paths[shard]), record=int(record))
+            row.update(file=redact_url(shard_map.paths[shard]), record=int(record))
     if options.json:
         output.print_json({"rows": rows})
         return 0

@@ -10,14 +10,15 @@ import numpy as np
 from dethost.cli import flags, output, user_code
 from dethost.errors import ArgumentError
 from dethost.loader.loader import Loader, engine_of
-from dethost.planning.mixing import MixturePlan
+from dethost.planning.mixture import MixturePlan
 from dethost.planning.order import FILLER
-from dethost.planning.plan import below, host_rows
-from dethost.sources.base import reader_of
+from dethost.planning.plan import host_rows
 from dethost.sources.mixture import Mixture
-from dethost.sources.origins import Holder, Origin, Search
 from dethost.sources.prepared import keeping_inputs
+from dethost.sources.provenance import Holder, Origin, Search
 from dethost.sources.reader import Reader
+from dethost.sources.source import reader_of
+from dethost.util.arguments import check_range
 from dethost.verify.findings import listed
 
 Row = dict[str, Any]
@@ -94,7 +95,7 @@ def _held(
         raise ArgumentError(f"An index counts within one source. Add --source, one of {names}.")
     if search is None:
         ((name, reader),) = readers.items()
-        index = below("--index", options.index, len(reader))
+        index = check_range("--index", options.index, len(reader))
         return {name: [(index, origin) for origin in reader.origins(index)]}
     held = {name: reader.holders(search) for name, reader in readers.items()}
     if not search.met:
@@ -111,7 +112,7 @@ def _held(
 def _search_for(text: str) -> Search:
     file, _, number = text.strip().rpartition(":")
     try:
-        return Search(file or None, below("--at", flags.number(number), 2**62))
+        return Search(file or None, check_range("--at", flags.number(number), 2**62))
     except argparse.ArgumentTypeError:
         raise ArgumentError(f"--at {text!r} must be FILE:N or N, such as web.jsonl:17.") from None
 

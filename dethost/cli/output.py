@@ -9,8 +9,8 @@ from typing import Any
 
 from dethost.errors import ArgumentError
 from dethost.loader.loader import Loader
-from dethost.planning.blocks import BlockShuffle
-from dethost.planning.mixing import MixturePlan
+from dethost.planning.block_shuffle import BlockShuffle
+from dethost.planning.mixture import MixturePlan
 from dethost.planning.shares import describe
 from dethost.verify.findings import Report
 from dethost.verify.job import Job

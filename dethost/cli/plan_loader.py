@@ -11,14 +11,14 @@ import numpy as np
 from dethost.cli import flags, output, user_code
 from dethost.errors import Error
 from dethost.loader.loader import Loader
-from dethost.planning.mixing import MixturePlan
+from dethost.planning.mixture import MixturePlan
 from dethost.planning.permutation import permute
 from dethost.planning.plan import Plan, host_rows
 from dethost.sources import scanning
-from dethost.sources.base import reader_of
 from dethost.sources.mixture import Mixture
-from dethost.sources.packed import PackedReader
+from dethost.sources.pack import PackedReader
 from dethost.sources.reader import Reader
+from dethost.sources.source import reader_of
 from dethost.util import arguments
 
 _ONLY = "all"

@@ -8,7 +8,7 @@ import numpy as np
 from dethost.cli import output
 from dethost.factory.keys import Keys
 from dethost.factory.record_stream import interleaved
-from dethost.formats.specs import ShardRange
+from dethost.formats.tfds_splits import ShardRange
 from dethost.planning.order import FILLER
 from dethost.util.lazy import tf
 from dethost.verify.job import HostLoad, Job

@@ -14,7 +14,7 @@ from typing import Any
 
 import absl.logging
 
-from dethost.batching.calling import takes
+from dethost.batching.user_functions import takes
 from dethost.errors import ArgumentError
 from dethost.loader.loader import Loader
 from dethost.verify.reproducing import as_loader

@@ -11,7 +11,7 @@ from absl import logging
 
 from dethost.batching.columns import STRINGS
 from dethost.errors import ArgumentError, ArgumentTypeError, ExampleError, ForkError
-from dethost.planning.microbatches import in_each_microbatch, microbatch_size
+from dethost.planning.schedule import in_each_microbatch, microbatch_size
 from dethost.util import arguments, trees
 from dethost.util.lazy import jax
 from dethost.util.trees import Path, Tree
@@ -170,13 +170,13 @@ class Placement:
             "Devices hold only numbers, so the batches leave out "
             f"{', '.join(_described(*pair) for pair in leaves)}"
         )
-        cure = "The Loader gives them with iterate(with_host_data=True)."
+        hint = "The Loader gives them with iterate(with_host_data=True)."
         if is_empty:
             raise ArgumentError(
                 f"{message}, and no feature is left. Make arrays, dicts, tuples or registered "
-                f"pytrees of them in preprocess_fn. {cure}"
+                f"pytrees of them in preprocess_fn. {hint}"
             )
-        logging.warning("%s. %s", message, cure)
+        logging.warning("%s. %s", message, hint)
 
     def _global(self, name: str, leaf: np.ndarray, sharding: Any, batch_size: int) -> Any:
         rows = self.rows(batch_size)

@@ -11,7 +11,7 @@ from dethost.errors import ArgumentError
 from dethost.planning.shares import batch_count, describe_hosts
 from dethost.util import arguments
 
-_CURE = "Plan the split with remainder_options='pad'"
+_HINT = "Plan the split with remainder_options='pad'"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +108,7 @@ def check_last_batch(supply: Supply, batch_dims: Sequence[int]) -> None:
             if rows > dim and rows % dim:
                 raise ArgumentError(
                     f"With drop_remainder=False, {examples} examples end in a batch of {left}, "
-                    f"which cannot be stacked into batch_dims={list(batch_dims)}. {_CURE}, or "
+                    f"which cannot be stacked into batch_dims={list(batch_dims)}. {_HINT}, or "
                     "pass pad_up_to_batches='auto'."
                 )
             rows = batch_count(rows, dim)
@@ -130,7 +130,7 @@ def warn_of_unequal_counts(supply: Supply, batch_size: int, drop_remainder: bool
         "The hosts %s, and a job that steps them together then hangs. %s, or pass "
         "pad_up_to_batches='auto'.",
         problem,
-        _CURE,
+        _HINT,
     )
 
 

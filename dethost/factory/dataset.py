@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from absl import logging
 
-from dethost.batching.calling import (
+from dethost.batching.padding import Padding, as_padding
+from dethost.batching.user_functions import (
     Function,
     Preprocess,
     is_numpy_fn,
     refuse_key_for_batches,
     unpacked,
 )
-from dethost.batching.padding import Padding, as_padding
 from dethost.errors import ArgumentError
 from dethost.factory import counts
 from dethost.factory.cardinality import checked, repeated
@@ -22,7 +22,7 @@ from dethost.factory.keys import Keys
 from dethost.factory.last_stages import Batcher, Fill, element_of
 from dethost.graphs import purity
 from dethost.graphs.decoders import RecordDecoder, TreeDecoder
-from dethost.graphs.graph import ExampleGraph
+from dethost.graphs.example_graph import ExampleGraph
 from dethost.graphs.runtime import as_written, on_cpu, with_autograph
 from dethost.planning.seeds import Seed
 from dethost.planning.shares import batch_count

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from dethost.batching.calling import Function
 from dethost.batching.padding import Padding
+from dethost.batching.user_functions import Function
 from dethost.errors import ArgumentError
 from dethost.factory.dataset import create_dataset
 from dethost.factory.keys import fold_in

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dethost.batching.columns import Column, Uneven
-from dethost.batching.padding import Rule, Shape
+from dethost.batching.columns import Column, Ragged
+from dethost.batching.padding import PadRule, Shape
 from dethost.graphs.decoders import static_shape
-from dethost.graphs.graph import fill_value
+from dethost.graphs.example_graph import fill_value
 from dethost.util.lazy import tf
 
 
@@ -16,9 +16,9 @@ def check(condition: Any, *message: Any) -> Any:
     return tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=data, summarize=8)])
 
 
-def stack_equal(column: Column, spec: Any, rule: Rule) -> Any:
+def stack_equal(column: Column, spec: Any, rule: PadRule) -> Any:
     """Stacks a column that is not to be padded."""
-    if not isinstance(column, Uneven):
+    if not isinstance(column, Ragged):
         return column
     shortest, longest = tf.reduce_min(column.shapes, 0), tf.reduce_max(column.shapes, 0)
     with check(
@@ -33,13 +33,13 @@ def stack_equal(column: Column, spec: Any, rule: Rule) -> Any:
     return stacked
 
 
-def pad(column: Column, spec: Any, rule: Rule) -> Any:
+def pad(column: Column, spec: Any, rule: PadRule) -> Any:
     """Pads each row to the rule's shape, and open axes to the longest row."""
     if isinstance(column, tf.RaggedTensor):
         return column
     before = static_shape(spec)
     after = rule.target(before)
-    if not isinstance(column, Uneven):
+    if not isinstance(column, Ragged):
         return column if after == before else _pad_dense(column, before or (), after or (), rule)
     target = longest = tf.reduce_max(column.shapes, 0)
     if after:
@@ -56,13 +56,13 @@ def pad(column: Column, spec: Any, rule: Rule) -> Any:
     return padded
 
 
-def _pad_dense(column: Any, before: Shape, after: Sequence[Any], rule: Rule) -> Any:
+def _pad_dense(column: Any, before: Shape, after: Sequence[Any], rule: PadRule) -> Any:
     rule.refuse_too_long(before)
     paddings = [[0, 0], *([0, to - has] for has, to in zip(before, after, strict=True))]
     return tf.pad(column, paddings, constant_values=fill_value(rule, column.dtype))
 
 
-def _pad_uneven(column: Uneven, target: Any, value: Any) -> Any:
+def _pad_uneven(column: Ragged, target: Any, value: Any) -> Any:
     sizes = tf.reduce_prod(column.shapes, axis=1)
     rows = tf.RaggedTensor.from_row_lengths(column.values, sizes, validate=False)
     if column.shapes.shape[1] == 1:
@@ -79,7 +79,7 @@ def _pad_uneven(column: Uneven, target: Any, value: Any) -> Any:
     return tf.reshape(flat, tf.concat([[rows.nrows()], target], 0))
 
 
-def blank_row(spec: Any, rule: Rule, template: Any) -> Any:
+def blank_row(spec: Any, rule: PadRule, template: Any) -> Any:
     """Returns a filler row, shaped like `template` on the axes that `spec` leaves open."""
     shape = [dim or 0 for dim in static_shape(spec) or ()]
     value = fill_value(rule, spec.dtype)
@@ -100,10 +100,10 @@ def copies(row: Any, count: Any, spec: Any) -> Column:
     rows = tf.gather(row[tf.newaxis], tf.zeros([count], tf.int32))
     if spec.shape.is_fully_defined():
         return rows
-    return Uneven(tf.reshape(rows, [-1]), tf.tile(tf.shape(row, tf.int64)[tf.newaxis], [count, 1]))
+    return Ragged(tf.reshape(rows, [-1]), tf.tile(tf.shape(row, tf.int64)[tf.newaxis], [count, 1]))
 
 
 def append(column: Column, more: Column) -> Column:
-    if isinstance(column, Uneven):
-        return Uneven(*(tf.concat(pair, 0) for pair in zip(column, more, strict=True)))
+    if isinstance(column, Ragged):
+        return Ragged(*(tf.concat(pair, 0) for pair in zip(column, more, strict=True)))
     return tf.concat([column, more], 0)

@@ -6,13 +6,13 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tensorflow_datasets.core import splits as tfds_splits
+from tensorflow_datasets.core import splits as core_splits
 
-from dethost.formats import specs
+from dethost.formats import tfds_splits
 from dethost.planning.shares import Cut, Part, RemainderOptions, share_sizes
 
 
-class HostShare(tfds_splits.AbstractSplit):  # type: ignore[misc]
+class HostShare(core_splits.AbstractSplit):  # type: ignore[misc]
     """One host's share, as an instruction that TFDS accepts."""
 
     cut: Cut
@@ -39,7 +39,7 @@ class HostShare(tfds_splits.AbstractSplit):  # type: ignore[misc]
         return hash(self.plain)
 
 
-class _SingleRange(HostShare, tfds_splits.ReadInstruction):  # type: ignore[misc]
+class _SingleRange(HostShare, core_splits.ReadInstruction):  # type: ignore[misc]
     """A share of one range is also a `ReadInstruction`, with `from_` and `to`."""
 
     def __init__(self, cut: Cut, host_id: int) -> None:
@@ -52,7 +52,7 @@ def host_share(cut: Cut, host_id: int) -> HostShare:
 
 
 def plain_instruction(parts: Sequence[Part]) -> Any:
-    return functools.reduce(operator.add, map(specs.instruction_for, parts))
+    return functools.reduce(operator.add, map(tfds_splits.instruction_for, parts))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Planned:
 
 
 def _terms(split: Any) -> Iterator[Any]:
-    if isinstance(split, tfds_splits.AbstractSplit) and hasattr(split, "left"):
+    if isinstance(split, core_splits.AbstractSplit) and hasattr(split, "left"):
         yield from _terms(split.left)
         yield from _terms(split.right)
     else:

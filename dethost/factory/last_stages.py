@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dethost.batching.calling import Function
-from dethost.batching.columns import Column, Uneven
+from dethost.batching.columns import Column, Ragged
 from dethost.batching.padding import Padding, add_mask
+from dethost.batching.user_functions import Function
 from dethost.errors import ArgumentError
 from dethost.factory import cardinality, filling
 from dethost.factory.keys import Keys
 from dethost.graphs.decoders import TreeDecoder, is_fixed, static_shape
-from dethost.graphs.graph import ExampleGraph
+from dethost.graphs.example_graph import ExampleGraph
 from dethost.graphs.runtime import as_written
 from dethost.util import trees
 from dethost.util.lazy import tf
@@ -181,15 +181,15 @@ def _shrink(row: Any, spec: Any) -> Any:
 def _wrap(leaf: Any, spec: Any) -> Any:
     if is_fixed(spec) or not isinstance(spec, tf.TensorSpec):
         return leaf
-    return Uneven(tf.reshape(leaf, [-1]), tf.shape(leaf, tf.int64))
+    return Ragged(tf.reshape(leaf, [-1]), tf.shape(leaf, tf.int64))
 
 
 def _unwrap(batch: Any) -> Column:
-    if not isinstance(batch, Uneven):
+    if not isinstance(batch, Ragged):
         return batch
     values, shapes = batch
     dense = shapes.to_tensor() if isinstance(shapes, tf.RaggedTensor) else shapes
-    return Uneven(values.flat_values, dense)
+    return Ragged(values.flat_values, dense)
 
 
 def _checked_ahead(batches: Any, start: Any, count: int, size: int) -> Any:

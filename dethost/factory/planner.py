@@ -9,7 +9,7 @@ from absl import logging
 
 from dethost.devices.topology import resolve_host
 from dethost.errors import ArgumentError, ArgumentTypeError
-from dethost.formats import specs
+from dethost.formats import tfds_splits
 from dethost.planning.shares import Cut, RemainderOptions, as_policy
 from dethost.util import arguments
 
@@ -49,9 +49,9 @@ def get_read_instruction_for_host(
     from dethost.factory.instruction import host_share  # It imports TFDS.
 
     policy = _policy(drop_remainder, remainder_options)
-    parts = specs.resolve(split, _splits(split, num_examples, dataset_info))
+    parts = tfds_splits.resolve(split, _splits(split, num_examples, dataset_info))
     host_id, host_count = resolve_host(host_id, host_count)
-    specs.warn_of_overlap(split, parts)
+    tfds_splits.warn_of_overlap(split, parts)
     dropped = sum(part.size % host_count for part in parts)
     if policy is RemainderOptions.DROP and dropped:
         logging.info("Dropping %d examples of %r on %d hosts.", dropped, split, host_count)

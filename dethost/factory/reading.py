@@ -10,8 +10,8 @@ from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.factory import cardinality
 from dethost.factory.instruction import Planned, plain_instruction
 from dethost.factory.record_stream import check_shards_exist, read_records
-from dethost.formats import specs
-from dethost.formats.catalog import Catalog, is_stock
+from dethost.formats import tfds_splits
+from dethost.formats.tfds import Catalog, is_stock
 from dethost.graphs.decoders import Decoder, RecordDecoder, TreeDecoder
 from dethost.planning.shares import Part, describe
 from dethost.util.lazy import tf, tfds
@@ -65,10 +65,10 @@ def read(builder: Any, request: Request) -> Stream:
 def _read_stock(catalog: Catalog, request: Request) -> Stream:
     catalog.builder.assert_is_not_blocked()
     info = catalog.info
-    parts = specs.resolve(request.split, info.splits)
+    parts = tfds_splits.resolve(request.split, info.splits)
     all_parts = request.planned.all_parts or parts
     # Fails on every host alike if the plan was made for a larger dataset than this one.
-    specs.resolve(plain_instruction(all_parts), info.splits)
+    tfds_splits.resolve(plain_instruction(all_parts), info.splits)
     if request.shuffle and info.disable_shuffling:
         raise ArgumentError(
             f"{info.name!r} is an ordered dataset, whose files TFDS does not let be shuffled. "
@@ -133,10 +133,12 @@ def _take_spec(dataset: Any, split: Any) -> Any:
         return dataset
     size = int(dataset.cardinality())
     if size >= 0:
-        return _take(dataset, specs.resolve(split, specs.AnySplit(size)))
+        return _take(dataset, tfds_splits.resolve(split, tfds_splits.AnySplit(size)))
     # A range that does not depend on the size comes out the same for any two large sizes.
     limit = sys.maxsize // 4
-    one, other = (specs.resolve(split, specs.AnySplit(size)) for size in (limit, limit // 2))
+    one, other = (
+        tfds_splits.resolve(split, tfds_splits.AnySplit(size)) for size in (limit, limit // 2)
+    )
     if one != other and not all(
         part.start == same.start and part.stop in (same.stop, limit)
         for part, same in zip(one, other, strict=True)

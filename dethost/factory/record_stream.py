@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.calling import Function
+from dethost.batching.user_functions import Function
 from dethost.errors import DataError
 from dethost.factory import cardinality
-from dethost.formats.catalog import Catalog
 from dethost.formats.records import Records
-from dethost.formats.specs import ShardRange
-from dethost.graphs import callbacks
+from dethost.formats.tfds import Catalog
+from dethost.formats.tfds_splits import ShardRange
+from dethost.graphs import runtime
 from dethost.graphs.runtime import as_written
 from dethost.planning.shares import Part
-from dethost.storage.opening import store_for
-from dethost.storage.stores import is_url, unreadable
+from dethost.storage.files import store_for
+from dethost.storage.store import is_url, unreadable
 from dethost.util.lazy import tf
 
 # TFDS's defaults. They are part of a seed's order.
@@ -31,7 +31,7 @@ _LOCAL_CHUNK_BYTES = 1 << 20
 def check_shards_exist(catalog: Catalog, parts: Sequence[Part]) -> None:
     paths = sorted({shard.path for shard in catalog.shard_ranges(parts)})
     if not paths or catalog.url or not is_url(paths[0]):
-        store_for(catalog.url or "").stamps(paths)
+        store_for(catalog.url or "").stat(paths)
         return
     # Through TensorFlow, which is also what reads them, and with one listing for each folder.
     listing = functools.cache(lambda folder: set(tf.io.gfile.listdir(folder)))
@@ -87,7 +87,7 @@ def _tfrecords(ranges: Sequence[ShardRange]) -> Any:
 
 def _through_storage(ranges: Sequence[ShardRange], file_format: str) -> Any:
     records = Records.of_tfds(ranges, file_format)
-    each = sum(s.stamp.size for s in records.shards) / sum(s.length for s in records.shards)
+    each = sum(s.version.size for s in records.shards) / sum(s.length for s in records.shards)
     chunk_bytes = _CHUNK_BYTES if records.is_remote else _LOCAL_CHUNK_BYTES
     chunk = max(1, int(chunk_bytes / max(each, 256)))
     starts = tf.constant(np.cumsum([0, *(shard.take for shard in ranges)]), tf.int64)
@@ -98,7 +98,7 @@ def _through_storage(ranges: Sequence[ShardRange], file_format: str) -> Any:
             raise DataError(damage[min(damage)].problem)
         return data
 
-    callback = callbacks.guarded(fetch)
+    callback = runtime.guarded(fetch)
 
     def read(number: Any) -> Any:
         start, stop = starts[number], starts[number + 1]

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.stored import Stored
+from dethost.batching.raw import Stored
 from dethost.errors import ArgumentError, DataError
 from dethost.formats.shards import UNCOUNTED, Shard, files_of
 from dethost.formats.watch import Watch
 from dethost.storage import cache
-from dethost.storage.stores import Store, unreadable
-from dethost.util import forks
+from dethost.storage.store import Store, unreadable
+from dethost.util import threads
 from dethost.util.vectors import Ints, objects, runs
 
 _MOST_OPEN_FILES = 64
@@ -36,7 +36,7 @@ class Container(abc.ABC):
     @property
     def most_records(self) -> int:
         """For one read, whose size is known only afterwards."""
-        average = self._shard.stamp.size // max(self._shard.length, 1) + 1
+        average = self._shard.version.size // max(self._shard.length, 1) + 1
         return min(max(_BYTES_AT_ONCE // average, 1), _RECORDS_AT_ONCE)
 
     @abc.abstractmethod
@@ -95,7 +95,7 @@ def array_record_length(store: Store, shard: Shard) -> int:
     if not store.is_remote:
         with contextlib.closing(ArrayRecord(shard.path, shard)) as container:
             return container.length
-    files, size, tail = files_of(store, [shard]), shard.stamp.size, _FIRST_TAIL
+    files, size, tail = files_of(store, [shard]), shard.version.size, _FIRST_TAIL
     with tempfile.NamedTemporaryFile() as sparse:
         sparse.write(files.heads(_FIRST_TAIL // 4)[0])
         while True:
@@ -167,7 +167,7 @@ class ContainerReader:
         self._watches: dict[int, Watch] = {}
         # Where a stamp cannot vouch for the content, no other reader's copy will do.
         self._made, self._name = time.time(), f".{uuid.uuid4().hex[:12]}"
-        forks.give_locks(self)
+        threads.give_locks(self)
 
     def make_locks(self) -> None:
         self._shard_locks = [threading.Lock() for _ in self._shards]
@@ -241,10 +241,12 @@ class ContainerReader:
     def _open(self, shard: Shard) -> Container:
         if not self._store.is_remote:
             return self._kind(shard.path, shard)
-        owner = self._name if self._made < shard.stamp.settled else ""
-        path = cache.local_copy(self._store, shard.path, shard.stamp, owner)
+        owner = self._name if self._made < shard.version.settled else ""
+        path = cache.local_copy(self._store, shard.path, shard.version, owner)
         try:
             return self._kind(path, shard)
         except DataError:
             # Another thread or process may have evicted the copy before it was open.
-            return self._kind(cache.local_copy(self._store, shard.path, shard.stamp, owner), shard)
+            return self._kind(
+                cache.local_copy(self._store, shard.path, shard.version, owner), shard
+            )

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from absl import logging
 
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
+from dethost.storage.files import refuse_chain, store_for
 from dethost.storage.listing import Lister, is_glob
-from dethost.storage.opening import refuse_chain, store_for
-from dethost.storage.stores import Stamp, Store, base_name, is_url, shown, without_query
+from dethost.storage.store import FileVersion, Store, base_name, is_url, redact_url, without_query
 
 _AUXILIARY = re.compile(
     r"""\..* | _[^.]*(\.json)? | (readme|license|licence|notice|citation)(\.(txt|rst|cff))?
@@ -32,7 +32,7 @@ class File(NamedTuple):
 
     path: str
     found_by: str | None = None
-    stamp: Stamp | None = None
+    version: FileVersion | None = None
 
     @property
     def name(self) -> str:
@@ -76,9 +76,9 @@ def listed(places: list[str]) -> tuple[Store, list[File]]:
     """Returns all files that the places name, hold or match."""
     store = store_for(places[0])
     lister, files = Lister(store, _is_hidden), []
-    for place, stamp in zip(places, store.stamp_if_there(places), strict=True):
+    for place, stamp in zip(places, store.stat_if_exists(places), strict=True):
         if stamp is None and not is_glob(without_query(place)):
-            (stamp,) = store.stamps([place])
+            (stamp,) = store.stat([place])
         if stamp is not None and not stamp.is_folder:
             files.append(File(place, None, stamp))
         elif stamp is not None and _is_hidden(base_name(place)) and len(places) > 1:
@@ -86,7 +86,7 @@ def listed(places: list[str]) -> tuple[Store, list[File]]:
         elif paths := lister.matching(place) if stamp is None else lister.under(place):
             files += [File(path, place) for path in paths]
         else:
-            raise DataError(f"{shown(place)} {'holds' if stamp else 'matches'} no file.")
+            raise DataError(f"{redact_url(place)} {'holds' if stamp else 'matches'} no file.")
     _warn_of_skipped(sorted(lister.skipped))
     return store, files
 
@@ -96,11 +96,11 @@ def _warn_of_skipped(folders: list[str]) -> None:
         logging.warning(
             "%s is a table's log, which dethost does not read. It reads all files, also those with "
             "rows that were deleted or replaced. Pass the table's current files as a list.",
-            some(logs),
+            abbreviate(logs),
         )
     others = [x for x in folders if base_name(x)[0] == "_" and x not in logs]
     if others := [x for x in others if base_name(x) not in ("_temporary", "__pycache__")]:
-        logging.warning("These folders are left out, for their names: %s.", some(others))
+        logging.warning("These folders are left out, for their names: %s.", abbreviate(others))
 
 
 def without_auxiliary(files: list[File]) -> list[File]:
@@ -115,8 +115,8 @@ def without_auxiliary(files: list[File]) -> list[File]:
     ]
 
 
-def some(paths: Iterable[str]) -> str:
-    names = list(map(shown, paths))
+def abbreviate(paths: Iterable[str]) -> str:
+    names = list(map(redact_url, paths))
     return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
@@ -124,12 +124,12 @@ def chosen(store: Store, files: list[File], is_data: Callable[[str], bool]) -> l
     """Returns the named files and the found ones whose name `is_data`, each with its stamp."""
     kept = [file for file in files if file.found_by is None or is_data(file.name)]
     if others := [file.path for file in files if file.found_by and not is_data(file.name)]:
-        logging.warning("These files are left out, for their names: %s.", some(others))
+        logging.warning("These files are left out, for their names: %s.", abbreviate(others))
     _refuse_gaps(kept)
     _warn_of_twins(kept)
     _warn_of_splits(kept)
-    stamps = iter(store.stamps([file.path for file in kept if file.stamp is None]))
-    return [file if file.stamp else file._replace(stamp=next(stamps)) for file in kept]
+    stamps = iter(store.stat([file.path for file in kept if file.version is None]))
+    return [file if file.version else file._replace(version=next(stamps)) for file in kept]
 
 
 def is_in_series(file: File) -> bool:
@@ -154,7 +154,7 @@ def _refuse_gaps(files: list[File]) -> None:
             name = f"{like[1]}{number:0{len(like[2])}}{like[0][like.end(2) :]}"
             if number not in present and (not is_narrowed or fnmatch.fnmatchcase(name, pattern)):
                 raise DataError(
-                    f"{shown(os.path.join(folder, name))} is missing: {len(present)} of the "
+                    f"{redact_url(os.path.join(folder, name))} is missing: {len(present)} of the "
                     f"{count} files of its series are there. Restore it. To read only some, pass "
                     "them as a list."
                 )
@@ -169,7 +169,7 @@ def _warn_of_twins(files: list[File]) -> None:
             counts[os.path.dirname(file.path), match[1]][match[3]] = file.path
     groups = [*stems.values(), *(list(paths.values()) for paths in counts.values())]
     if twins := next((paths for paths in groups if len(paths) > 1), None):
-        logging.warning("The same examples seem to be read more than once: %s.", some(twins))
+        logging.warning("The same examples seem to be read more than once: %s.", abbreviate(twins))
 
 
 def _warn_of_splits(files: list[File]) -> None:
@@ -187,5 +187,5 @@ def _warn_of_splits(files: list[File]) -> None:
             logging.warning(
                 "%s seems to hold several splits, and all of them are read: %s. To read one, "
                 "give a glob such as '.../train*'.",
-                *(shown(place), some(by_split.values())),
+                *(redact_url(place), abbreviate(by_split.values())),
             )

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dethost.errors import DataError
-from dethost.formats.index import Index, Kind, bound_checksums, end_of, entry_pairs
+from dethost.formats.index import Index, IndexFormat, bound_checksums, end_of, entry_pairs
 from dethost.formats.shards import Shard
 from dethost.formats.shelves import Indexes
 from dethost.storage.local import LocalStore
-from dethost.storage.stores import Store, changed, shown
-from dethost.util import forks
+from dethost.storage.store import Store, changed, redact_url
+from dethost.util import threads
 from dethost.util.vectors import Ints
 
 # Past this many records, entries are read from the index files, so memory does not grow.
@@ -32,18 +32,20 @@ class Entries:
     """Finds or builds each index when it is first needed."""
 
     def __init__(
-        self, store: Store, shards: Sequence[Shard], kind: Kind, index_dir: str | None
+        self, store: Store, shards: Sequence[Shard], kind: IndexFormat, index_dir: str | None
     ) -> None:
         self._store, self._shards = store, shards
         # Indexes lie there, also those of remote shards.
         self._disk = store if isinstance(store, LocalStore) else LocalStore()
         self._finder = Indexes(store, kind, index_dir)
         self._indexes: dict[int, Index] = {}
-        self._ends = np.array([end_of(s) if s.summary else s.stamp.size for s in shards], np.int64)
+        self._ends = np.array(
+            [end_of(s) if s.summary else s.version.size for s in shards], np.int64
+        )
         self._bases = np.cumsum([0, *(shard.length + 1 for shard in shards)])
         small = self._bases[-1] <= _MOST_ENTRIES_IN_MEMORY
         self._table = np.zeros(self._bases[-1], kind.entry) if small else None
-        forks.give_locks(self)
+        threads.give_locks(self)
 
     def make_locks(self) -> None:
         self._lock = threading.Lock()
@@ -79,7 +81,7 @@ class Entries:
                 self._adopt(number, index)
 
     def _refuse_changed(self, shard: Shard) -> None:
-        if self._store.stamps([shard.path]) != [shard.stamp]:
+        if self._store.stat([shard.path]) != [shard.version]:
             raise changed(shard.path)
 
     def rebuild(self, number: int) -> None:
@@ -90,7 +92,7 @@ class Entries:
     def renew(self, number: int) -> str:
         """Makes sure that a loose file's entries are as built, and says where they are."""
         self._shards[number].check_unchanged(self._store)
-        if self._indexes[number].is_sound():
+        if self._indexes[number].is_valid():
             with self._lock:
                 self._adopt(number, self._indexes[number])
         else:
@@ -100,7 +102,7 @@ class Entries:
     def _adopt(self, number: int, index: Index) -> None:
         if index.shard != self._shards[number]:
             raise DataError(
-                f"{shown(index.shard.path)} has changed since the index was built by which its "
+                f"{redact_url(index.shard.path)} has changed since the index was built by which its "
                 "records were counted. Restore it, or restart the job on the new data, after "
                 "`dethost index` if hosts share their indexes."
             )

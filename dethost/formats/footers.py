@@ -13,7 +13,7 @@ import pyarrow.parquet
 from dethost.errors import ArgumentError, DataError
 from dethost.formats import arrow, signatures
 from dethost.formats.shards import Shard, files_of
-from dethost.storage.stores import Store, shown, unreadable
+from dethost.storage.store import Store, redact_url, unreadable
 from dethost.util.vectors import Ints
 
 LARGEST_GROUP = 16 << 30
@@ -72,12 +72,12 @@ def _labels(schema: Any, columns: Any) -> dict[str, Any]:
 
 def _footer_length(store: Store, shard: Shard, tail: bytes) -> int:
     length = int.from_bytes(tail[:4], "little") + len(tail)
-    if tail[4:] == _MAGIC and length + len(_MAGIC) <= shard.stamp.size:
+    if tail[4:] == _MAGIC and length + len(_MAGIC) <= shard.version.size:
         return length
     (head,) = files_of(store, [shard]).heads(signatures.HEAD)
     signatures.refuse_other(shard.path, head, "Parquet", "Decompress or convert it.")
     cause = "encrypted" if tail[4:] == b"PARE" else "cut, still being written, or no Parquet"
-    raise DataError(f"{shown(shard.path)} has no readable footer: it is {cause}. Restore it.")
+    raise DataError(f"{redact_url(shard.path)} has no readable footer: it is {cause}. Restore it.")
 
 
 def _raw_footers(store: Store, shards: Sequence[Shard]) -> Iterator[bytes]:
@@ -111,7 +111,7 @@ def survey(
                 if labels.setdefault(name, classes) != classes:
                     raise DataError(
                         f"The labels in {name!r} stand for {classes!r:.100} in "
-                        f"{shown(shard.path)}, but for {labels[name]!r:.100} in the files before "
+                        f"{redact_url(shard.path)}, but for {labels[name]!r:.100} in the files before "
                         "it. Make a source of each kind, map their labels, and concatenate them."
                     )
     return footers, common
@@ -142,12 +142,12 @@ def _footer(raw: bytes, metadata: Any, leaves: list[int]) -> Footer:
 def _check_groups(shard: Shard, footer: Footer, rows: int) -> None:
     if (footer.rows < 0).any() or sum(footer.rows.tolist()) != rows or rows > 2**48:
         raise DataError(
-            f"{shown(shard.path)} is damaged: it claims {rows} rows, and its row groups "
+            f"{redact_url(shard.path)} is damaged: it claims {rows} rows, and its row groups "
             f"{sum(footer.rows.tolist())}. Restore it."
         )
     if (largest := footer.decoded.max(initial=0)) > LARGEST_GROUP:
         raise DataError(
-            f"A row group of {shown(shard.path)} decodes to {largest} bytes, and the limit is "
+            f"A row group of {redact_url(shard.path)} decodes to {largest} bytes, and the limit is "
             f"{LARGEST_GROUP >> 30} GiB. Write smaller row groups, or choose fewer columns."
         )
 
@@ -155,12 +155,14 @@ def _check_groups(shard: Shard, footer: Footer, rows: int) -> None:
 def _chosen(path: str, own: list[tuple[str, Any]], columns: list[str] | None) -> dict[str, Any]:
     names, kinds = [name for name, _ in own], dict(own)
     if missing := [name for name in columns or () if name not in kinds]:
-        cure = " A partition's folder is no column: make a source of each, and add it with map."
-        cure *= f"/{missing[0]}=" in path
-        raise ArgumentError(f"{shown(path)} has no column {missing[0]!r}. It has {names}.{cure}")
+        hint = " A partition's folder is no column: make a source of each, and add it with map."
+        hint *= f"/{missing[0]}=" in path
+        raise ArgumentError(
+            f"{redact_url(path)} has no column {missing[0]!r}. It has {names}.{hint}"
+        )
     if twice := [name for name in columns or names if names.count(name) > 1]:
         raise DataError(
-            f"{shown(path)} has several columns named {twice[0]!r}. Leave them out with columns=."
+            f"{redact_url(path)} has several columns named {twice[0]!r}. Leave them out with columns=."
         )
     return {name: kinds[name] for name in columns or names}
 
@@ -173,7 +175,7 @@ def _merged(common: dict[str, Any], own: dict[str, Any], first: str, path: str) 
         if merged.get(name) is None:
             here, there = (str(x.get(name, "absent")).replace("large_", "") for x in (own, common))
             raise DataError(
-                f"The column {name!r} is {here} in {shown(path)}, but {there} in {shown(first)}. "
+                f"The column {name!r} is {here} in {redact_url(path)}, but {there} in {redact_url(first)}. "
                 "All files need the same columns: choose those that they share with columns=, or "
                 "join several sources with dethost.concatenate."
             )

@@ -10,7 +10,7 @@ import numpy as np
 
 from dethost.errors import DataError
 from dethost.formats.shards import UNCOUNTED, Shard
-from dethost.storage.stores import Ranges, Store
+from dethost.storage.store import Ranges, Store
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.vectors import Ints
 
@@ -52,7 +52,7 @@ class _Window:
         wanted = 16 << 20 if self._store.is_remote else 1 << 20
         if last_length > _LARGE_RECORD and not self._store.is_remote:
             wanted = OVERHEAD  # Hopping beats reading what lies between.
-        size = self._shard.stamp.size
+        size = self._shard.version.size
         length = min(wanted, size - position)
         return self._store.read(Ranges.of(self._shard.path, size, [position], [length]))
 
@@ -63,7 +63,7 @@ def scan(store: Store, shard: Shard) -> tuple[np.ndarray, np.ndarray]:
     Reading a record verifies both its checksums. Here, lengths only have to add up.
     """
     starts, checksums = array.array("Q", [0]), array.array("I")
-    window, size = _Window(store, shard), shard.stamp.size
+    window, size = _Window(store, shard), shard.version.size
     content, base, position, length = b"", 0, 0, 0
     while position + OVERHEAD <= size:
         if position + HEADER > base + len(content):
@@ -83,7 +83,7 @@ def scan(store: Store, shard: Shard) -> tuple[np.ndarray, np.ndarray]:
 
 def _diagnosis(store: Store, shard: Shard, starts: "array.array[int]") -> DataError:
     """Tells a damaged length, which leads the scan astray, from a cut or miscounted file."""
-    window, size = _Window(store, shard), shard.stamp.size
+    window, size = _Window(store, shard), shard.version.size
     content, base, length = b"", 0, 0
     for record, position in enumerate(starts):
         if position + HEADER > size:

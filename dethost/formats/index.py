@@ -12,7 +12,7 @@ from dethost.errors import DataError
 from dethost.formats.shards import UNCOUNTED, Shard
 from dethost.planning.state import check_version
 from dethost.storage.local import LocalStore
-from dethost.storage.stores import Ranges, Store, shown
+from dethost.storage.store import Ranges, Store, redact_url
 from dethost.util.vectors import Ints, runs
 
 VERSION = 1
@@ -27,7 +27,7 @@ _TIME = slice(_PREAMBLE.size + 16, _PREAMBLE.size + _SHARD.size)
 _SUMMARY = struct.Struct("<QII")
 
 
-class Kind(NamedTuple):
+class IndexFormat(NamedTuple):
     """What an index lists.
 
     Attributes:
@@ -62,7 +62,7 @@ def _preamble(version: int) -> bytes:
 
 
 def header(shard: Shard) -> bytes:
-    numbers = _SHARD.pack(shard.length, shard.stamp.size, shard.stamp.version)
+    numbers = _SHARD.pack(shard.length, shard.version.size, shard.version.tag)
     return _preamble(VERSION) + numbers + shard.summary
 
 
@@ -74,7 +74,7 @@ def entries_of(starts: np.ndarray, checksums: np.ndarray, entry: Any = ENTRY) ->
 
 
 def _summarized(shard: Shard, end: int, checksum: int) -> Shard:
-    told = struct.pack("<QQQI", shard.length, shard.stamp.size, end, checksum)
+    told = struct.pack("<QQQI", shard.length, shard.version.size, end, checksum)
     return shard._replace(summary=_SUMMARY.pack(end, checksum, google_crc32c.value(told)))
 
 
@@ -89,13 +89,13 @@ class Index(NamedTuple):
     With no `path`, `head` is the whole index.
     """
 
-    kind: Kind
+    kind: IndexFormat
     shard: Shard
     head: bytes
     path: str | None = None
 
     @classmethod
-    def built(cls, kind: Kind, store: Store, shard: Shard) -> "Index":
+    def built(cls, kind: IndexFormat, store: Store, shard: Shard) -> "Index":
         if not kind.suffix:
             return cls(kind, shard, header(shard) + kind.scan(store, shard).tobytes())
         entries = kind.scan(store, shard._replace(length=UNCOUNTED))
@@ -120,14 +120,14 @@ class Index(NamedTuple):
             return None
         return np.frombuffer(content, self.kind.entry, offset=self.kind.header_size)
 
-    def is_sound(self) -> bool:
+    def is_valid(self) -> bool:
         """Whether a loose file's entries are as they were written."""
         entries, checksum = self.entries(), _SUMMARY.unpack(self.shard.summary)[1]
         return entries is not None and google_crc32c.value(entries.tobytes()) == checksum
 
 
 def described(
-    kind: Kind, path: str, head: bytes, size: int, shard: Shard, *, is_cached: bool
+    kind: IndexFormat, path: str, head: bytes, size: int, shard: Shard, *, is_cached: bool
 ) -> Shard | None:
     """Returns the shard, counted, if an index of `size` bytes that begins so may be its index.
 
@@ -137,7 +137,7 @@ def described(
     if len(head) >= _PREAMBLE.size:
         version = _PREAMBLE.unpack_from(head)[1]
         if head.startswith(_preamble(version)):
-            check_version(f"index {shown(path)}", version, VERSION)
+            check_version(f"index {redact_url(path)}", version, VERSION)
     if len(head) < kind.header_size:
         return None
     if shard.length == UNCOUNTED:

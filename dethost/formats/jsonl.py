@@ -13,13 +13,13 @@ import numpy as np
 
 from dethost.errors import DataError
 from dethost.formats import signatures
-from dethost.formats.decoded import Blocks, Piece
+from dethost.formats.block_cache import Blocks, Piece
 from dethost.formats.discovery import COMPRESSED
-from dethost.formats.index import ENTRY, Kind, end_of
+from dethost.formats.index import ENTRY, IndexFormat, end_of
 from dethost.formats.shards import Shard
 from dethost.formats.spans import Cutter, SpanReader
-from dethost.storage.storefile import StoreFile
-from dethost.storage.stores import Store, base_name, shown, unreadable
+from dethost.storage.files import StoreFile
+from dethost.storage.store import Store, base_name, redact_url, unreadable
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.vectors import Ints, runs
 
@@ -40,7 +40,7 @@ def codec_of(path: str) -> str | None:
         return None
     if match[1] not in _CODECS:
         raise DataError(
-            f"{shown(path)} is compressed with {match[1]}, but JSON Lines must be plain, gzip or "
+            f"{redact_url(path)} is compressed with {match[1]}, but JSON Lines must be plain, gzip or "
             "zstd. Decompress it."
         )
     return _CODECS[match[1]]
@@ -92,17 +92,17 @@ def _decompressing(path: str) -> Iterator[None]:
 
 
 def _opened(store: Store, shard: Shard) -> IO[bytes]:
-    raw = StoreFile(store, shard.path, shard.stamp.size)
-    file = io.BufferedReader(raw, min(raw.best_read, shard.stamp.size + 1))
+    raw = StoreFile(store, shard.path, shard.version.size)
+    file = io.BufferedReader(raw, min(raw.best_read, shard.version.size + 1))
     codec = codec_of(shard.path)
     expected = f"compressed with {codec}" if codec else "JSON Lines"
-    cure = "Name it so: .jsonl, .jsonl.gz, .jsonl.zst or .parquet."
+    hint = "Name it so: .jsonl, .jsonl.gz, .jsonl.zst or .parquet."
     head = file.peek(signatures.HEAD)
-    signatures.refuse_other(shard.path, head, expected, cure)
+    signatures.refuse_other(shard.path, head, expected, hint)
     if codec is None:
         return file
     if head.lstrip(_BLANK).startswith(b'{"'):
-        raise DataError(f"{shown(shard.path)} should be {expected}, but is plain text. {cure}")
+        raise DataError(f"{redact_url(shard.path)} should be {expected}, but is plain text. {hint}")
     import pyarrow
 
     return io.BufferedReader(pyarrow.CompressedInputStream(file, codec), 64 << 10)
@@ -110,14 +110,14 @@ def _opened(store: Store, shard: Shard) -> IO[bytes]:
 
 def _chunks(store: Store, shard: Shard) -> Iterator[bytes]:
     """Yields runs of whole lines, except that a line which is too long is cut."""
-    file, left = _opened(store, shard), max(MOST_DECODED, MOST_EXPANSION * shard.stamp.size)
+    file, left = _opened(store, shard), max(MOST_DECODED, MOST_EXPANSION * shard.version.size)
     with _decompressing(shard.path):
         while chunk := file.read(_PIECE):
             stop_if_cancelled()
             chunk += file.readline(LONGEST_LINE + 1)
             if (left := left - len(chunk)) < 0:
                 raise DataError(
-                    f"{shown(shard.path)} decodes to more than {MOST_EXPANSION} times its size "
+                    f"{redact_url(shard.path)} decodes to more than {MOST_EXPANSION} times its size "
                     f"and {MOST_DECODED >> 20} MiB, which is the limit. Decompress it first."
                 )
             yield chunk
@@ -136,7 +136,7 @@ def _lines_of(chunk: bytes) -> tuple[Ints, np.ndarray]:
 
 def _scan(store: Store, shard: Shard) -> np.ndarray:
     """A record is a line with the blank ones before it, which the entries count."""
-    cutter, blanks, lines, records, chunk = Cutter(), [], 0, 0, b""
+    cutter, pad_values, lines, records, chunk = Cutter(), [], 0, 0, b""
     for chunk in _chunks(store, shard):
         if not chunk.strip(_BLANK):
             ends, is_real = np.zeros(0, np.int64), np.zeros(chunk.count(b"\n"), bool)
@@ -150,22 +150,22 @@ def _scan(store: Store, shard: Shard) -> np.ndarray:
         lengths = np.diff([cutter.end - cutter.position, *ends, len(chunk)])
         if (is_long := lengths > LONGEST_LINE).any():
             raise DataError(
-                f"Line {np.append(numbers, lines)[is_long.argmax()] + 1} of {shown(shard.path)} "
+                f"Line {np.append(numbers, lines)[is_long.argmax()] + 1} of {redact_url(shard.path)} "
                 f"is longer than {LONGEST_LINE >> 20} MiB, which is the limit. Split its document."
             )
         cutter.add(chunk, ends)
-        blanks.append(numbers - np.arange(records, records + len(ends)))
+        pad_values.append(numbers - np.arange(records, records + len(ends)))
         lines, records = lines + len(is_real), records + len(ends)
     if (last := chunk[chunk.rfind(b"\n") + 1 :]).strip(_BLANK):
         try:
             parse(last)
         except ValueError as error:
             raise DataError(
-                f"{shown(shard.path)} seems to be cut in line {lines}, its last: {error}. Restore "
+                f"{redact_url(shard.path)} seems to be cut in line {lines}, its last: {error}. Restore "
                 "the file, or delete that line."
             ) from None
     entries = cutter.entries(_ENTRY)
-    entries["blanks"] = np.concatenate([*blanks, [0]])
+    entries["blanks"] = np.concatenate([*pad_values, [0]])
     return entries
 
 
@@ -184,10 +184,12 @@ def _refuse_other_layout(path: str, first: bytes, number: int, is_only: bool) ->
         cause = "ends in a bare carriage return. Save the file with LF or CRLF line endings."
     else:
         return
-    raise DataError(f"{shown(path)} is not JSON Lines as dethost reads it: line {number} {cause}")
+    raise DataError(
+        f"{redact_url(path)} is not JSON Lines as dethost reads it: line {number} {cause}"
+    )
 
 
-LINES = Kind(_scan, ".lines", _ENTRY)
+LINES = IndexFormat(_scan, ".lines", _ENTRY)
 
 
 class LineReader(SpanReader):
@@ -233,7 +235,7 @@ class LineReader(SpanReader):
 
 def _pieces(store: Store, shard: Shard) -> Iterator[Piece]:
     file, left = _opened(store, shard), end_of(shard)
-    buffers = min(shard.stamp.size, 8 << 20 if store.is_remote else 1 << 20) + (2 << 20)
+    buffers = min(shard.version.size, 8 << 20 if store.is_remote else 1 << 20) + (2 << 20)
     try:
         with _decompressing(shard.path):
             while content := file.read(_PIECE):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from dethost.errors import DataError
 from dethost.formats.schema import Feature, Schema
 from dethost.planning.state import check_version
-from dethost.storage.opening import store_for
-from dethost.storage.stores import is_url, shown
+from dethost.storage.files import store_for
+from dethost.storage.store import is_url, redact_url
 
 VERSION = 1
 HEADER, MANIFEST = "dethost_header.json", "dethost_manifest.json"
@@ -33,9 +33,9 @@ def unsealed(content: str | bytes, path: str) -> dict[str, Any]:
         version, seal = fields["format_version"], fields.pop("seal", None)
     except (ValueError, TypeError, KeyError, RecursionError):
         version, seal, fields = VERSION, None, {}
-    check_version(f"prepared folder's file {shown(path)}", version, VERSION)
+    check_version(f"prepared folder's file {redact_url(path)}", version, VERSION)
     if seal != seal_of(fields):
-        raise DataError(f"{shown(path)} is damaged or was edited. Restore it.")
+        raise DataError(f"{redact_url(path)} is damaged or was edited. Restore it.")
     del fields["format_version"]
     return fields
 
@@ -95,7 +95,7 @@ def is_prepared(place: str) -> bool:
     path = os.path.join(place, HEADER)
     if is_url(place) and re.search(r"[*?]", place):  # A glob, or a signed address.
         return False
-    (stamp,) = store_for(place).stamp_if_there([path])
+    (stamp,) = store_for(place).stat_if_exists([path])
     return stamp is not None and not stamp.is_folder
 
 
@@ -107,7 +107,7 @@ class Folder:
         return Folder, (self.place,)
 
     def __str__(self) -> str:
-        return shown(self.place)
+        return redact_url(self.place)
 
     def path(self, name: str) -> str:
         return os.path.join(self.place, name)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dethost.batching.stored import Failure, Stored
+from dethost.batching.raw import Failure, Stored
 from dethost.errors import DataError
 from dethost.formats import signatures
 from dethost.formats.shards import Shard, files_of, unmeasurable
 from dethost.formats.tokens import Pieces, refuse_long
 from dethost.formats.watch import Guard
-from dethost.storage.filesets import Tables
-from dethost.storage.stores import Store, shown
+from dethost.storage.files import Tables
+from dethost.storage.store import Store, redact_url
 from dethost.util.vectors import Ints, objects
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -44,7 +44,7 @@ class Table(NamedTuple):
 
 
 def _table(file: Shard, head: bytes) -> Table:
-    path, size = shown(file.path), file.stamp.size
+    path, size = redact_url(file.path), file.version.size
     signatures.refuse_other(path, head, "Megatron's index", "Convert it.")
     if len(head) < _HEADER.size or not head.startswith(_MAGIC):
         raise DataError(
@@ -79,14 +79,14 @@ def tables_of(store: Store, indexes: Sequence[Shard], bins: Sequence[Shard]) -> 
         last_length, first_offset, last_offset, *bounds = own
         if first_offset or bounds != [0, table.sequences]:
             raise DataError(
-                f"{shown(table.file.path)} is damaged: its documents take the sequences "
+                f"{redact_url(table.file.path)} is damaged: its documents take the sequences "
                 f"{bounds[0]} to {bounds[1]} of {table.sequences}, from byte {first_offset} on. "
                 "Restore it."
             )
-        if (end := last_offset + last_length * table.dtype.itemsize) != tokens.stamp.size:
+        if (end := last_offset + last_length * table.dtype.itemsize) != tokens.version.size:
             raise DataError(
-                f"{shown(tokens.path)} has {tokens.stamp.size} bytes, but "
-                f"{shown(table.file.path)} lists {end}. One is cut or of another run: restore it."
+                f"{redact_url(tokens.path)} has {tokens.version.size} bytes, but "
+                f"{redact_url(table.file.path)} lists {end}. One is cut or of another run: restore it."
             )
     return tables
 
@@ -117,9 +117,9 @@ class MegatronReader:
     def _spans(self, shards: Ints, records: Ints) -> tuple[Ints, Ints, np.ndarray]:
         """Returns each document's first byte, its bytes, and whether it is sound."""
         first, after = self._pairs(shards, self._bounds[shards] + 8 * records)
-        is_sound = (first >= 0) & (first <= after) & (after <= self._sequences[shards])
-        is_sound &= after - first <= _MOST_SEQUENCES
-        counts = (after - first) * is_sound
+        is_valid = (first >= 0) & (first <= after) & (after <= self._sequences[shards])
+        is_valid &= after - first <= _MOST_SEQUENCES
+        counts = (after - first) * is_valid
         owners, heads = np.arange(len(shards)).repeat(counts), counts.cumsum() - counts
         files, sequences = shards[owners], np.arange(len(owners)) + (first - heads)[owners]
         lengths = self._tables.take(files, _HEADER.size + 4 * sequences, "<i4")[:, 0]
@@ -127,10 +127,10 @@ class MegatronReader:
         sizes = self._files.sizes[files]
         stops = np.where(sequences + 1 == self._sequences[files], sizes, stops)
         fits = (starts >= 0) & (starts <= stops) & (stops <= sizes) & (starts % self._width == 0)
-        is_sound[owners[~fits | (stops - starts != lengths * np.int64(self._width))]] = False
-        begins, ends, real = 0 * records, 0 * records, is_sound & (counts > 0)
+        is_valid[owners[~fits | (stops - starts != lengths * np.int64(self._width))]] = False
+        begins, ends, real = 0 * records, 0 * records, is_valid & (counts > 0)
         begins[real], ends[real] = starts[heads[real]], stops[(heads + counts - 1)[real]]
-        return begins, ends - begins, is_sound
+        return begins, ends - begins, is_valid
 
     def _guarded(self, shards: Ints) -> contextlib.AbstractContextManager[None]:
         used = np.unique(shards)
@@ -141,8 +141,8 @@ class MegatronReader:
         return self._own[shard].file.damage(record, detail, "Document")
 
     def _sound_spans(self, shards: Ints, records: Ints) -> tuple[Ints, Ints]:
-        starts, lengths, is_sound = self._spans(shards, records)
-        for row in np.flatnonzero(~is_sound)[:1]:
+        starts, lengths, is_valid = self._spans(shards, records)
+        for row in np.flatnonzero(~is_valid)[:1]:
             raise unmeasurable(self._damage(shards[row], records[row]))
         return starts, lengths
 
@@ -157,11 +157,11 @@ class MegatronReader:
 
     def read(self, shards: Ints, records: Ints, most_bytes: float) -> Stored | None:
         with self._guarded(shards):
-            starts, lengths, is_sound = self._spans(shards, records)
+            starts, lengths, is_valid = self._spans(shards, records)
             if lengths.sum() > most_bytes:
                 return None
             refuse_long(self._shards, shards, records, lengths)
             data = self._files.cut(shards, starts, lengths)
-        bad = np.flatnonzero(~is_sound).tolist()
+        bad = np.flatnonzero(~is_valid).tolist()
         damage = {row: self._damage(shards[row], records[row]) for row in bad}
         return Stored([objects(data)], damage)

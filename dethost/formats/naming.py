@@ -3,9 +3,16 @@
 import re
 
 from dethost.errors import ArgumentError, DataError
-from dethost.formats.discovery import COMPRESSED, File, chosen, listed, some, without_auxiliary
+from dethost.formats.discovery import (
+    COMPRESSED,
+    File,
+    abbreviate,
+    chosen,
+    listed,
+    without_auxiliary,
+)
 from dethost.formats.manifest import HEADER
-from dethost.storage.stores import Store
+from dethost.storage.store import Store
 
 _NUMBERED = r"([-_.]\d+([-_]of[-_]\d+)?)?"
 _SUFFIXES = {
@@ -29,9 +36,9 @@ def data_files(places: list[str], format: str | None) -> tuple[Store, str, list[
     store, everything = listed(places)
     if not (files := without_auxiliary(everything)):
         names = [file.name for file in everything]
-        cure = " A prepared folder opens alone, by its own path. Join several with concatenate."
+        hint = " A prepared folder opens alone, by its own path. Join several with concatenate."
         raise DataError(
-            f"{some(places)} has no data, but only {some(names)}.{cure * (HEADER in names)}"
+            f"{abbreviate(places)} has no data, but only {abbreviate(names)}.{hint * (HEADER in names)}"
         )
     kinds = {file.name: format_of(file.name) for file in files}
     # Beside files of a sure format, a plain .json is likelier to describe them.
@@ -42,7 +49,7 @@ def data_files(places: list[str], format: str | None) -> tuple[Store, str, list[
     format = format or _only_format(files, kinds)
     wanted = format if format in kinds.values() else None
     if not (kept := chosen(store, files, lambda name: kinds[name] == wanted)):
-        raise ArgumentError(f"format is {format!r}, but the files are {some(kinds)}.")
+        raise ArgumentError(f"format is {format!r}, but the files are {abbreviate(kinds)}.")
     return store, format, kept
 
 
@@ -50,13 +57,13 @@ def _only_format(files: list[File], kinds: dict[str, str | None]) -> str:
     examples = {kind: file.path for file in files if (kind := kinds[file.name])}
     if len(examples) > 1:
         raise ArgumentError(
-            f"The files have several formats, as {some(examples.values())} do. Choose one with "
+            f"The files have several formats, as {abbreviate(examples.values())} do. Choose one with "
             "format= or a glob, and join several sources with dethost.concatenate."
         )
     unknown = [x for x in files if not kinds[x.name] and (x.found_by is None or not examples)]
     if unknown:
         raise ArgumentError(
-            f"The name of {some([unknown[0].path])} does not tell its format. "
+            f"The name of {abbreviate([unknown[0].path])} does not tell its format. "
             f"{_advice(unknown[0].name.lower())}"
         )
     return next(iter(examples))

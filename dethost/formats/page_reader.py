@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from dethost.batching.stored import Failure, Stored
+from dethost.batching.raw import Failure, Stored
 from dethost.formats.manifest import Summary
 from dethost.formats.pages import (
     CHECK,
@@ -21,8 +21,8 @@ from dethost.formats.pages import (
 )
 from dethost.formats.schema import Feature, Schema
 from dethost.formats.shards import Shard, files_of
-from dethost.storage.filesets import Tables
-from dethost.storage.stores import Store
+from dethost.storage.files import Tables
+from dethost.storage.store import Store
 from dethost.util.vectors import Ints, cut, objects
 
 _ALIGNMENT = 64
@@ -61,25 +61,25 @@ class PageReader:
         """Returns rows of the table without their checks, and which of them are sound."""
         width = self._schema.width + OTHER_COLUMNS
         rows = self._tables.take(shards, 8 * width * records, "<i8", width)
-        is_sound = row_checks(rows[:, :-1], self._salts[shards], records) == rows[:, -1]
-        return rows[:, :-1] * is_sound[:, None], is_sound
+        is_valid = row_checks(rows[:, :-1], self._salts[shards], records) == rows[:, -1]
+        return rows[:, :-1] * is_valid[:, None], is_valid
 
     def places(self, shards: Ints, records: Ints) -> tuple[Ints, Ints, np.ndarray]:
         """Returns each record's start and dims, and whether those are sound."""
-        dims, is_sound = self._least[shards], np.ones(len(shards), bool)
+        dims, is_valid = self._least[shards], np.ones(len(shards), bool)
         starts = records * self._schema.sizes(dims).sum(axis=1)
         if (listed := ~self._is_even[shards]).any():
-            rows, is_sound[listed] = self.rows(shards[listed], records[listed])
+            rows, is_valid[listed] = self.rows(shards[listed], records[listed])
             starts[listed], dims[listed] = rows[:, 0], rows[:, 2:]
-        return starts, dims, is_sound
+        return starts, dims, is_valid
 
     def read(self, shards: Ints, records: Ints, most_bytes: float) -> Stored | None:
-        starts, dims, is_sound = self.places(shards, records)
+        starts, dims, is_valid = self.places(shards, records)
         lengths = self._schema.sizes(dims).sum(axis=1)
         if lengths.sum() > most_bytes:
             return None
         flat, begins, is_whole = self.stretches(shards, starts, lengths)
-        failures = self.damage(shards, records, is_sound & is_whole)
+        failures = self.damage(shards, records, is_valid & is_whole)
         return Stored([objects(cut(flat, begins, lengths)), dims], failures)
 
     def read_even(self, shards: Ints, records: Ints, features: Sequence[int]) -> Stored:
@@ -110,8 +110,8 @@ class PageReader:
         )
         return parts, page_checks(parts, self._salts[shards], numbers) == checks.view("<u4")[:, 0]
 
-    def damage(self, shards: Ints, records: Ints, is_sound: np.ndarray) -> dict[int, Failure]:
-        bad = np.flatnonzero(~is_sound)
+    def damage(self, shards: Ints, records: Ints, is_valid: np.ndarray) -> dict[int, Failure]:
+        bad = np.flatnonzero(~is_valid)
         for shard in set(shards[bad].tolist()):
             self._shards[shard].check_unchanged(self._store)
         return {

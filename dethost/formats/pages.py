@@ -14,9 +14,9 @@ import numpy as np
 from dethost.errors import DataError
 from dethost.formats.manifest import Header, Summary, sealed, unsealed
 from dethost.planning.permutation import derive
-from dethost.storage.filesets import FileSet
-from dethost.storage.stores import Store, shown
-from dethost.util.vectors import Ints, Words
+from dethost.storage.files import FileSet
+from dethost.storage.store import Store, redact_url
+from dethost.util.vectors import Ints, UInt64s
 
 CHECK, _HEAD_UNIT = 4, 1024
 _USUAL_PAYLOAD, _LARGEST_PAYLOAD = 1020, 1 << 20
@@ -57,17 +57,17 @@ def page_checks(parts: Sequence[np.ndarray], salts: Any, numbers: Ints) -> np.nd
 
 
 @functools.cache
-def _sound_checksums(payload: int) -> list[int]:
+def _valid_checksums(payload: int) -> list[int]:
     """By the number of pages. A CRC is the same for all data that ends with its own CRC."""
     page = bytes(payload) + google_crc32c.value(bytes(payload)).to_bytes(CHECK, "little")
     pages = [page] * (_BYTES_AT_ONCE // payload)
     return list(itertools.accumulate(pages, google_crc32c.extend, initial=0))
 
 
-def failing(words: np.ndarray, salts: Words, numbers: Ints) -> np.ndarray:
+def failing(words: np.ndarray, salts: UInt64s, numbers: Ints) -> np.ndarray:
     """Says which pages fail their check. It takes the salt off, and then checks many in one go."""
     words[:, -1] ^= derive(salts, numbers).astype(np.uint32)
-    is_bad, sound = np.zeros(len(words), bool), _sound_checksums(words[0, :-1].nbytes)
+    is_bad, sound = np.zeros(len(words), bool), _valid_checksums(words[0, :-1].nbytes)
     for first in range(0, len(words), len(sound) - 1):
         own = words[first : first + len(sound) - 1]
         if google_crc32c.value(own) != sound[len(own)]:
@@ -76,7 +76,7 @@ def failing(words: np.ndarray, salts: Words, numbers: Ints) -> np.ndarray:
 
 
 def row_checks(rows: Ints, salts: Any, numbers: Ints) -> Ints:
-    check: Words = derive(salts, numbers)
+    check: UInt64s = derive(salts, numbers)
     for column in rows.T:
         check = derive(check, column)
     return check.view(np.int64)
@@ -147,7 +147,7 @@ def _head(header: Header, number: int, summary: Summary) -> bytes:
 
 def summaries(store: Store, header: Header, paths: dict[int, str]) -> list[Summary]:
     """Reads what finished shards, given by number, say of themselves."""
-    sizes = [stamp.size for stamp in store.stamps(list(paths.values()))]
+    sizes = [stamp.size for stamp in store.stat(list(paths.values()))]
     heads = FileSet(store, list(paths.values()), sizes).heads(head_size(header.schema().width))
     found, seal = [], header.seal
     for (number, path), size, head in zip(paths.items(), sizes, heads, strict=True):
@@ -170,6 +170,6 @@ def check_size(path: str, size: int, summary: Summary, payload: int) -> None:
 
 def unfit(path: str, cause: str) -> DataError:
     return DataError(
-        f"{shown(path)} cannot be used: {cause}. Restore it, or delete it and call prepare again, "
+        f"{redact_url(path)} cannot be used: {cause}. Restore it, or delete it and call prepare again, "
         "which makes only what is missing."
     )

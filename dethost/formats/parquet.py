@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import pyarrow
 
-from dethost.batching.columns import Stacked, column_of, holds_only
-from dethost.batching.owning import owned
+from dethost.batching.columns import Columns, column_of, holds_only
+from dethost.batching.copying import copy_example
 from dethost.batching.processors import Processed
-from dethost.batching.stored import Arrays, Stored
+from dethost.batching.raw import Arrays, Stored
 from dethost.formats import arrow
-from dethost.formats.decoded import Blocks, Piece
+from dethost.formats.block_cache import Blocks, Piece
 from dethost.formats.footers import Footer, digest_of, leaves_of, metadata_of, opened, translated
 from dethost.formats.shards import Shard, files_of
 from dethost.formats.watch import Guard
-from dethost.storage.storefile import StoreFile
-from dethost.storage.stores import Store, changed
-from dethost.util.vectors import Ints, Words, runs
+from dethost.storage.files import StoreFile
+from dethost.storage.store import Store, changed
+from dethost.util.vectors import Ints, UInt64s, runs
 
 _PIECE_BYTES, _PIECE_ROWS = 2 << 20, 4096
 _PARSED_FOOTER_FACTOR = 8
@@ -108,7 +108,7 @@ class ParquetReader:
     def _pieces(self, shard: int, group: int) -> Iterator[Piece]:
         """It holds nothing of this reader, so that the cache goes when the reader does."""
         metadata = self._blocks.piece(("footer", shard), 0, lambda: self._metadata(shard))
-        path, size = self._shards[shard].path, self._shards[shard].stamp.size
+        path, size = self._shards[shard].path, self._shards[shard].version.size
         file = StoreFile(self._store, path, size, functools.partial(self._guard.over, [shard]))
         own = int(group - self._first_groups[shard])
         stored = int(self._footers[shard].stored[own])
@@ -160,12 +160,12 @@ class ParquetDecoder:
             for kind in kinds.values()
         )
 
-    def run(self, arrays: Arrays, keys: Words) -> Processed:
+    def run(self, arrays: Arrays, keys: UInt64s) -> Processed:
         *columns, nulls = arrays
         pairs = list(zip(columns, self._is_vector, strict=True))
         is_plain = self.is_flat and not nulls.any()
         if is_plain and all(holds_only(x, (np.ndarray,)) for x, is_vector in pairs if is_vector):
             stacked = [column_of(list(x)) if is_vector else x for x, is_vector in pairs]
-            return Stacked(dict.fromkeys(self._names, 0), stacked)
+            return Columns(dict.fromkeys(self._names, 0), stacked)
         rows = zip(*map(arrow.listed, columns, nulls.T), strict=True)
-        return [owned(dict(zip(self._names, row, strict=True))) for row in rows]
+        return [copy_example(dict(zip(self._names, row, strict=True))) for row in rows]

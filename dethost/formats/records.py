@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.stored import Stored
+from dethost.batching.raw import Stored
 from dethost.errors import ArgumentError
 from dethost.formats.containers import ArrayRecord, Container, ContainerReader, Parquet
 from dethost.formats.shards import Shard, ShardReader
-from dethost.formats.specs import ShardRange
+from dethost.formats.tfds_splits import ShardRange
 from dethost.formats.tfrecord import LISTED_RECORDS, TfRecordReader
-from dethost.storage.opening import store_for
-from dethost.storage.stores import Store, shown
+from dethost.storage.files import store_for
+from dethost.storage.store import Store, redact_url
 from dethost.util.vectors import Ints, objects
 
 MakeReader = Callable[[Store, Sequence[Shard]], ShardReader]
@@ -57,7 +57,7 @@ class ShardMap:
 
     def describe(self, index: int) -> str:
         shard, record = self.place_of(index)
-        return f"record {record} of {shown(self.paths[shard])}"
+        return f"record {record} of {redact_url(self.paths[shard])}"
 
 
 class Records:
@@ -86,7 +86,7 @@ class Records:
         shard_map = ShardMap(ranges)
         paths, lengths = shard_map.paths, shard_map.lengths.values()
         store = store_for(paths[0] if paths else "")
-        shards = list(map(Shard, paths, lengths, store.stamps(paths)))
+        shards = list(map(Shard, paths, lengths, store.stat(paths)))
         return cls(store, shards, _reader_for(file_format, index_dir), shard_map)
 
     def _settings(self) -> dict[str, Any]:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dethost.batching.columns import Column, Stacked, Uneven, as_array, exactly, rows_of
+from dethost.batching.columns import Column, Columns, Ragged, as_array, cast_lossless, rows_of
 from dethost.batching.processors import Processed
-from dethost.batching.stored import Arrays
+from dethost.batching.raw import Arrays
 from dethost.formats import values
 from dethost.formats.values import TEXT_ERRORS
 from dethost.util import trees
 from dethost.util.trees import Path, Tree
-from dethost.util.vectors import Ints, Words, objects
+from dethost.util.vectors import Ints, UInt64s, objects
 
 NONE = -1
 
@@ -211,7 +211,7 @@ def _as_feature(value: Any, dtype: np.dtype[Any], rank: int) -> np.ndarray | Non
     is_time = array.dtype.kind in "mM" or dtype.kind in "mM"
     if array.ndim != rank or (is_time and array.dtype.kind != dtype.kind):
         return None
-    return exactly(array, dtype)
+    return cast_lossless(array, dtype)
 
 
 class RecordsDecoder:
@@ -228,7 +228,7 @@ class RecordsDecoder:
         self.structure = trees.from_paths([paths[number] for number in self.chosen])
         self.is_flat = all(schema.features[number].kind != "value" for number in self.chosen)
 
-    def run(self, arrays: Arrays, keys: Words) -> Processed:
+    def run(self, arrays: Arrays, keys: UInt64s) -> Processed:
         records, dims = arrays
         sizes = self._schema.sizes(dims)
         stops, columns, nulls = sizes.cumsum(axis=1), [], []
@@ -244,7 +244,7 @@ class RecordsDecoder:
                 parts, own = [parts[row] for row in np.flatnonzero(~is_null)], own[~is_null]
             columns.append(self._column(number, parts, own))
         if self.is_flat and not np.any(nulls):
-            return Stacked(self.structure, columns)
+            return Columns(self.structure, columns)
         rows = zip(*map(_with_nulls, columns, nulls), strict=True)
         return list(map(functools.partial(trees.unflatten, self.structure), rows))
 
@@ -252,7 +252,7 @@ class RecordsDecoder:
         feature = self._schema.features[number]
         if feature.is_array:
             flat = np.frombuffer(bytearray().join(parts), self._schema.dtypes[number])
-            return Uneven(flat, dims) if feature.rank else flat
+            return Ragged(flat, dims) if feature.rank else flat
         if feature.kind == "text":
             return objects([part.decode(errors=TEXT_ERRORS) for part in parts])
         return objects(parts if feature.kind == "bytes" else list(map(values.unpacked, parts)))

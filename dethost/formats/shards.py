@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from dethost.batching.stored import Failure, Stored
+from dethost.batching.raw import Failure, Stored
 from dethost.errors import DataError
-from dethost.storage.filesets import FileSet
-from dethost.storage.stores import Stamp, Store, changed, shown
+from dethost.storage.files import FileSet
+from dethost.storage.store import FileVersion, Store, changed, redact_url
 from dethost.util.vectors import Ints
 
 UNCOUNTED = -1
@@ -22,28 +22,28 @@ class Shard(NamedTuple):
 
     path: str
     length: int
-    stamp: Stamp
+    version: FileVersion
     summary: bytes = b""
 
     def miscounted(self, found: int, detail: str = "") -> DataError:
         if self.length == UNCOUNTED:
             return DataError(
-                f"{shown(self.path)} is cut or damaged: {found} records were found{detail}. "
+                f"{redact_url(self.path)} is cut or damaged: {found} records were found{detail}. "
                 "Restore it."
             )
         return DataError(
-            f"{shown(self.path)} should hold {self.length} records, as the dataset's metadata "
+            f"{redact_url(self.path)} should hold {self.length} records, as the dataset's metadata "
             f"says, but {found} were found{detail}. Restore it, or prepare the dataset again."
         )
 
-    def check_unchanged(self, store: Store) -> Stamp:
-        (now,) = store.stamps([self.path])
-        if (now.size, now.version) != (self.stamp.size, self.stamp.version):
+    def check_unchanged(self, store: Store) -> FileVersion:
+        (now,) = store.stat([self.path])
+        if (now.size, now.tag) != (self.version.size, self.version.tag):
             raise changed(self.path)
         return now
 
     def damage(self, record: int, detail: str, noun: str = "Record") -> Failure:
-        problem = f"{noun} {record} of {shown(self.path)} is damaged: {detail}."
+        problem = f"{noun} {record} of {redact_url(self.path)} is damaged: {detail}."
         return Failure(problem, is_damage=True)
 
 
@@ -55,7 +55,9 @@ def unmeasurable(damage: Failure) -> DataError:
 
 
 def files_of(store: Store, shards: Sequence[Shard]) -> FileSet:
-    return FileSet(store, [shard.path for shard in shards], [shard.stamp.size for shard in shards])
+    return FileSet(
+        store, [shard.path for shard in shards], [shard.version.size for shard in shards]
+    )
 
 
 class ShardReader(Protocol):

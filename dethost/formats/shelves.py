@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from absl import logging
 
 from dethost.errors import DataError
-from dethost.formats.index import VERSION, Index, Kind, described, header
+from dethost.formats.index import VERSION, Index, IndexFormat, described, header
 from dethost.formats.shards import UNCOUNTED, Shard, files_of
 from dethost.storage import cache
-from dethost.storage.filesets import FileSet
-from dethost.storage.opening import store_for
-from dethost.storage.stores import Store, base_name, is_url, shown
+from dethost.storage.files import FileSet, store_for
+from dethost.storage.store import Store, base_name, is_url, redact_url
 from dethost.util.progress import progress
 
 FOLDER = "dethost_index"
@@ -46,7 +45,7 @@ def _is_older(index: Index, shard: Shard) -> bool:
     if shard.length != UNCOUNTED or is_url(shard.path) or index.head == header(index.shard):
         return False
     with contextlib.suppress(OSError):
-        return os.stat(str(index.path)).st_mtime_ns < shard.stamp.version
+        return os.stat(str(index.path)).st_mtime_ns < shard.version.tag
     return False
 
 
@@ -57,7 +56,7 @@ def _note(error: DataError) -> None:
 class Indexes:
     """Finds the indexes of one kind, and builds missing ones."""
 
-    def __init__(self, store: Store, kind: Kind, index_dir: str | None) -> None:
+    def __init__(self, store: Store, kind: IndexFormat, index_dir: str | None) -> None:
         self._store, self._kind, self._index_dir = store, kind, index_dir
         self._has_announced = self._has_warned = False
         self._samples: dict[str, str] = {}
@@ -71,7 +70,7 @@ class Indexes:
             tags = [f".{self._samples[shard.path]}{self._kind.suffix}" for shard in shards]
         elif is_tagged:
             tails = files_of(self._store, shards).tails(_TAGGED_BYTES)
-            numbers = (struct.pack("<QQ", shard.length, shard.stamp.size) for shard in shards)
+            numbers = (struct.pack("<QQ", shard.length, shard.version.size) for shard in shards)
             tags = [f".{_tag(b''.join(pair))}" for pair in zip(numbers, tails, strict=True)]
         return [
             os.path.join(
@@ -111,9 +110,9 @@ class Indexes:
         found = self._find(shards)
         # Newer than its index, a file may only have been copied, so not much is scanned for that.
         doubted = {n for n, index in enumerate(found) if index and _is_older(index, shards[n])}
-        if sum(shards[number].stamp.size for number in doubted) <= _MOST_DOUBTED_BYTES:
+        if sum(shards[number].version.size for number in doubted) <= _MOST_DOUBTED_BYTES:
             found = [None if n in doubted else index for n, index in enumerate(found)]
-        missing = sum(s.stamp.size for s, index in zip(shards, found, strict=True) if not index)
+        missing = sum(s.version.size for s, index in zip(shards, found, strict=True) if not index)
         if missing:
             self._announce(among)
         indexes = []
@@ -123,7 +122,7 @@ class Indexes:
                     shard.check_unchanged(self._store)
                 indexes.append(index or self.build(shard))
                 if bar is not None and not index:
-                    bar.update(shard.stamp.size)
+                    bar.update(shard.version.size)
         return indexes
 
     def _announce(self, shards: Sequence[Shard]) -> None:
@@ -132,12 +131,12 @@ class Indexes:
         self._has_announced = True
         cache.remove_abandoned("indexes")
         if self._store.is_remote:
-            folder = shown(shards[0].path).rsplit("/", 1)[0]
+            folder = redact_url(shards[0].path).rsplit("/", 1)[0]
             logging.warning(
                 "There are no indexes beside %s. To build them, each host downloads every shard "
                 "that it uses: up to %.1f MB in %d shards. `dethost index %s` does that once, for "
                 "all hosts and runs.",
-                *(folder, sum(shard.stamp.size for shard in shards) / 1e6, len(shards), folder),
+                *(folder, sum(shard.version.size for shard in shards) / 1e6, len(shards), folder),
             )
 
     def _find(self, shards: Sequence[Shard]) -> list[Index | None]:
@@ -170,7 +169,7 @@ class Indexes:
     def _headers(
         self, store: Store, paths: list[str], shards: Sequence[Shard]
     ) -> list[Index | None]:
-        sizes = [stamp.size if stamp else 0 for stamp in store.stamp_if_there(paths)]
+        sizes = [stamp.size if stamp else 0 for stamp in store.stat_if_exists(paths)]
         heads = FileSet(store, paths, sizes).heads(self._kind.header_size)
         found: list[Index | None] = []
         for path, head, size, shard in zip(paths, heads, sizes, shards, strict=True):

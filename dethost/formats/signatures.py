@@ -1,7 +1,7 @@
 """What a file is, by its first bytes, for when it is not what its name says."""
 
 from dethost.errors import DataError
-from dethost.storage.stores import shown
+from dethost.storage.store import redact_url
 
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer, so fetch the data with `git lfs pull`",
@@ -17,9 +17,9 @@ _SIGNATURES = {
 HEAD = max(map(len, _SIGNATURES))
 
 
-def refuse_other(path: str, head: bytes, expected: str, cure: str, fewest: int = 0) -> None:
+def refuse_other(path: str, head: bytes, expected: str, hint: str, fewest: int = 0) -> None:
     """Raises if `head` has a known signature of at least `fewest` bytes."""
     for signature, kind in _SIGNATURES.items():
         if head.startswith(signature) and len(signature) >= fewest and kind != expected:
-            cure = "" if ", so " in kind else f" {cure}"
-            raise DataError(f"{shown(path)} should be {expected}, but is {kind}.{cure}")
+            hint = "" if ", so " in kind else f" {hint}"
+            raise DataError(f"{redact_url(path)} should be {expected}, but is {kind}.{hint}")

@@ -7,11 +7,11 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from dethost.batching.stored import Failure, Stored
+from dethost.batching.raw import Failure, Stored
 from dethost.formats.entries import Entries, Spans
-from dethost.formats.index import ENTRY, Kind, entries_of
+from dethost.formats.index import ENTRY, IndexFormat, entries_of
 from dethost.formats.shards import Shard, files_of
-from dethost.storage.stores import Store
+from dethost.storage.store import Store
 from dethost.util.vectors import Ints, objects
 
 
@@ -51,7 +51,7 @@ class SpanReader:
     longest = 2**62
 
     def __init__(
-        self, store: Store, shards: Sequence[Shard], kind: Kind, index_dir: str | None
+        self, store: Store, shards: Sequence[Shard], kind: IndexFormat, index_dir: str | None
     ) -> None:
         self._store, self._shards, self._files = store, shards, files_of(store, shards)
         self._entries = Entries(store, shards, kind, index_dir)

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 import google_crc32c
 import numpy as np
 
-from dethost.batching.stored import Stored
+from dethost.batching.raw import Stored
 from dethost.errors import DataError
 from dethost.formats import framing, signatures
 from dethost.formats.entries import Entries, Spans
 from dethost.formats.framing import FOOTER, HEADER, OVERHEAD
-from dethost.formats.index import Kind, entries_of
+from dethost.formats.index import IndexFormat, entries_of
 from dethost.formats.shards import Shard, files_of
-from dethost.storage.stores import Store, changed, shown
+from dethost.storage.store import Store, changed, redact_url
 from dethost.util.vectors import Ints, objects, runs
 
 _MOST_BYTES_AT_ONCE = 64 << 20
@@ -33,17 +33,17 @@ def _scan_loose(store: Store, shard: Shard) -> np.ndarray:
         return _scan(store, shard)
     except DataError:
         (head,) = files_of(store, [shard]).heads(signatures.HEAD)
-        cure = "Its records cannot be reached by number that way, so decompress or convert it."
-        signatures.refuse_other(shard.path, head, "TFRecord", cure)
+        hint = "Its records cannot be reached by number that way, so decompress or convert it."
+        signatures.refuse_other(shard.path, head, "TFRecord", hint)
         raise
 
 
-LISTED_RECORDS, LOOSE_RECORDS = Kind(_scan), Kind(_scan_loose, ".records")
+LISTED_RECORDS, LOOSE_RECORDS = IndexFormat(_scan), IndexFormat(_scan_loose, ".records")
 
 
 class TfRecordReader:
     def __init__(
-        self, store: Store, shards: Sequence[Shard], kind: Kind, index_dir: str | None
+        self, store: Store, shards: Sequence[Shard], kind: IndexFormat, index_dir: str | None
     ) -> None:
         self._store, self._shards, self._files = store, shards, files_of(store, shards)
         self._entries = Entries(store, shards, kind, index_dir)
@@ -70,7 +70,7 @@ class TfRecordReader:
                 rebuilds[shard] += 1
                 if rebuilds[shard] > _MOST_REBUILDS:
                     raise DataError(
-                        f"{shown(self._shards[shard].path)} does not fit the index that was just "
+                        f"{redact_url(self._shards[shard].path)} does not fit the index that was just "
                         "built from it. Something keeps changing it or the index: stop that, or "
                         "give this job a DETHOST_CACHE_DIR of its own."
                     )
@@ -99,7 +99,7 @@ class TfRecordReader:
     def _rebuild(self, number: int) -> None:
         shard = self._shards[number]
         # A new index would vouch for new data, in the middle of a run.
-        if number in self._served and shard.stamp.settled == math.inf:
+        if number in self._served and shard.version.settled == math.inf:
             raise changed(shard.path)
         self._entries.rebuild(number)
 

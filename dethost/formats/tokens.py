@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from absl import logging
 
-from dethost.batching.stored import Failure, Stored
+from dethost.batching.raw import Failure, Stored
 from dethost.errors import ArgumentError, DataError
 from dethost.formats import signatures
 from dethost.formats.entries import Spans
-from dethost.formats.index import Kind
+from dethost.formats.index import IndexFormat
 from dethost.formats.shards import Shard, files_of
 from dethost.formats.spans import Cutter, SpanReader
 from dethost.formats.watch import Guard
-from dethost.storage.storefile import StoreFile
-from dethost.storage.stores import Store, shown
+from dethost.storage.files import StoreFile
+from dethost.storage.store import Store, redact_url
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.vectors import Ints, objects
 
@@ -52,7 +52,7 @@ def body_of(path: str, head: bytes, size: int, dtype: np.dtype[Any] | None) -> B
     elif len(head) >= 12 and (words := struct.unpack_from("<3i", head))[0] in dict(list(_LLM_C)):
         if words[:2] not in _LLM_C:
             raise DataError(
-                f"{shown(path)} has llm.c's magic number {words[0]} with the version {words[1]}, "
+                f"{redact_url(path)} has llm.c's magic number {words[0]} with the version {words[1]}, "
                 f"and dethost knows only these pairs: {list(_LLM_C)}."
             )
         body = Body(np.dtype(_LLM_C[words[:2]]), _LLM_C_HEADER, (words[2] % 2**32,))
@@ -61,17 +61,17 @@ def body_of(path: str, head: bytes, size: int, dtype: np.dtype[Any] | None) -> B
     refuse_other_dtype(path, body.dtype, dtype)
     if (expected := body.offset + math.prod(body.shape) * body.dtype.itemsize) != size:
         raise DataError(
-            f"{shown(path)} has {size} bytes, but its header announces {expected}. Restore it."
+            f"{redact_url(path)} has {size} bytes, but its header announces {expected}. Restore it."
         )
     return body
 
 
 def refuse_other_dtype(path: str, stored: np.dtype[Any], given: np.dtype[Any] | None) -> None:
     if stored.kind not in "iu":
-        raise DataError(f"{shown(path)} holds {stored} values, but tokens must be integers.")
+        raise DataError(f"{redact_url(path)} holds {stored} values, but tokens must be integers.")
     if given is not None and given.name != stored.name:
         raise ArgumentError(
-            f"dtype is {given.name}, but {shown(path)} says that it holds {stored.name}. Leave "
+            f"dtype is {given.name}, but {redact_url(path)} says that it holds {stored.name}. Leave "
             "dtype out."
         )
 
@@ -83,10 +83,10 @@ def _numpy_body(path: str, head: bytes) -> Body:
         read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
         shape, is_fortran, dtype = read(file)
     except Exception as error:  # Its parser raises also those of `ast` and `tokenize`.
-        raise DataError(f"{shown(path)} has a damaged header: {error}. Restore it.") from error
+        raise DataError(f"{redact_url(path)} has a damaged header: {error}. Restore it.") from error
     if len(shape) not in (1, 2) or min(shape) < 0 or (is_fortran and len(shape) == 2):
         raise DataError(
-            f"{shown(path)} has the shape {shape}{' in Fortran order' * is_fortran}, but tokens "
+            f"{redact_url(path)} has the shape {shape}{' in Fortran order' * is_fortran}, but tokens "
             "must be one run, or rows in C order. Save them so, or use ArraySource."
         )
     return Body(dtype, file.tell(), shape)
@@ -95,12 +95,12 @@ def _numpy_body(path: str, head: bytes) -> Body:
 def _bare_body(path: str, head: bytes, size: int, dtype: np.dtype[Any] | None) -> Body:
     if dtype is None:
         raise ArgumentError(
-            f"{shown(path)} has no header, and no .idx beside it, so its dtype is unknown. Pass "
+            f"{redact_url(path)} has no header, and no .idx beside it, so its dtype is unknown. Pass "
             "the one that it was written with: nanoGPT uses dtype='uint16', and OLMo 'uint32'."
         )
     if size % dtype.itemsize:
         raise DataError(
-            f"{shown(path)} has {size} bytes, which is no whole number of {dtype.name} tokens. It "
+            f"{redact_url(path)} has {size} bytes, which is no whole number of {dtype.name} tokens. It "
             "is cut, or has another dtype."
         )
     if dtype.itemsize == 2 and len(head) >= 256:
@@ -108,10 +108,12 @@ def _bare_body(path: str, head: bytes, size: int, dtype: np.dtype[Any] | None) -
         if high.max() < 4 and np.median(low) >= 4:
             logging.warning(
                 "Every second token of %s is close to 0, as if it held uint32 and not %s.",
-                *(shown(path), dtype.name),
+                *(redact_url(path), dtype.name),
             )
     if dtype.kind == "i" and np.frombuffer(head, dtype).min(initial=0) < -1000:
-        logging.warning("%s has tokens far below 0, as if it held no %s.", shown(path), dtype.name)
+        logging.warning(
+            "%s has tokens far below 0, as if it held no %s.", redact_url(path), dtype.name
+        )
     return Body(dtype, 0, (size // dtype.itemsize,))
 
 
@@ -119,7 +121,7 @@ def refuse_long(shards: Sequence[Shard], numbers: Ints, records: Ints, lengths: 
     if lengths.max() > LONGEST_DOCUMENT:
         row = lengths.argmax()
         raise DataError(
-            f"Document {records[row]} of {shown(shards[numbers[row]].path)} has {lengths[row]} "
+            f"Document {records[row]} of {redact_url(shards[numbers[row]].path)} has {lengths[row]} "
             f"bytes, and the limit is {LONGEST_DOCUMENT >> 30} GiB. If the file holds many "
             "documents, pass the eos_id that ends each."
         )
@@ -163,13 +165,13 @@ class RowReader:
 
 
 @functools.cache  # So that two of them compare equal.
-def ended_by(eos_id: int, dtype: np.dtype[Any]) -> Kind:
+def ended_by(eos_id: int, dtype: np.dtype[Any]) -> IndexFormat:
     name = dtype.name + "-be" * (dtype.byteorder == ">")
-    return Kind(functools.partial(_scan, eos_id, dtype), f".eos-{eos_id}-{name}")
+    return IndexFormat(functools.partial(_scan, eos_id, dtype), f".eos-{eos_id}-{name}")
 
 
 def _scan(eos_id: int, dtype: np.dtype[Any], store: Store, shard: Shard) -> np.ndarray:
-    file = StoreFile(store, shard.path, size := shard.stamp.size)
+    file = StoreFile(store, shard.path, size := shard.version.size)
     cutter = Cutter(file.seek(body_of(shard.path, file.read(HEAD), size, dtype).offset))
     while chunk := file.read(_CHUNK):
         stop_if_cancelled()
@@ -181,7 +183,7 @@ def _scan(eos_id: int, dtype: np.dtype[Any], store: Store, shard: Shard) -> np.n
 
 class EndedReader(SpanReader):
     def __init__(
-        self, store: Store, shards: Sequence[Shard], kind: Kind, index_dir: str | None
+        self, store: Store, shards: Sequence[Shard], kind: IndexFormat, index_dir: str | None
     ) -> None:
         super().__init__(store, shards, kind, index_dir)
         self.guard = Guard(store, shards)

@@ -10,7 +10,7 @@ from absl import logging
 from dethost.errors import DataError
 from dethost.formats.shards import Shard
 from dethost.storage.local import LocalStore
-from dethost.storage.stores import Ranges, Store, changed
+from dethost.storage.store import Ranges, Store, changed
 
 _SAMPLED_BYTES_IN_ALL = 32 << 20
 _FEWEST_SAMPLED_BYTES = 128 << 10
@@ -22,7 +22,7 @@ class Watch:
 
     def __init__(self, shard: Shard, shard_count: int) -> None:
         self._shard, self._store = shard, LocalStore()
-        size = shard.stamp.size
+        size = shard.version.size
         sampled = max(_SAMPLED_BYTES_IN_ALL // shard_count, _FEWEST_SAMPLED_BYTES)
         self._is_whole = size <= sampled
         if self._is_whole:
@@ -97,6 +97,6 @@ class Guard:
                 self._watches[number].check()
             return
         shards = [self._shards[number] for number in numbers]
-        for shard, now in zip(shards, self._store.stamps([s.path for s in shards]), strict=True):
-            if now != shard.stamp:
+        for shard, now in zip(shards, self._store.stat([s.path for s in shards]), strict=True):
+            if now != shard.version:
                 raise changed(shard.path)

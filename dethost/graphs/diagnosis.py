@@ -6,7 +6,7 @@ from typing import Any
 
 from dethost.batching.columns import RowError
 from dethost.graphs import parsing
-from dethost.graphs.decoders import RecordDecoder, RecordForm, WithAbsent, chosen_features
+from dethost.graphs.decoders import RecordDecoder, TfdsSpec, WithAbsent, chosen_features
 from dethost.graphs.runtime import on_cpu
 from dethost.util import trees
 from dethost.util.lazy import tf
@@ -15,7 +15,7 @@ from dethost.util.lazy import tf
 class Diagnosis:
     """Judges single records by the features that a source reads, with TFDS's stock decoders."""
 
-    def __init__(self, form: RecordForm) -> None:
+    def __init__(self, form: TfdsSpec) -> None:
         self._form = form
 
     @functools.cached_property

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dethost.batching.columns import Column, Uneven
+from dethost.batching.columns import Column, Ragged
 from dethost.errors import ArgumentError
 from dethost.util import trees
 from dethost.util.lazy import tf, tfds
@@ -136,7 +136,7 @@ def _as_column(key: str, parsed: Any, field: Field) -> Column:
         with tf.control_dependencies([tf.raw_ops.Assert(condition=fits, data=[problem])]):
             lengths = tf.identity(lengths)
     dims = [lengths if dim is None else tf.zeros_like(lengths) + dim for dim in field.shape]
-    return Uneven(values, tf.stack(dims, axis=1))
+    return Ragged(values, tf.stack(dims, axis=1))
 
 
 def assemble(serialized_info: Tree, fields: Mapping[str, Any]) -> Tree:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.columns import Column, Uneven
+from dethost.batching.columns import Column, Ragged
 from dethost.graphs.tracing import to_numpy
 from dethost.util.threads import stop_if_cancelled
 
@@ -40,17 +40,17 @@ def in_portions(
         columns = process(own)
         wholes = wholes or [_room_for(column, count) for column in columns]
         for whole, column in zip(wholes, columns, strict=True):
-            if isinstance(column, Uneven):
+            if isinstance(column, Ragged):
                 whole.append(to_numpy(column))
             else:
                 whole[own] = np.asarray(column)  # A view, where `.numpy()` would copy.
     return [
-        Uneven(*map(np.concatenate, zip(*whole, strict=True))) if isinstance(whole, list) else whole
+        Ragged(*map(np.concatenate, zip(*whole, strict=True))) if isinstance(whole, list) else whole
         for whole in wholes
     ]
 
 
-def _room_for(column: Any, count: int) -> np.ndarray | list[Uneven]:
-    if isinstance(column, Uneven):
+def _room_for(column: Any, count: int) -> np.ndarray | list[Ragged]:
+    if isinstance(column, Ragged):
         return []
     return np.empty((count, *column.shape[1:]), column.dtype.as_numpy_dtype)

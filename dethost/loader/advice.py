@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from absl import logging
 
-from dethost.formats import decoded
+from dethost.formats import block_cache
 from dethost.loader.views import View
-from dethost.planning.blocks import BlockShuffle
-from dethost.planning.mixing import MixturePlan
+from dethost.planning.block_shuffle import BlockShuffle
+from dethost.planning.mixture import MixturePlan
 from dethost.planning.plan import Plan
 from dethost.sources.reader import Reader
 
@@ -18,7 +18,7 @@ _MOST_WASTE = 16
 
 def warn_of_slow_order(readers: Sequence[Reader], plan: Plan | MixturePlan) -> None:
     shuffle, allows_blocks = plan.shuffle, isinstance(plan, Plan)
-    remote = [reader for reader in readers if reader.is_remote and reader.coarse is None]
+    remote = [reader for reader in readers if reader.is_remote and reader.block_stats is None]
     if any(reader.is_scattered for reader in remote):
         logging.warning(
             "A packed row of remote data takes a request for each of its examples. After "
@@ -29,11 +29,11 @@ def warn_of_slow_order(readers: Sequence[Reader], plan: Plan | MixturePlan) -> N
             "A full shuffle of remote data takes a request for each record. "
             "shuffle=BlockShuffle() is the faster choice."
         )
-    coarse = [reader.coarse for reader in readers if reader.coarse]
-    total = sum(x.decoded_bytes for x in coarse)
-    block = max((x.examples_in_block for x in coarse), default=0)
+    block_stats = [reader.block_stats for reader in readers if reader.block_stats]
+    total = sum(x.decoded_bytes for x in block_stats)
+    block = max((x.examples_in_block for x in block_stats), default=0)
     run = (shuffle.block_size or 1) if isinstance(shuffle, BlockShuffle) else 1
-    if shuffle and total > decoded.most_bytes() and block > _MOST_WASTE * run:
+    if shuffle and total > block_cache.most_bytes() and block > _MOST_WASTE * run:
         blocks = f"shuffle in longer runs, as with BlockShuffle(block_size={int(block)}), or "
         logging.warning(
             "This shuffle decodes a row group or compressed file of about %d examples for %s, "
@@ -41,7 +41,7 @@ def warn_of_slow_order(readers: Sequence[Reader], plan: Plan | MixturePlan) -> N
             "stores the examples once so that any shuffle is fast. Or %sraise "
             "DETHOST_DECODED_CACHE_BYTES.",
             *(block, f"each run of {run}" if run > 1 else "nearly every example"),
-            *(total / 1e6, decoded.most_bytes() / 1e6, blocks * allows_blocks),
+            *(total / 1e6, block_cache.most_bytes() / 1e6, blocks * allows_blocks),
         )
 
 

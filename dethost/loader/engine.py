@@ -9,18 +9,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dethost.batching.batch_functions import BatchFunction, PythonBatchFunction
-from dethost.batching.calling import Function, Preprocess, is_numpy_fn
 from dethost.batching.columns import RowError
 from dethost.batching.padding import Padding
-from dethost.batching.stored import size_of
+from dethost.batching.raw import size_of
+from dethost.batching.user_functions import (
+    BatchFunction,
+    Function,
+    Preprocess,
+    PythonBatchFunction,
+    is_numpy_fn,
+)
 from dethost.errors import DataError, Error, ExampleError
-from dethost.graphs.traced_batches import TracedBatchFunction
-from dethost.graphs.tracing import Settings
-from dethost.loader.finishing import Finisher
-from dethost.loader.intake import Intake
+from dethost.graphs.batch_function import TracedBatchFunction
+from dethost.graphs.tracing import ProcessOptions
+from dethost.loader.collate import (
+    ROWS_UNSEEN,
+    Damage,
+    Finisher,
+    Reading,
+    RowMaker,
+    Rows,
+    readings_of,
+)
 from dethost.loader.options import LoaderOptions
-from dethost.loader.rows import ROWS_UNSEEN, Damage, Reading, RowMaker, Rows, readings_of
+from dethost.loader.reading import Intake
 from dethost.planning.exclusion import Exclusion
 from dethost.planning.order import FILLER, Draws, Order
 from dethost.sources.reader import Reader
@@ -107,7 +119,7 @@ class Engine:
         preprocess = None
         if preprocess_fn is not None:
             preprocess = Preprocess(preprocess_fn, seeded=order.seed is not None)
-        settings = Settings("preprocess_fn", preprocess, padding, options.allow_stateful)
+        settings = ProcessOptions("preprocess_fn", preprocess, padding, options.allow_stateful)
         self.row_maker = RowMaker(readers, order, settings, exclusion, tolerant=tolerant)
         self.specimens = self.row_maker.specimens
         self._batch_function = _batch_function(batch_fn, options)
@@ -139,7 +151,7 @@ class Engine:
             self.specimens.check_seams()
 
     def warn_of_filler(self) -> None:
-        if self._has_filler and self.has_examples and any(x.blanks for x in self.readers):
+        if self._has_filler and self.has_examples and any(x.pad_values for x in self.readers):
             with contextlib.suppress(ExampleError, DataError):
                 self.specimens.warn_of_lost_blanks()
 

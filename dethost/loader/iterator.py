@@ -11,13 +11,12 @@ from absl import logging
 
 from dethost.devices import agreement, settings
 from dethost.errors import ArgumentError, Error, ExampleError
+from dethost.loader.block_buffer import window_buffer
 from dethost.loader.checks import Checks
-from dethost.loader.delivery import Delivery
 from dethost.loader.engine import Engine
+from dethost.loader.prefetch import Delivery
 from dethost.loader.views import View
-from dethost.loader.windows import window_buffer
-from dethost.planning.mixed_state import MixedLedger
-from dethost.planning.mixing import MixturePlan
+from dethost.planning.mixture import MixedLedger, MixturePlan
 from dethost.planning.plan import Plan
 from dethost.planning.state import Ledger, PlainLedger, State, changed_traits, returned_examples
 from dethost.util import threads, trees

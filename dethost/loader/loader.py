@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from dethost.batching.calling import Function
 from dethost.batching.padding import Padding, as_padding
+from dethost.batching.user_functions import Function
 from dethost.devices.topology import resolve_host
 from dethost.errors import ArgumentError, ArgumentTypeError
-from dethost.graphs import callbacks
+from dethost.graphs import runtime
 from dethost.graphs.runtime import on_cpu
 from dethost.graphs.tracing import tensor_spec
 from dethost.loader.advice import warn_of_shared_lanes, warn_of_slow_order
@@ -16,13 +16,13 @@ from dethost.loader.engine import Engine
 from dethost.loader.iterator import LoaderIterator
 from dethost.loader.options import LoaderOptions
 from dethost.loader.views import HostView, MeshView, View
-from dethost.planning.blocks import BlockShuffle
+from dethost.planning.block_shuffle import BlockShuffle
 from dethost.planning.exclusion import Exclusion
-from dethost.planning.mixing import MixturePlan
+from dethost.planning.mixture import MixturePlan
 from dethost.planning.plan import Plan
 from dethost.planning.seeds import Seed
-from dethost.sources.base import Source, reader_of
 from dethost.sources.mixture import Mixture
+from dethost.sources.source import Source, reader_of
 from dethost.util import arguments, trees
 from dethost.util.lazy import tf
 from dethost.util.trees import Tree
@@ -123,8 +123,8 @@ class Loader:
 
     def __len__(self) -> int:
         if self.plan.num_steps is None:
-            cure = "Count steps." if isinstance(self.source, Mixture) else "Set num_epochs."
-            raise ArgumentTypeError(f"An endless Loader has no length. {cure}")
+            hint = "Count steps." if isinstance(self.source, Mixture) else "Set num_epochs."
+            raise ArgumentTypeError(f"An endless Loader has no length. {hint}")
         return int(self.plan.num_steps)
 
     def __bool__(self) -> bool:
@@ -224,7 +224,7 @@ class Loader:
         step = self._iterator(view, start_step, agree=from_jax).step
         steps = self.plan.num_steps
         with on_cpu():
-            dataset = callbacks.from_iterators(
+            dataset = runtime.from_iterators(
                 lambda: self._iterator(view, step, agree=False),
                 trees.map_leaves(tensor_spec, self._spec(view)),
             )

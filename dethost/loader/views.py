@@ -9,8 +9,8 @@ import numpy as np
 
 from dethost.devices.placement import Placement, split_off_objects
 from dethost.errors import ArgumentError
-from dethost.planning.microbatches import in_each_microbatch, microbatch_size
 from dethost.planning.plan import host_rows
+from dethost.planning.schedule import in_each_microbatch, microbatch_size
 from dethost.util import trees
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dethost.util.vectors import Ints, Words
+from dethost.util.vectors import Ints, UInt64s
 
 _WHOLE, _HALF = 2**64, 2**63
 _LOW_BITS, _WORD, _TOP_BIT, _HALF_WORD = np.array([2**32 - 1, 32, 63, _HALF], np.uint64)
@@ -81,7 +81,7 @@ class Interleaving:
         return count
 
 
-def _product(one: Words, other: Words) -> tuple[Words, Words]:
+def _product(one: UInt64s, other: UInt64s) -> tuple[UInt64s, UInt64s]:
     """Returns the high and the low word of each product."""
     a_high, a_low, b_high, b_low = one >> _WORD, one & _LOW_BITS, other >> _WORD, other & _LOW_BITS
     middle = a_high * b_low + (a_low * b_low >> _WORD)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, Protocol
 
 from dethost.planning.schedule import Schedule
-from dethost.util.vectors import Ints, Words
+from dethost.util.vectors import Ints, UInt64s
 
 FILLER = -1
 
@@ -19,7 +19,7 @@ class Draws(NamedTuple):
 
     sources: Ints
     indices: Ints
-    keys: Words
+    keys: UInt64s
 
 
 class Order(Protocol):
@@ -40,5 +40,5 @@ class Order(Protocol):
     def draws(self, step: int, count: int, rows: Ints) -> Draws:
         """Returns these rows of `count` steps from `step` on, which have one batch size."""
 
-    def first_key(self, index: int, source: int = 0) -> Words:
+    def first_key(self, index: int, source: int = 0) -> UInt64s:
         """Returns the key that an example has when it first comes."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dethost.util.vectors import Ints, Words, grouped
+from dethost.util.vectors import Ints, UInt64s, grouped
 
 _ROUNDS = 8
 # A Feistel network is measurably biased on few items, so those are sorted by a hash instead.
@@ -20,7 +20,7 @@ _GOLDEN, _MIX_A, _MIX_B = np.array(
 )
 
 
-def derive(key: Any, number: Any) -> Words:
+def derive(key: Any, number: Any) -> UInt64s:
     """Returns output `number` of the SplitMix64 generator that starts from `key`.
 
     >>> hex(derive(0, 0)[0])
@@ -30,7 +30,7 @@ def derive(key: Any, number: Any) -> Words:
     counter = np.array(number, np.uint64, ndmin=1)
     counter += _ONE
     counter *= _GOLDEN
-    word: Words = counter + np.asarray(key, np.uint64)
+    word: UInt64s = counter + np.asarray(key, np.uint64)
     word ^= word >> _SHIFT_A
     word *= _MIX_A
     word ^= word >> _SHIFT_B
@@ -39,7 +39,7 @@ def derive(key: Any, number: Any) -> Words:
     return word
 
 
-def permute(values: Ints, size: int, keys: Words, *, inverse: bool = False) -> Ints:
+def permute(values: Ints, size: int, keys: UInt64s, *, inverse: bool = False) -> Ints:
     """Maps each value through its key's permutation of `range(size)`. One key may serve all.
 
     >>> order = permute(np.arange(5), 5, derive(0, 7))
@@ -53,7 +53,7 @@ def permute(values: Ints, size: int, keys: Words, *, inverse: bool = False) -> I
     return _walked(values, np.array([[size, *_sides(size)]], np.uint64).T, keys, inverse)
 
 
-def permute_each(values: Ints, sizes: Ints, keys: Words) -> Ints:
+def permute_each(values: Ints, sizes: Ints, keys: UInt64s) -> Ints:
     """Gives what `permute` does, where each value has a size and a key of its own."""
     result, is_small = np.empty_like(values), sizes <= _LARGEST_SORTED
     small, large = np.flatnonzero(is_small), np.flatnonzero(~is_small)
@@ -72,7 +72,7 @@ def _sides(size: int) -> tuple[int, int]:
     return height, -(-size // height)
 
 
-def _walked(values: Ints, shapes: Words, keys: Words, inverse: bool) -> Ints:
+def _walked(values: Ints, shapes: UInt64s, keys: UInt64s, inverse: bool) -> Ints:
     """`shapes` has a column for each value or one for all, with a size and its two sides."""
     result = _feistel(values.astype(np.uint64), shapes[1:], keys, inverse)
     # The network permutes a slightly larger range. Walking on from outside returns into this one.
@@ -82,7 +82,7 @@ def _walked(values: Ints, shapes: Words, keys: Words, inverse: bool) -> Ints:
     return result.astype(np.int64)
 
 
-def _feistel(values: Words, moduli: Words, keys: Words, inverse: bool) -> Words:
+def _feistel(values: UInt64s, moduli: UInt64s, keys: UInt64s, inverse: bool) -> UInt64s:
     halves = list(np.divmod(values, moduli[1]))
     round_keys = derive(keys, np.arange(_ROUNDS)[:, np.newaxis])
     for number in reversed(range(_ROUNDS)) if inverse else range(_ROUNDS):
@@ -91,5 +91,5 @@ def _feistel(values: Words, moduli: Words, keys: Words, inverse: bool) -> Words:
         if inverse:
             shift = moduli[side] - shift % moduli[side]
         halves[side] = (halves[side] + shift) % moduli[side]
-    result: Words = halves[0] * moduli[1] + halves[1]
+    result: UInt64s = halves[0] * moduli[1] + halves[1]
     return result

@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dethost.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
-from dethost.planning.blocks import BlockEpoch, BlockShuffle
+from dethost.errors import ArgumentError, ArgumentTypeError
+from dethost.planning.block_shuffle import BlockEpoch, BlockShuffle
 from dethost.planning.order import FILLER, Draws
 from dethost.planning.permutation import permute
 from dethost.planning.schedule import Schedule
 from dethost.planning.seeds import Purpose, Seed, as_seed, epoch_keys, example_keys
 from dethost.planning.shares import batch_count
 from dethost.util import arguments
-from dethost.util.vectors import Ints, Words, runs
+from dethost.util.arguments import check_range
+from dethost.util.vectors import Ints, UInt64s, runs
 
 LAST_BATCH_MODES = ("carry", "drop", "pad")
 
@@ -111,8 +112,8 @@ class Plan:
 
     def locate(self, index: int, epoch: int = 0) -> tuple[int, int] | None:
         """Returns the step and row of an example in an epoch, or None if that epoch drops it."""
-        index = below("index", index, self.size)
-        epoch = below("epoch", epoch, self.num_epochs or arguments.MAX_SIZE)
+        index = check_range("index", index, self.size)
+        epoch = check_range("epoch", epoch, self.num_epochs or arguments.MAX_SIZE)
         offset: int | None = index
         if isinstance(self.shuffle, BlockShuffle):
             offset = self.block_epoch(epoch).offset_of(index)
@@ -133,7 +134,7 @@ class Plan:
         limit = self.num_steps
         if limit is None:
             limit = self.schedule.place(self._period * arguments.MAX_SIZE)[0]
-        return below(name, step, limit + may_be_end)
+        return check_range(name, step, limit + may_be_end)
 
     def cells(self, step: int, count: int, rows: Ints) -> Cells:
         """Returns these rows of `count` steps from `step` on, which have one batch size."""
@@ -156,10 +157,10 @@ class Plan:
         keys = self.keys(epochs[:1] if epochs[0] == epochs[-1] else epochs, indices)
         return Draws(np.zeros(len(indices), np.int64), indices, keys)
 
-    def keys(self, epochs: Ints, indices: Ints) -> Words:
+    def keys(self, epochs: Ints, indices: Ints) -> UInt64s:
         return example_keys(self.seed or 0, epochs, indices)
 
-    def first_key(self, index: int, source: int = 0) -> Words:
+    def first_key(self, index: int, source: int = 0) -> UInt64s:
         return self.keys(np.zeros(1, np.int64), np.array([index]))
 
     def _order(self, offsets: Ints, epochs: Ints) -> Ints:
@@ -219,11 +220,3 @@ def as_shuffle(shuffle: Any, batch_size: int) -> bool | BlockShuffle:
     if shuffle is None or (isinstance(shuffle, int | np.integer | np.bool_) and shuffle in (0, 1)):
         return bool(shuffle)
     raise ArgumentTypeError(f"shuffle must be True, False or a BlockShuffle(), not {shuffle!r}.")
-
-
-def below(name: str, value: Any, limit: int) -> int:
-    number = arguments.integer(name, value, least=-(2**63))
-    if not 0 <= number < limit:
-        allowed = f"It must be from 0 to {limit - 1}" if limit else "This plan has none"
-        raise OutOfRangeError(f"{name}={number} does not exist. {allowed}.")
-    return number

@@ -9,7 +9,7 @@ import numpy as np
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.planning.permutation import derive
 from dethost.util import arguments
-from dethost.util.vectors import Ints, Words
+from dethost.util.vectors import Ints, UInt64s
 
 Seed: TypeAlias = Any
 
@@ -62,16 +62,16 @@ class Purpose(enum.IntEnum):
     SOURCES = 3
 
 
-def epoch_keys(seed: Any, purpose: Purpose, epochs: Any) -> Words:
+def epoch_keys(seed: Any, purpose: Purpose, epochs: Any) -> UInt64s:
     return derive(derive(derive(0, seed), purpose), epochs)
 
 
-def example_keys(seed: Any, epochs: Ints, indices: Ints) -> Words:
+def example_keys(seed: Any, epochs: Ints, indices: Ints) -> UInt64s:
     """Returns each example's key, which depends on nothing but these three."""
     return derive(epoch_keys(seed, Purpose.EXAMPLES, epochs), indices)
 
 
-def source_seed(seed: int, name: str) -> Words:
+def source_seed(seed: int, name: str) -> UInt64s:
     """Returns the seed of a mixture's source, which knows nothing of the others."""
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).digest()
     return epoch_keys(seed, Purpose.SOURCES, int.from_bytes(digest[:8], "little"))

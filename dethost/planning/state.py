@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, TypeAlias
 
 from dethost.errors import ArgumentError, FormatError
-from dethost.planning.blocks import BlockShuffle
+from dethost.planning.block_shuffle import BlockShuffle
 from dethost.planning.exclusion import Exclusion
 from dethost.planning.order import Order
 from dethost.planning.plan import Plan
@@ -182,16 +182,16 @@ def check_schedule(saved: Schedule, plan: Order, step: int) -> None:
     past = saved.changes(before=step)
     if past == plan.schedule.changes(before=step):
         return
-    cure = f"Use global_batch_size={saved.value}: under these settings it cannot change."
+    hint = f"Use global_batch_size={saved.value}: under these settings it cannot change."
     if plan.allows_schedule:
         future = {at: size for at, size in plan.schedule.changes().items() if at > step}
         onward = Schedule({**past, step: plan.schedule.size(step), **future})
-        cure = (
+        hint = (
             f"To go on with no example skipped or repeated, use global_batch_size={onward.value}."
         )
     raise ArgumentError(
         f"The state was saved at step {step} with global_batch_size={saved.value}, but this loader "
-        f"has global_batch_size={plan.schedule.value}. {cure}"
+        f"has global_batch_size={plan.schedule.value}. {hint}"
     )
 
 

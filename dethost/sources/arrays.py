@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from dethost.batching.columns import NUMBERS, as_array, exactly, holds_only
-from dethost.batching.forms import ArrayForm, ArraySpec
-from dethost.batching.owning import Owner, owned, owner_of
+from dethost.batching.columns import NUMBERS, as_array, cast_lossless, holds_only
+from dethost.batching.copying import CopyingCaller, copy_example, copying_caller
 from dethost.batching.processors import Processor
-from dethost.batching.stored import Stored
+from dethost.batching.raw import Stored
+from dethost.batching.spec import ArraySpec, ExampleSpec
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
-from dethost.graphs.traced import GraphProcessor
-from dethost.graphs.tracing import Settings
-from dethost.sources.base import NativeSource, as_name
+from dethost.graphs.processors import GraphProcessor
+from dethost.graphs.tracing import ProcessOptions
+from dethost.sources.source import NativeSource, as_name
 from dethost.sources.traits import sample_digest, sampled_indices
 from dethost.util import trees
-from dethost.util.by_path import ByPath, refuse_shrunk
+from dethost.util.pickling import ByPath, refuse_shrunk
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints, objects, runs
 
@@ -53,8 +53,8 @@ class ArraySource(NativeSource):
                 "ArraySource needs arrays of one length, a row for each example, but got "
                 f"{lengths}."
             )
-        self._owners = list(map(owner_of, self._arrays))
-        self._form = ArrayForm(trees.structure_of(tree), list(map(_spec_of, self._arrays)))
+        self._owners = list(map(copying_caller, self._arrays))
+        self._form = ExampleSpec(trees.structure_of(tree), list(map(_spec_of, self._arrays)))
         self.runs_python = any(array.dtype == object for array in self._arrays)
         self.example_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in self._arrays)
 
@@ -66,7 +66,7 @@ class ArraySource(NativeSource):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _arrays=[held.value for held in state["_arrays"]])
-        self._owners = list(map(owner_of, self._arrays))
+        self._owners = list(map(copying_caller, self._arrays))
 
     def read(self, indices: Ints) -> Stored:
         try:
@@ -87,7 +87,7 @@ class ArraySource(NativeSource):
     def decoder(self) -> Processor:
         return self._form
 
-    def fused(self, settings: Settings) -> Processor | None:
+    def fused(self, settings: ProcessOptions) -> Processor | None:
         return GraphProcessor(self._form, settings) if settings.preprocess else None
 
     @property
@@ -153,7 +153,7 @@ def _common_dtype(array: np.ndarray) -> np.dtype[Any]:
     """Returns the dtype that holds all of an array's objects exactly, which may be `object`."""
     if holds_only(array, NUMBERS):
         dtype = as_array(array.tolist()).dtype
-        if exactly(array, dtype) is not None:
+        if cast_lossless(array, dtype) is not None:
             return dtype
     return np.dtype(object)
 
@@ -163,7 +163,7 @@ def _sampled_rows(array: np.ndarray) -> list[Any]:
     return [array[index] for index in sampled_indices(len(array))]
 
 
-def _take(array: Any, owner: Owner, indices: Ints) -> np.ndarray:
+def _take(array: Any, owner: CopyingCaller, indices: Ints) -> np.ndarray:
     if isinstance(array, np.ndarray):
         refuse_shrunk(array)
         # `take` is faster, but first copies an array that is not contiguous.
@@ -175,7 +175,7 @@ def _take(array: Any, owner: Owner, indices: Ints) -> np.ndarray:
         )
         if rows.dtype != object:
             return rows
-        return objects([owned(item) for item in rows.flat]).reshape(rows.shape)
+        return objects([copy_example(item) for item in rows.flat]).reshape(rows.shape)
     # HDF5 wants indices that rise, and reads a slice in one go.
     distinct, order = np.unique(indices, return_inverse=True)
     stretches = [run for _, run in runs(distinct - np.arange(len(distinct)))]

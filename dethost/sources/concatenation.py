@@ -11,20 +11,20 @@ import numpy as np
 
 from dethost.batching.columns import RowError
 from dethost.batching.processors import Processor, examples_of
-from dethost.batching.stored import Arrays, Stored
+from dethost.batching.raw import Arrays, Stored
 from dethost.errors import ArgumentError, ArgumentTypeError
-from dethost.formats.decoded import Coarse
-from dethost.graphs.tracing import Settings
+from dethost.formats.block_cache import BlockStats
+from dethost.graphs.tracing import ProcessOptions
 from dethost.planning.packing import PackRules
-from dethost.sources.base import NativeSource, Source, reader_of
-from dethost.sources.origins import Holder, Origin, Search
-from dethost.sources.packed import warn_of_other_blanks
+from dethost.sources.pack import warn_of_other_blanks
+from dethost.sources.provenance import Holder, Origin, Search
 from dethost.sources.reader import Reader
 from dethost.sources.slicers import JoinedSlicer, Slicer
+from dethost.sources.source import NativeSource, Source, reader_of
 from dethost.sources.traits import digest
 from dethost.util import arguments
 from dethost.util.trees import Tree
-from dethost.util.vectors import Ints, Words, grouped, objects
+from dethost.util.vectors import Ints, UInt64s, grouped, objects
 
 # With more parts, a state holds a digest of their identities.
 _MOST_NAMED = 16
@@ -65,7 +65,7 @@ class _Routed:
     def __init__(self, processors: Mapping[int, Processor]) -> None:
         self._processors = processors
 
-    def run(self, arrays: Arrays, keys: Words) -> list[Tree]:
+    def run(self, arrays: Arrays, keys: UInt64s) -> list[Tree]:
         results = np.empty(len(keys), object)
         for part, rows in grouped(arrays[0]):
             try:
@@ -91,14 +91,18 @@ class _Concatenation(NativeSource):
         sizes = [part.example_bytes and part.example_bytes * len(part) for part in used.values()]
         if used and None not in sizes:
             self.example_bytes = sum(filter(None, sizes)) / len(self)
-        if coarse := [part.coarse for part in used.values() if part.coarse]:
-            totals, blocks = zip(*coarse, strict=True)
-            self.coarse = Coarse(sum(totals), float(np.average(blocks, weights=np.add(totals, 1))))
+        if block_stats := [part.block_stats for part in used.values() if part.block_stats]:
+            totals, blocks = zip(*block_stats, strict=True)
+            self.block_stats = BlockStats(
+                sum(totals), float(np.average(blocks, weights=np.add(totals, 1)))
+            )
         self.files = [file for part in used.values() for file in part.files]
-        seams = (int(self._starts[n]) + x for n, part in used.items() for x in (0, *part.seams))
-        self.seams = list(seams)[1:]
+        part_boundaries = (
+            int(self._starts[n]) + x for n, part in used.items() for x in (0, *part.part_boundaries)
+        )
+        self.part_boundaries = list(part_boundaries)[1:]
         warn_of_other_blanks(used.values())
-        self.blanks = next((part.blanks for part in used.values() if part.blanks), None)
+        self.pad_values = next((part.pad_values for part in used.values() if part.pad_values), None)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -140,7 +144,7 @@ class _Concatenation(NativeSource):
     def decoder(self) -> Processor:
         return _Routed({number: part.decoder for number, part in self._used.items()})
 
-    def fused(self, settings: Settings) -> Processor:
+    def fused(self, settings: ProcessOptions) -> Processor:
         processors = {}
         for number, part in self._used.items():
             own = None if settings.excluded is None else settings.excluded - self._starts[number]

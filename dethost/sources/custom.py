@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from dethost.batching.stored import Failure
+from dethost.batching.raw import Failure
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.sources.examples import ExampleReader
 from dethost.sources.traits import sample_digest

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.columns import RowError, Stacked, Uneven
-from dethost.batching.forms import ArraySpec
-from dethost.batching.packable import Chosen
+from dethost.batching.columns import Columns, Ragged, RowError
+from dethost.batching.packable import PackedFeatures
 from dethost.batching.processors import Processor
-from dethost.batching.stored import Arrays, Failure, Stored
+from dethost.batching.raw import Arrays, Failure, Stored
+from dethost.batching.spec import ArraySpec
 from dethost.errors import ArgumentError
 from dethost.formats.records import Records
 from dethost.planning.packing import PackRules
 from dethost.sources.reader import Reader
 from dethost.sources.sharded import ShardedReader
 from dethost.sources.slicers import Slicer, Slices
-from dethost.util.vectors import Ints, Words
+from dethost.util.vectors import Ints, UInt64s
 
 
 def _no_int32(token: Any, dtype: np.dtype[Any]) -> str:
@@ -32,7 +32,7 @@ class _Decoder:
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self._dtype = dtype
 
-    def run(self, arrays: Arrays, keys: Words | None = None) -> Stacked:
+    def run(self, arrays: Arrays, keys: UInt64s | None = None) -> Columns:
         stored = np.frombuffer(b"".join(arrays[0]), self._dtype)
         lengths = np.fromiter(map(len, arrays[0]), np.int64) // self._dtype.itemsize
         values = stored.astype(np.int32)
@@ -42,7 +42,7 @@ class _Decoder:
                 _no_int32(stored[wrong.argmax()], self._dtype),
                 is_damage=True,
             )
-        return Stacked({"tokens": 0}, [Uneven(values, lengths[:, None])])
+        return Columns({"tokens": 0}, [Ragged(values, lengths[:, None])])
 
 
 class Documents(ShardedReader):
@@ -67,7 +67,7 @@ class Documents(ShardedReader):
         return None if records is None else Documents(records, self._dtype, {}, "")
 
     def slicer(self, rules: PackRules) -> Slicer | None:
-        chosen = Chosen.among({("tokens",): ArraySpec((None,), np.dtype(np.int32))}, rules)
+        chosen = PackedFeatures.among({("tokens",): ArraySpec((None,), np.dtype(np.int32))}, rules)
         if lacking := chosen.lacking(rules):
             raise ArgumentError(f"pack finds {lacking}. Token files have only 'tokens'.")
         return _TokenSlicer(self._records, self._dtype, chosen)
@@ -81,7 +81,7 @@ class Documents(ShardedReader):
 
 
 class _TokenSlicer:
-    def __init__(self, records: Records, dtype: np.dtype[Any], chosen: Chosen) -> None:
+    def __init__(self, records: Records, dtype: np.dtype[Any], chosen: PackedFeatures) -> None:
         self._records, self._width, self.chosen = records, dtype.itemsize, chosen
         self._dtype = dtype
 

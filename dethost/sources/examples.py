@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.owning import owned, owner_of
-from dethost.batching.stored import Arrays, Failure, Stored
+from dethost.batching.copying import copy_example, copying_caller
+from dethost.batching.raw import Arrays, Failure, Stored
 from dethost.errors import DataError
 from dethost.sources.reader import Reader
 from dethost.util import arguments
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.trees import Tree
-from dethost.util.vectors import Ints, Words, objects
+from dethost.util.vectors import Ints, UInt64s, objects
 
 
 class _AsTheyAre:
     known = None
 
-    def run(self, arrays: Arrays, keys: Words) -> list[Tree]:
+    def run(self, arrays: Arrays, keys: UInt64s) -> list[Tree]:
         return list(arrays[0])
 
 
@@ -31,7 +31,7 @@ class ExampleReader(Reader):
     def __init__(self, sequence: Any, kind: str, name: str) -> None:
         self._sequence, self._kind, self._name = sequence, kind, name
         self._size = arguments.integer(f"len({kind})", len(sequence), most=arguments.MAX_SIZE)
-        self._owner = owner_of(sequence)
+        self._owner = copying_caller(sequence)
 
     def __len__(self) -> int:
         return self._size
@@ -77,7 +77,7 @@ class ExampleReader(Reader):
             raise ValueError(f"{len(distinct)} examples were asked for, and {len(found)} came")
         examples = objects(found)[places]
         for row in np.flatnonzero(first_rows[places] != np.arange(len(indices))):
-            examples[row] = owned(examples[row])
+            examples[row] = copy_example(examples[row])
         return examples
 
     def _reads_many(self) -> bool:

@@ -9,14 +9,14 @@ from dethost.formats import manifest
 from dethost.formats.discovery import places_of
 from dethost.formats.naming import data_files
 from dethost.planning.packing import PackRules
-from dethost.sources.base import NativeSource, as_name
 from dethost.sources.lines import JsonLines
 from dethost.sources.prepared import PreparedReader
 from dethost.sources.reader import Reader, Wrapper
 from dethost.sources.serialized import Serialized
 from dethost.sources.sharded import as_index_dir, uncounted
 from dethost.sources.slicers import Slicer
-from dethost.storage.stores import shown
+from dethost.sources.source import NativeSource, as_name
+from dethost.storage.store import redact_url
 from dethost.util.vectors import Ints
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -26,7 +26,9 @@ class NamedFiles(Wrapper, NativeSource):
     def __init__(self, reader: Reader, places: list[str], name: str) -> None:
         super().__init__(reader)
         self._name = name
-        self._shown = repr(shown(places[0])) + f" and {len(places) - 1} more" * (len(places) > 1)
+        self._shown = repr(redact_url(places[0])) + f" and {len(places) - 1} more" * (
+            len(places) > 1
+        )
 
     def underlying(self, indices: Ints) -> tuple[Reader, Ints]:
         return self._reader.underlying(indices)
@@ -115,6 +117,6 @@ def _opened(
     return ParquetTable(store, shards, columns)
 
 
-def _refuse(name: str, value: Any, what: str, cure: str) -> None:
+def _refuse(name: str, value: Any, what: str, hint: str) -> None:
     if value is not None:
-        raise ArgumentError(f"{name}= does not apply to {what}. {cure}")
+        raise ArgumentError(f"{name}= does not apply to {what}. {hint}")

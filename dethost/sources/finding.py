@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from dethost.batching.calling import Function, Preprocess
-from dethost.batching.columns import RowError, Stacked
+from dethost.batching.columns import Columns, RowError
 from dethost.batching.processors import Processed, examples_of
+from dethost.batching.user_functions import Function, Preprocess
 from dethost.errors import ArgumentTypeError
-from dethost.graphs.tracing import Settings
+from dethost.graphs.tracing import ProcessOptions
 from dethost.sources.reader import Reader, naming_rows, processed
 from dethost.util.progress import progress
 from dethost.util.vectors import Ints
@@ -17,7 +17,9 @@ _SCAN_ROWS = 256
 def find(reader: Reader, predicate: Function) -> Ints:
     if not callable(predicate):
         raise ArgumentTypeError(f"predicate must be a function, not {predicate!r:.80}.")
-    processor = reader.processor(Settings("the predicate", Preprocess(predicate, seeded=False)))
+    processor = reader.processor(
+        ProcessOptions("the predicate", Preprocess(predicate, seeded=False))
+    )
     found = [np.zeros(0, np.int64)]
     with reader.kept_open(), progress("Finding", len(reader), " examples") as bar:
         for start in range(0, len(reader), _SCAN_ROWS):
@@ -29,7 +31,7 @@ def find(reader: Reader, predicate: Function) -> Ints:
 
 
 def _verdicts(results: Processed) -> np.ndarray:
-    if isinstance(results, Stacked) and len(results.columns) == 1:
+    if isinstance(results, Columns) and len(results.columns) == 1:
         (column,) = results.columns
         if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype == bool:
             return column

@@ -10,7 +10,7 @@ from dethost.errors import ArgumentError, DataError, Error, WorkerError
 from dethost.formats import pages
 from dethost.formats.manifest import Folder, Header
 from dethost.sources.recipe import Recipe, sample_of
-from dethost.storage.stores import shown
+from dethost.storage.store import redact_url
 from dethost.util.processes import SentError
 
 _SPOOLED_IN_MEMORY = 4 << 20
@@ -34,7 +34,7 @@ class Job(NamedTuple):
 
     def write(self, number: int) -> Report:
         folder, path = self.folder, self.folder.shard_path(self.header, number)
-        if folder.store.stamp_if_there([path]) != [None]:
+        if folder.store.stat_if_exists([path]) != [None]:
             return Report()
         self._check_folder()
         # Beside the shard, where there must be room anyway.
@@ -49,7 +49,7 @@ class Job(NamedTuple):
                     return Report(True, differing)
         except OSError as error:
             where = f" in {tempfile.gettempdir()}, which TMPDIR sets" * (place is None)
-            raise DataError(f"{shown(path)} cannot be written{where}: {error}") from error
+            raise DataError(f"{redact_url(path)} cannot be written{where}: {error}") from error
         if pages.summaries(folder.store, self.header, {number: path}) != [summary]:
             raise not_repeatable(path, self.header.inputs(number))
         return Report()
@@ -81,7 +81,7 @@ class Job(NamedTuple):
 
 def not_repeatable(path: str, inputs: range) -> DataError:
     return DataError(
-        f"{shown(path)} came out in two ways, from the inputs {inputs[0]} to {inputs[-1]}. The "
+        f"{redact_url(path)} came out in two ways, from the inputs {inputs[0]} to {inputs[-1]}. The "
         "function must give the same result each time, on every machine: seed whatever it draws by "
         "the example. Then delete the folder, and prepare again."
     )

@@ -7,19 +7,19 @@ import numpy as np
 
 from dethost.batching.columns import RowError
 from dethost.batching.processors import Processor
-from dethost.batching.stored import Arrays, Stored
+from dethost.batching.raw import Arrays, Stored
 from dethost.errors import ArgumentError
 from dethost.formats import jsonl
-from dethost.formats.decoded import Coarse
+from dethost.formats.block_cache import BlockStats
 from dethost.formats.index import end_of
 from dethost.formats.records import Records
 from dethost.formats.shards import Shard
 from dethost.formats.shelves import Indexes
 from dethost.sources.reader import PROBED_ROWS
 from dethost.sources.sharded import ShardedReader, indexed_content, names_and_sizes
-from dethost.storage.stores import Store, shown
+from dethost.storage.store import Store, redact_url
 from dethost.util.trees import Tree
-from dethost.util.vectors import Words
+from dethost.util.vectors import UInt64s
 
 _PROBED_AT_ONCE = 8
 
@@ -30,7 +30,7 @@ class _Parser:
     def __init__(self, columns: list[str] | None) -> None:
         self._columns = columns
 
-    def run(self, arrays: Arrays, keys: Words) -> list[Tree]:
+    def run(self, arrays: Arrays, keys: UInt64s) -> list[Tree]:
         examples = []
         try:
             for line in arrays[0]:
@@ -61,7 +61,7 @@ class JsonLines(ShardedReader):
         self.holds_gil = not store.is_remote and not any(is_compressed)
         if whole := [shard for shard, is_so in zip(shards, is_compressed, strict=True) if is_so]:
             lines = sum(shard.length for shard in whole)
-            self.coarse = Coarse(sum(map(end_of, whole)), lines / len(whole))
+            self.block_stats = BlockStats(sum(map(end_of, whole)), lines / len(whole))
         self._refuse_unknown(columns or [])
 
     def _refuse_unknown(self, columns: Sequence[str]) -> None:
@@ -76,7 +76,7 @@ class JsonLines(ShardedReader):
                     seen.update(dict.fromkeys(jsonl.parse(line)))
         if seen and (missing := [name for name in columns if name not in seen]):
             raise ArgumentError(
-                f"None of the first {count} lines of {shown(self._records.shards[0].path)} has "
+                f"None of the first {count} lines of {redact_url(self._records.shards[0].path)} has "
                 f"the column {missing[0]!r}. They have {list(seen)[:50]}. For a rarer one, leave "
                 "columns out."
             )

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.calling import Function, Preprocess, is_numpy_fn, signature_of
-from dethost.batching.columns import RowError, Stacked
+from dethost.batching.columns import Columns, RowError
 from dethost.batching.processors import Processed, Processor
-from dethost.batching.stored import Arrays
+from dethost.batching.raw import Arrays
+from dethost.batching.user_functions import Function, Preprocess, is_numpy_fn, signature_of
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError, ExampleError
-from dethost.graphs.tracing import Settings
+from dethost.graphs.tracing import ProcessOptions
 from dethost.sources.reader import Reader, Wrapper, processed
 from dethost.util.pickling import Snapshot
-from dethost.util.vectors import Words
+from dethost.util.vectors import UInt64s
 
 _ROLE = "map's function"
 _NOTHING = f"{_ROLE} must return the example. To leave examples out, use filter or prepare."
@@ -40,9 +40,9 @@ class _Checked:
     def __init__(self, processor: Processor) -> None:
         self._processor = processor
 
-    def run(self, arrays: Arrays, keys: Words) -> Processed:
+    def run(self, arrays: Arrays, keys: UInt64s) -> Processed:
         results = self._processor.run(arrays, keys)
-        if isinstance(results, Stacked):
+        if isinstance(results, Columns):
             if not results.columns:
                 raise RowError(0, _NOTHING)
             return results
@@ -78,10 +78,10 @@ class Mapped(Wrapper):
 
     @functools.cached_property
     def decoder(self) -> Processor:
-        settings = Settings(_ROLE, Preprocess(self._function, seeded=False))
+        settings = ProcessOptions(_ROLE, Preprocess(self._function, seeded=False))
         return _Checked(self._reader.processor(settings))
 
-    def fused(self, settings: Settings) -> None:
+    def fused(self, settings: ProcessOptions) -> None:
         return None
 
     @property

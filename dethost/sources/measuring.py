@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.forms import ArraySpec
-from dethost.batching.packable import Chosen, conformed, leaves_of, spec_of
+from dethost.batching.packable import PackedFeatures, conformed, leaves_of, spec_of
 from dethost.batching.processors import examples_of
-from dethost.batching.stored import Failure, Stored
+from dethost.batching.raw import Failure, Stored
+from dethost.batching.spec import ArraySpec
 from dethost.errors import ArgumentError, ExampleError
 from dethost.planning.packing import PackRules
 from dethost.sources import scanning
@@ -38,10 +38,12 @@ def _specs_of(reader: Reader, rules: PackRules) -> dict[Path, ArraySpec | None]:
             if path in untyped and not _is_empty(value):
                 specs[path] = spec_of(value)
                 del untyped[path]
-        if not untyped or (number >= PROBED_ROWS and not Chosen.among(specs, rules).lacking(rules)):
+        if not untyped or (
+            number >= PROBED_ROWS and not PackedFeatures.among(specs, rules).lacking(rules)
+        ):
             break
     # Lists that are always empty count only where there is nothing else.
-    return {**specs, **untyped} if Chosen.among(specs, rules).lacking(rules) else specs
+    return {**specs, **untyped} if PackedFeatures.among(specs, rules).lacking(rules) else specs
 
 
 def _is_empty(value: Any) -> bool:
@@ -64,7 +66,7 @@ class ScannedSlicer:
         self._reader, self._rules = reader, rules
         if not len(reader):
             raise ArgumentError("The source is empty, so the features to pack are unknown.")
-        self.chosen = chosen = Chosen.among(specs := _specs_of(reader, rules), rules)
+        self.chosen = chosen = PackedFeatures.among(specs := _specs_of(reader, rules), rules)
         if lacking := chosen.lacking(rules):
             raise ArgumentError(
                 f"pack finds {lacking} among the features {list(map(trees.name_of, specs))}. Text "
@@ -187,7 +189,7 @@ def _refuse_further(others: dict[Path, Any], rules: PackRules) -> None:
     """Refuses what rows would hold if the first example had it."""
     kinds = object if rules.max_segments else list | tuple | np.ndarray
     specs = {k: spec_of(x) for k, x in others.items() if isinstance(x, kinds) and not _is_empty(x)}
-    for path in Chosen.among(specs, rules).specs if specs else ():
+    for path in PackedFeatures.among(specs, rules).specs if specs else ():
         raise ValueError(
             f"it has {others[path]!r:.80} in {trees.name_of(path)!r}, where the first example has "
             "None, nothing or something else. Give that feature one type in all examples, or leave "

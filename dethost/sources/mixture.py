@@ -1,27 +1,15 @@
 """Several sources, drawn from by weight."""
 
-import dataclasses
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from dethost.batching.calling import Function, Preprocess, invoke, is_numpy_fn
-from dethost.batching.columns import Stacked
-from dethost.batching.forms import ArraySpec
-from dethost.batching.padding import with_feature
-from dethost.batching.processors import Processed, Processor
-from dethost.batching.stored import Arrays
 from dethost.errors import ArgumentError, ArgumentTypeError
-from dethost.graphs.tracing import Settings
-from dethost.planning.weights import Stages
-from dethost.sources.base import Source, reader_of
-from dethost.sources.packed import warn_of_other_blanks
-from dethost.sources.reader import Reader, Wrapper
-from dethost.util.lazy import tf
-from dethost.util.trees import Tree
-from dethost.util.vectors import Ints, Words
+from dethost.planning.mixture import Stages
+from dethost.sources.members import Member
+from dethost.sources.pack import warn_of_other_blanks
+from dethost.sources.reader import Reader
+from dethost.sources.source import Source, reader_of
 
 
 class Mixture:
@@ -86,7 +74,7 @@ class Mixture:
         """Returns a reader for each source that is ever drawn from, as the plan numbers them."""
         places = {name: place for place, name in enumerate(self._sources)}
         return [
-            _Member(self._readers[name], name, self._source_key, places[name])
+            Member(self._readers[name], name, self._source_key, places[name])
             for name in self.stages.names()
         ]
 
@@ -119,65 +107,3 @@ def _check_sources(sources: Any) -> None:
                 f"{name!r} must be a source, not {source!r:.80}. Wrap it, as in FileSource(path) "
                 "or SequenceSource(examples)."
             )
-
-
-class _Member(Wrapper):
-    def __init__(self, reader: Reader, name: str, key: str | None, place: int) -> None:
-        super().__init__(reader)
-        self._name, self.label, self._place = name, key, np.int32(place)
-        if key is not None:
-            self.blanks = {**(self.blanks or {}), key: -1}
-
-    def processor(self, settings: Settings) -> Processor:
-        if self.label is None:
-            return self._reader.processor(settings)
-        if settings.preprocess is None:
-            return _Labelled(self._reader.processor(settings), self.label, self._place)
-        preprocess = _LabelledFirst(settings.preprocess, self.label, self._place)
-        return self._reader.processor(dataclasses.replace(settings, preprocess=preprocess))
-
-    def underlying(self, indices: Ints) -> tuple[Reader, Ints]:
-        return self._reader.underlying(indices)
-
-    def describe(self, index: int) -> str:
-        return f"source {self._name!r}, {self._reader.describe(index)}"
-
-
-class _LabelledFirst(Preprocess):
-    """Adds the feature on the way into the function, so that decoding stays fused with that."""
-
-    def __init__(self, preprocess: Preprocess, key: str, place: np.int32) -> None:
-        self.function, self._preprocess, self._key, self._place = (
-            preprocess.function,
-            preprocess,
-            key,
-            place,
-        )
-        self._is_traced = not is_numpy_fn(self.function)
-
-    def __call__(self, example: Tree, make_key: Callable[[], Any], call: Function = invoke) -> Tree:
-        place = tf.constant(self._place) if self._is_traced else self._place
-        return self._preprocess(
-            with_feature(example, "source_key", self._key, place), make_key, call
-        )
-
-
-class _Labelled:
-    def __init__(self, processor: Processor, key: str, place: np.int32) -> None:
-        self._processor, self._key, self._place = processor, key, place
-
-    def _added(self, example: Tree, value: Any) -> Tree:
-        return with_feature(example, "source_key", self._key, value)
-
-    @property
-    def known(self) -> tuple[Tree, list[ArraySpec]] | None:
-        if (known := self._processor.known) is None:
-            return None
-        return self._added(known[0], 0), [*known[1], ArraySpec((), self._place.dtype)]
-
-    def run(self, arrays: Arrays, keys: Words) -> Processed:
-        results = self._processor.run(arrays, keys)
-        if not isinstance(results, Stacked):
-            return [self._added(example, self._place) for example in results]
-        columns = [*results.columns, np.full(len(keys), self._place)]
-        return Stacked(self._added(results.structure, 0), columns)

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.forms import ArrayForm, ArraySpec
-from dethost.batching.packable import Chosen, leaves_of, spec_of
+from dethost.batching.packable import PackedFeatures, leaves_of, spec_of
 from dethost.batching.processors import Processor
-from dethost.batching.stored import Stored
+from dethost.batching.raw import Stored
+from dethost.batching.spec import ArraySpec, ExampleSpec
 from dethost.errors import ArgumentError, DataError
 from dethost.formats import pages
 from dethost.formats.manifest import Folder, Summary, seal_of
@@ -23,11 +23,11 @@ from dethost.formats.schema import NONE, RecordsDecoder, Schema
 from dethost.formats.shards import Shard
 from dethost.planning.packing import PackRules
 from dethost.sources import prepared_slices, scanning
-from dethost.sources.origins import Holder, Origin, Search
+from dethost.sources.provenance import Holder, Origin, Search
 from dethost.sources.reader import Reader
 from dethost.sources.sharded import ShardedReader
 from dethost.sources.slicers import Slicer
-from dethost.storage.stores import shown
+from dethost.storage.store import redact_url
 from dethost.util.vectors import Ints
 
 _keeps_inputs = contextvars.ContextVar("keeps_inputs", default=False)
@@ -60,7 +60,7 @@ class PreparedReader(ShardedReader):
             raise ArgumentError(f"{folder} has no column {missing[0]!r}. It has {names}.")
         paths = [folder.shard_path(header, number) for number in range(len(summaries))]
         shards = []
-        for path, stamp, summary in zip(paths, folder.store.stamps(paths), summaries, strict=True):
+        for path, stamp, summary in zip(paths, folder.store.stat(paths), summaries, strict=True):
             pages.check_size(path, stamp.size, summary, header.payload)
             shards.append(Shard(path, summary.examples, stamp))
         features, by_path = tuple(self._schema.features), dict(zip(paths, summaries, strict=True))
@@ -73,7 +73,7 @@ class PreparedReader(ShardedReader):
             {"format": "prepared", "content": content},
             {"columns": columns},
         )
-        self.files, self.blanks = (), header.source.get("blanks")
+        self.files, self.pad_values = (), header.source.get("blanks")
         self._summaries, self._input_count = summaries, header.size
         self._inputs = inputs if _keeps_inputs.get() else None
         self.example_bytes = sum(summary.size for summary in summaries) / max(len(self), 1)
@@ -127,7 +127,7 @@ class PreparedReader(ShardedReader):
         hidden = (n for n in numbers if self._schema.features[n].kind == "value")
         if rules.names is None and any(map(self._holds_numbers, hidden)):
             return None
-        if specs is None or (chosen := Chosen.among(specs, rules)).lacking(rules):
+        if specs is None or (chosen := PackedFeatures.among(specs, rules)).lacking(rules):
             return None
         return prepared_slices.PreparedSlicer(self._records, self._schema, chosen, rules)
 
@@ -147,14 +147,14 @@ class PreparedReader(ShardedReader):
 
     def input_at(self, index: int) -> int:
         shards, records = self._records.shard_map.locate(np.array([index]))
-        rows, is_sound = self._records.reader.rows(shards, records)
-        if not is_sound[0]:
+        rows, is_valid = self._records.reader.rows(shards, records)
+        if not is_valid[0]:
             raise pages.unfit(self._records.shards[shards[0]].path, "its table is damaged")
         return int(rows[0, 1])
 
     def origins(self, index: int) -> list[Origin]:
         if self._inputs is None:
-            return [Origin(shown(self._place), "input", self.input_at(index))]
+            return [Origin(redact_url(self._place), "input", self.input_at(index))]
         return self._inputs.origins(self.input_at(index))
 
     def holders(self, search: Search) -> list[Holder]:
@@ -162,7 +162,7 @@ class PreparedReader(ShardedReader):
         if self._inputs is not None:
             inputs = self._inputs.holders(search)
         elif search.number < self._input_count and (not search.file or search.names(self._place)):
-            inputs = [(search.number, Origin(shown(self._place), "input", search.number))]
+            inputs = [(search.number, Origin(redact_url(self._place), "input", search.number))]
             search.met.append(inputs[0][1])
         first_of = functools.partial(bisect.bisect_left, range(len(self)), key=self.input_at)
         return [
@@ -172,12 +172,12 @@ class PreparedReader(ShardedReader):
         ]
 
     def __repr__(self) -> str:
-        return f"FileSource({shown(self._place)!r})"
+        return f"FileSource({redact_url(self._place)!r})"
 
 
 def _even_form(
     schema: Schema, decoder: RecordsDecoder, summaries: list[Summary]
-) -> ArrayForm | None:
+) -> ExampleSpec | None:
     """Describes records that are arrays of one shape each, as packed rows are."""
     bounds = {tuple(x) for each in summaries if each.examples for x in (each.least, each.most)}
     if len(bounds) != 1 or min(dims := bounds.pop()) <= 0:
@@ -189,4 +189,4 @@ def _even_form(
         specs.append(
             ArraySpec(dims[schema.bounds[number] :][: feature.rank], schema.dtypes[number])
         )
-    return ArrayForm(decoder.structure, specs)
+    return ExampleSpec(decoder.structure, specs)

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from dethost.batching.forms import ArraySpec
-from dethost.batching.packable import Chosen, Specs
+from dethost.batching.packable import PackedFeatures, Specs
+from dethost.batching.spec import ArraySpec
 from dethost.errors import ExampleError
 from dethost.formats.manifest import Summary
 from dethost.formats.records import Records
@@ -44,7 +44,9 @@ def specs_of(
 
 
 class PreparedSlicer:
-    def __init__(self, records: Records, schema: Schema, chosen: Chosen, rules: PackRules) -> None:
+    def __init__(
+        self, records: Records, schema: Schema, chosen: PackedFeatures, rules: PackRules
+    ) -> None:
         self._records, self._schema, self.chosen = records, schema, chosen
         numbers = {feature.path: number for number, feature in enumerate(schema.features)}
         self._numbers = [numbers[path] for path in chosen.specs]
@@ -53,8 +55,8 @@ class PreparedSlicer:
 
     def lengths(self, indices: Ints) -> Ints:
         reader, (shards, records) = self._records.reader, self._records.shard_map.locate(indices)
-        _, dims, is_sound = reader.places(shards, records)
-        for damage in reader.damage(shards, records, is_sound).values():
+        _, dims, is_valid = reader.places(shards, records)
+        for damage in reader.damage(shards, records, is_valid).values():
             raise unmeasurable(damage)
         if self._rules.names is not None:
             named: Ints = dims[:, [self._dims[name,] for name in self._rules.names]]
@@ -68,7 +70,7 @@ class PreparedSlicer:
 
     def slices(self, indices: Ints, starts: Ints, lengths: Ints) -> Slices:
         reader, (shards, records) = self._records.reader, self._records.shard_map.locate(indices)
-        heads, dims, is_sound = reader.places(shards, records)
+        heads, dims, is_valid = reader.places(shards, records)
         whole = self._schema.sizes(dims)
         begins = (heads[:, None] + whole.cumsum(axis=1) - whole)[:, self._numbers].T
         sizes, specs = whole[:, self._numbers].T, list(self.chosen.specs.values())
@@ -78,9 +80,9 @@ class PreparedSlicer:
                 sizes[place] = lengths[:, column] * _stride(spec)
             elif spec.dtype != object:
                 sizes[place] = spec.dtype.itemsize
-        wanted = np.tile(shards, len(specs)), begins.ravel(), (sizes * is_sound).ravel()
+        wanted = np.tile(shards, len(specs)), begins.ravel(), (sizes * is_valid).ravel()
         content, places, is_whole = reader.stretches(*wanted)
-        failures = reader.damage(shards, records, is_sound & is_whole.reshape(sizes.shape).all(0))
+        failures = reader.damage(shards, records, is_valid & is_whole.reshape(sizes.shape).all(0))
         places, columns = places.reshape(sizes.shape), []
         if failures:
             places[:, list(failures)] = len(content)

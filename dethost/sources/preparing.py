@@ -14,11 +14,11 @@ from typing import Any
 
 from absl import logging
 
-from dethost.batching.calling import Function
+from dethost.batching.user_functions import Function
 from dethost.devices import settings
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError, WorkerError
 from dethost.formats import pages
-from dethost.formats.discovery import as_place, some
+from dethost.formats.discovery import abbreviate, as_place
 from dethost.formats.manifest import Folder, Header
 from dethost.sources import jobs
 from dethost.sources.jobs import Job, Report
@@ -26,7 +26,7 @@ from dethost.sources.mapping import refuse_keyed
 from dethost.sources.reader import Reader
 from dethost.sources.recipe import Recipe
 from dethost.storage.local import PARTIAL
-from dethost.storage.stores import MissingError
+from dethost.storage.store import MissingError
 from dethost.util import pickling, processes
 from dethost.util.progress import progress
 from dethost.util.threads import Threads
@@ -58,7 +58,7 @@ def prepare(
     recipe = Recipe(reader, function, isinstance(executor, futures.ThreadPoolExecutor))
     header, is_first = _agreed_header(folder, recipe, version)
     paths = {number: folder.shard_path(header, number) for number in range(header.shard_count)}
-    stamps = folder.store.stamp_if_there(list(paths.values()))
+    stamps = folder.store.stat_if_exists(list(paths.values()))
     if missing := [number for number, stamp in enumerate(stamps) if stamp is None]:
         _refuse_store(folder)
         job = Job(recipe, folder, header)
@@ -77,7 +77,7 @@ def _agreed_header(folder: Folder, recipe: Recipe, version: str | None) -> tuple
     header = folder.header()
     if header is None and (others := _names(folder)) and (header := folder.header()) is None:
         raise ArgumentError(
-            f"{folder} holds other files, such as {some(others)}. prepare needs a new or empty "
+            f"{folder} holds other files, such as {abbreviate(others)}. prepare needs a new or empty "
             "folder of its own."
         )
     if header is None:

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.calling import is_numpy_fn
 from dethost.batching.columns import RowError
 from dethost.batching.processors import Processed, Processor, PythonProcessor, examples_of
-from dethost.batching.stored import Stored
+from dethost.batching.raw import Stored
+from dethost.batching.user_functions import is_numpy_fn
 from dethost.errors import DataError
-from dethost.formats.decoded import Coarse
+from dethost.formats.block_cache import BlockStats
 from dethost.formats.shards import Shard
-from dethost.graphs.objects import ObjectProcessor
-from dethost.graphs.tracing import Settings
+from dethost.graphs.processors import ObjectProcessor
+from dethost.graphs.tracing import ProcessOptions
 from dethost.planning.packing import PackRules
-from dethost.sources.origins import Holder, Origin, Search
+from dethost.sources.provenance import Holder, Origin, Search
 from dethost.sources.slicers import Slicer
 from dethost.util.trees import Tree
-from dethost.util.vectors import Ints, Words
+from dethost.util.vectors import Ints, UInt64s
 
 # How far to look for an example that is sound, and tells each feature's dtype.
 PROBED_ROWS = 1000
@@ -46,11 +46,11 @@ class Reader(abc.ABC):
     example_bytes: float | None = None
     runs_python = False
     holds_gil = False
-    coarse: Coarse | None = None
+    block_stats: BlockStats | None = None
     files: Sequence[Shard] = ()
-    seams: Sequence[int] = ()
+    part_boundaries: Sequence[int] = ()
     is_scattered = False
-    blanks: Mapping[str, Any] | None = None
+    pad_values: Mapping[str, Any] | None = None
     label: str | None = None
 
     @abc.abstractmethod
@@ -69,11 +69,11 @@ class Reader(abc.ABC):
     def decoder(self) -> Processor:
         """Turns what was read into examples."""
 
-    def fused(self, settings: Settings) -> Processor | None:
+    def fused(self, settings: ProcessOptions) -> Processor | None:
         """Returns one TensorFlow graph that decodes and applies the function, if there is one."""
         return None
 
-    def processor(self, settings: Settings) -> Processor:
+    def processor(self, settings: ProcessOptions) -> Processor:
         """Decodes, and applies the user's function if there is one."""
         preprocess = settings.preprocess
         if preprocess and is_numpy_fn(preprocess.function):
@@ -108,7 +108,7 @@ class Reader(abc.ABC):
         firsts = np.arange(min(len(self), PROBED_ROWS + len(excluded)))
         return list(np.setdiff1d(firsts, excluded, assume_unique=True)[:PROBED_ROWS].tolist())
 
-    def _leading_examples(self, settings: Settings) -> Iterator[Tree]:
+    def _leading_examples(self, settings: ProcessOptions) -> Iterator[Tree]:
         for index in self.leading_indices(settings.excluded):
             yield from examples_of(processed(self.decoder, self.read(np.array([index]))))
 
@@ -164,8 +164,12 @@ class Wrapper(Reader):
         self._reader = reader
         self.is_remote, self.example_bytes = reader.is_remote, reader.example_bytes
         self.runs_python, self.holds_gil = reader.runs_python, reader.holds_gil
-        self.coarse, self.seams, self.files = reader.coarse, reader.seams, reader.files
-        self.is_scattered, self.blanks = reader.is_scattered, reader.blanks
+        self.block_stats, self.part_boundaries, self.files = (
+            reader.block_stats,
+            reader.part_boundaries,
+            reader.files,
+        )
+        self.is_scattered, self.pad_values = reader.is_scattered, reader.pad_values
 
     def __len__(self) -> int:
         return len(self._reader)
@@ -180,7 +184,7 @@ class Wrapper(Reader):
     def decoder(self) -> Processor:
         return self._reader.decoder
 
-    def fused(self, settings: Settings) -> Processor | None:
+    def fused(self, settings: ProcessOptions) -> Processor | None:
         return self._reader.fused(settings)
 
     @property
@@ -216,7 +220,7 @@ class Wrapper(Reader):
         return self._reader.holders(search)
 
 
-def processed(processor: Processor, stored: Stored, keys: Words | None = None) -> Processed:
+def processed(processor: Processor, stored: Stored, keys: UInt64s | None = None) -> Processed:
     """Processes rows of which none may have failed."""
     for row, failure in sorted(stored.failures.items()):
         if failure.is_damage:

@@ -10,8 +10,8 @@ from typing import Any
 import google_crc32c
 from absl import logging
 
-from dethost.batching.calling import Function, code_of, invoke, takes
-from dethost.batching.owning import owner_of
+from dethost.batching.copying import copying_caller
+from dethost.batching.user_functions import Function, code_of, invoke, takes
 from dethost.errors import ArgumentError, ExampleError
 from dethost.formats import pages, values
 from dethost.formats.manifest import Folder, Header, seal_of
@@ -19,9 +19,8 @@ from dethost.formats.schema import Inference
 from dethost.planning.state import differences
 from dethost.sources import scanning
 from dethost.sources.reader import Reader
-from dethost.storage.opening import store_for
-from dethost.storage.storefile import StoreFile
-from dethost.storage.stores import is_url
+from dethost.storage.files import StoreFile, store_for
+from dethost.storage.store import is_url
 from dethost.util.progress import progress
 from dethost.util.trees import Tree
 
@@ -48,7 +47,7 @@ class Recipe:
 
     def __init__(self, reader: Reader, function: Function | None, is_shared: bool = False) -> None:
         self.reader, self.function = reader, function
-        self._call: Function = owner_of(code_of(function)).call if is_shared else invoke
+        self._call: Function = copying_caller(code_of(function)).call if is_shared else invoke
         self.seconds: list[float] = []
 
     def failure(self, index: int, problem: str) -> ExampleError:
@@ -119,23 +118,25 @@ class Recipe:
 
     def _source(self) -> dict[str, Any]:
         described = {**self.reader.identity, **self.reader.traits}
-        if self.reader.blanks is not None:
+        if self.reader.pad_values is not None:
             # JSON holds no bytes, and NaN would differ from itself.
-            blanks = self.reader.blanks.items()
-            described["blanks"] = {k: x for k, x in blanks if isinstance(x, int | float) and x == x}
+            pad_values = self.reader.pad_values.items()
+            described["blanks"] = {
+                k: x for k, x in pad_values if isinstance(x, int | float) and x == x
+            }
         return dict(json.loads(json.dumps(described)))
 
     def _stamps(self) -> str:
-        return seal_of([file.stamp.version for file in self.reader.files])
+        return seal_of([file.version.tag for file in self.reader.files])
 
     def _checksum(self) -> str | None:
-        if sum(file.stamp.size for file in self.reader.files) > _MOST_COMPARED_BYTES:
+        if sum(file.version.size for file in self.reader.files) > _MOST_COMPARED_BYTES:
             return None
         checksum, stores = 0, {}
         for file in self.reader.files:
             if (kind := is_url(file.path) and file.path.split(":")[0]) not in stores:
                 stores[kind] = store_for(file.path)
-            opened = StoreFile(stores[kind], file.path, file.stamp.size)
+            opened = StoreFile(stores[kind], file.path, file.version.size)
             while content := opened.read(opened.best_read):
                 checksum = google_crc32c.extend(checksum, content)
         return f"{checksum:08x}"
@@ -157,7 +158,7 @@ class Recipe:
         run = max(min(worth, -(-size // _FEWEST_SHARDS), _LONGEST_RUN), 1)
         features = [[list(path), kind, rank] for path, kind, rank in inference.features()]
         files, features = [self._stamps(), self._checksum()], features or [[[], "value", 0]]
-        payload = pages.payload_for(inference.sizes if reader.blanks is not None else set())
+        payload = pages.payload_for(inference.sizes if reader.pad_values is not None else set())
         return Header(version, self._source(), size, files, run, features, samples, payload)
 
     def refuse_other(self, folder: Folder, header: Header, version: str | None) -> None:

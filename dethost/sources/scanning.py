@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dethost.batching.processors import examples_of
-from dethost.batching.stored import size_of
+from dethost.batching.raw import size_of
 from dethost.errors import Error
 from dethost.sources.reader import Reader, naming_rows, processed
 from dethost.util.trees import Tree

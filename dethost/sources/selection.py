@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.stored import Stored
+from dethost.batching.raw import Stored
 from dethost.errors import ArgumentTypeError, OutOfRangeError
 from dethost.planning.packing import PackRules
-from dethost.sources.origins import Holder, Origin, Search
+from dethost.sources.provenance import Holder, Origin, Search
 from dethost.sources.reader import Reader, Wrapper
 from dethost.sources.slicers import SelectedSlicer, Slicer
 from dethost.sources.traits import digest
@@ -22,7 +22,7 @@ class Selection(Wrapper):
         if isinstance(reader, Selection):
             self._indices, reader = reader._indices[self._indices], reader._reader
         super().__init__(reader)
-        self.seams = ()
+        self.part_boundaries = ()
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -50,7 +50,7 @@ class Selection(Wrapper):
 
     def block_start(self, index: int) -> int:
         # For a selection in another order, it is as good as any.
-        return 0 if self.coarse else index
+        return 0 if self.block_stats else index
 
     def describe(self, index: int) -> str:
         return f"index {index} (before selection, {self._reader.describe(self._indices[index])})"

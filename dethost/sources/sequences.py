@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.owning import owner_of
+from dethost.batching.copying import copying_caller
 from dethost.errors import ArgumentTypeError
-from dethost.sources.base import NativeSource, as_name
 from dethost.sources.examples import ExampleReader
+from dethost.sources.source import NativeSource, as_name
 from dethost.sources.traits import sample_digest, sampled_indices
-from dethost.util.by_path import ByPath
+from dethost.util.pickling import ByPath
 
 
 class SequenceSource(ExampleReader, NativeSource):
@@ -42,7 +42,7 @@ class SequenceSource(ExampleReader, NativeSource):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _sequence=state["_sequence"].value)
-        self._owner = owner_of(self._sequence)
+        self._owner = copying_caller(self._sequence)
 
     def _is_hugging_face(self) -> bool:
         kind = type(self._sequence)

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from dethost.batching.forms import ArrayForm, ArraySpec
 from dethost.batching.processors import Processor
+from dethost.batching.spec import ArraySpec, ExampleSpec
 from dethost.formats.containers import ArrayRecord, ContainerReader, array_record_length
 from dethost.formats.records import MakeReader, Records
 from dethost.formats.shards import Shard
 from dethost.formats.shelves import Indexes, samples
 from dethost.formats.tfrecord import LOOSE_RECORDS, TfRecordReader
-from dethost.graphs.features import SpecForm, keys_in
-from dethost.graphs.traced import GraphProcessor
-from dethost.graphs.tracing import Settings
+from dethost.graphs.decoders import FeatureSpec, keys_in
+from dethost.graphs.processors import GraphProcessor
+from dethost.graphs.tracing import ProcessOptions
 from dethost.sources.sharded import ShardedReader, digest_of, indexed_content, names_and_sizes
-from dethost.storage.stores import Store
+from dethost.storage.store import Store
 
-_BYTES = ArrayForm(0, [ArraySpec((), np.dtype(object))])
+_BYTES = ExampleSpec(0, [ArraySpec((), np.dtype(object))])
 _COUNTED_AT_ONCE = 16
 
 
@@ -28,7 +28,7 @@ class Serialized(ShardedReader):
     def __init__(
         self, store: Store, files: list[Shard], format: str, features: Any, index_dir: str | None
     ) -> None:
-        self._form = None if features is None else SpecForm.of(features)
+        self._form = None if features is None else FeatureSpec.of(features)
         reader: MakeReader
         if format == "tfrecord":
             shards = Indexes(store, LOOSE_RECORDS, index_dir).counted(files)
@@ -45,7 +45,7 @@ class Serialized(ShardedReader):
         if self._form and len(self):
             self._warn_of_absent(self._form)
 
-    def _warn_of_absent(self, form: SpecForm) -> None:
+    def _warn_of_absent(self, form: FeatureSpec) -> None:
         """A misspelt key of variable length would be empty in every example, without an error."""
         silent = [key for key, field in form.fields.items() if None in field.shape]
         if not silent or (stored := self.read(np.array([0]))).failures:
@@ -59,9 +59,11 @@ class Serialized(ShardedReader):
 
     @functools.cached_property
     def decoder(self) -> Processor:
-        return _BYTES if self._form is None else GraphProcessor(self._form, Settings("decoding"))
+        return (
+            _BYTES if self._form is None else GraphProcessor(self._form, ProcessOptions("decoding"))
+        )
 
-    def fused(self, settings: Settings) -> Processor | None:
+    def fused(self, settings: ProcessOptions) -> Processor | None:
         if self._form is None and settings.preprocess is None:
             return None
         return GraphProcessor(self._form or _BYTES, settings)

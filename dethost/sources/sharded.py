@@ -9,15 +9,15 @@ from typing import Any
 
 from absl import logging
 
-from dethost.batching.stored import Stored
+from dethost.batching.raw import Stored
 from dethost.errors import DataError
-from dethost.formats.discovery import File, as_place, is_in_series, some
+from dethost.formats.discovery import File, abbreviate, as_place, is_in_series
 from dethost.formats.records import Records
 from dethost.formats.shards import UNCOUNTED, Shard
-from dethost.sources.origins import Origin, Search
+from dethost.sources.provenance import Origin, Search
 from dethost.sources.reader import Reader
 from dethost.sources.traits import digest
-from dethost.storage.stores import base_name, shown
+from dethost.storage.store import base_name, redact_url
 from dethost.util.vectors import Ints
 
 
@@ -27,13 +27,13 @@ def as_index_dir(index_dir: Any) -> str | None:
 
 def uncounted(files: Sequence[File], *, may_be_empty: bool) -> list[Shard]:
     """Leaves out empty files, unless the format has none and one seems to be a lost shard."""
-    empty = [file for file in files if file.stamp and not file.stamp.size]
+    empty = [file for file in files if file.version and not file.version.size]
     for file in [] if may_be_empty else empty:
         if is_in_series(file) or len(empty) == len(files):
-            raise DataError(f"{shown(file.path)} has 0 bytes, so it is cut. Restore it.")
+            raise DataError(f"{redact_url(file.path)} has 0 bytes, so it is cut. Restore it.")
     if empty:
-        logging.warning("These files are empty: %s.", some(file.path for file in empty))
-    return [Shard(x.path, UNCOUNTED, x.stamp) for x in files if x.stamp and x.stamp.size]
+        logging.warning("These files are empty: %s.", abbreviate(file.path for file in empty))
+    return [Shard(x.path, UNCOUNTED, x.version) for x in files if x.version and x.version.size]
 
 
 def digest_of(values: Iterable[Any]) -> str:
@@ -41,8 +41,8 @@ def digest_of(values: Iterable[Any]) -> str:
 
 
 def names_and_sizes(shards: Sequence[Shard]) -> str:
-    known = digest_of((base_name(shard.path), shard.stamp.size) for shard in shards)
-    return f"{len(shards)} of {sum(shard.stamp.size for shard in shards)} bytes, {known}"
+    known = digest_of((base_name(shard.path), shard.version.size) for shard in shards)
+    return f"{len(shards)} of {sum(shard.version.size for shard in shards)} bytes, {known}"
 
 
 def indexed_content(shards: Sequence[Shard]) -> str:
@@ -57,7 +57,7 @@ class ShardedReader(Reader):
     def __init__(self, records: Records, what: dict[str, Any], signs: dict[str, Any]) -> None:
         self._records, self._what, self._signs = records, what, signs
         self.is_remote, self.files = records.is_remote, records.shards
-        self.example_bytes = sum(s.stamp.size for s in records.shards) / max(self._total(), 1)
+        self.example_bytes = sum(s.version.size for s in records.shards) / max(self._total(), 1)
 
     def _total(self) -> int:
         return sum(shard.length for shard in self._records.shards)
@@ -102,7 +102,7 @@ class ShardedReader(Reader):
 
     def _stored_at(self, index: int) -> Origin:
         shard, record = self._records.shard_map.place_of(index)
-        path = shown(self._records.shards[shard].path)
+        path = redact_url(self._records.shards[shard].path)
         return Origin(path, self.noun, self._number_of(shard, record))
 
     def describe(self, index: int) -> str:

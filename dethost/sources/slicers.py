@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from dethost.batching.columns import RowError
-from dethost.batching.packable import Chosen
+from dethost.batching.packable import PackedFeatures
 from dethost.batching.processors import Processed
-from dethost.batching.stored import Failure, Stored
+from dethost.batching.raw import Failure, Stored
 from dethost.planning.packing import PackRules
-from dethost.util.vectors import Ints, counted_up, grouped
+from dethost.util.vectors import Ints, grouped, ranges_up_to
 
 
 class Slices(NamedTuple):
@@ -27,7 +27,7 @@ class Slicer(Protocol):
     """Threads may share it, and it pickles. Lengths have a column for each of a row's lengths."""
 
     @property
-    def chosen(self) -> Chosen: ...
+    def chosen(self) -> PackedFeatures: ...
 
     def lengths(self, indices: Ints) -> Ints: ...
 
@@ -49,7 +49,9 @@ class SelectedSlicer:
 class JoinedSlicer:
     """Slicers with the same features, of which each begins at its entry of `firsts`."""
 
-    def __init__(self, parts: Sequence[Slicer], firsts: Ints, chosen: Chosen, rules: PackRules):
+    def __init__(
+        self, parts: Sequence[Slicer], firsts: Ints, chosen: PackedFeatures, rules: PackRules
+    ):
         self._parts, self._firsts, self.chosen = parts, firsts, chosen
         self._columns = chosen.columns(rules)
 
@@ -80,7 +82,7 @@ class JoinedSlicer:
             flat = np.concatenate([own.columns[number] for own in found])
             columns.append(np.empty_like(flat))
             heads = (sizes.cumsum() - sizes)[order]
-            columns[-1][heads.repeat(sizes[order]) + counted_up(sizes[order])] = flat
+            columns[-1][heads.repeat(sizes[order]) + ranges_up_to(sizes[order])] = flat
         return Slices(columns, failures)
 
 

@@ -3,13 +3,13 @@
 import functools
 
 from dethost.batching.processors import Processor
-from dethost.formats.decoded import Coarse
+from dethost.formats.block_cache import BlockStats
 from dethost.formats.footers import survey
 from dethost.formats.parquet import ParquetDecoder, ParquetReader
 from dethost.formats.records import Records
 from dethost.formats.shards import Shard
 from dethost.sources.sharded import ShardedReader, digest_of, names_and_sizes
-from dethost.storage.stores import Store
+from dethost.storage.store import Store
 
 
 class ParquetTable(ShardedReader):
@@ -29,7 +29,7 @@ class ParquetTable(ShardedReader):
         decoded = sum(int(footer.decoded.sum()) for footer in footers)
         groups = sum(len(footer.rows) for footer in footers)
         self.example_bytes = decoded / max(len(self), 1)
-        self.coarse = Coarse(decoded, len(self) / max(groups, 1))
+        self.block_stats = BlockStats(decoded, len(self) / max(groups, 1))
         self.runs_python = not ParquetDecoder(self._kinds).is_flat
 
     @functools.cached_property

@@ -10,22 +10,21 @@ from typing import Any
 from absl import logging
 
 from dethost.batching.processors import Processor
-from dethost.batching.stored import Stored
+from dethost.batching.raw import Stored
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
-from dethost.formats import specs
-from dethost.formats.catalog import Catalog, overrides
+from dethost.formats import tfds_splits
 from dethost.formats.records import Records
-from dethost.graphs.absent import AbsentAsNone
-from dethost.graphs.decoders import RecordForm
+from dethost.formats.tfds import Catalog, overrides
+from dethost.graphs.decoders import TfdsSpec
 from dethost.graphs.diagnosis import Diagnosis
-from dethost.graphs.traced import GraphProcessor
-from dethost.graphs.tracing import Settings
+from dethost.graphs.processors import AbsentAsNone, GraphProcessor
+from dethost.graphs.tracing import ProcessOptions
 from dethost.planning.shares import Part, describe
-from dethost.sources.base import NativeSource
-from dethost.sources.origins import Origin, Search
+from dethost.sources.provenance import Origin, Search
+from dethost.sources.source import NativeSource
 from dethost.sources.traits import digest
-from dethost.storage.opening import refuse_chain, store_for
-from dethost.storage.stores import MissingError, shown
+from dethost.storage.files import refuse_chain, store_for
+from dethost.storage.store import MissingError, redact_url
 from dethost.util.vectors import Ints
 
 _LONGEST_SPLIT_NAME = 200
@@ -67,8 +66,8 @@ class TfdsSource(NativeSource):
         if own_methods and not (info.splits and hasattr(info, "full_name")):
             raise ArgumentError(_without_shards(catalog, own_methods, ""))
         self._name = str(info.full_name)
-        self._parts = specs.resolve(split, info.splits)
-        specs.warn_of_overlap(split, self._parts)
+        self._parts = tfds_splits.resolve(split, info.splits)
+        tfds_splits.warn_of_overlap(split, self._parts)
         folder = None if index_dir is None else os.path.expanduser(index_dir)
         refuse_chain(folder or "")
         ranges = catalog.shard_ranges(self._parts)
@@ -89,14 +88,14 @@ class TfdsSource(NativeSource):
         self._splits = info.splits
         # Not TFDS's own info, which would open its folder again when it is unpickled.
         needed = {name: getattr(info, name) for name in ("name", "features", "supervised_keys")}
-        self._form = RecordForm(types.SimpleNamespace(**needed), decoders, bool(as_supervised))
+        self._form = TfdsSpec(types.SimpleNamespace(**needed), decoders, bool(as_supervised))
         self.is_remote, self.files = self._records.is_remote, self._records.shards
         listed = [info.splits[name] for name in {part.split for part in self._parts}]
         if all(split.num_bytes for split in listed):
             total, count = sum(s.num_bytes for s in listed), sum(s.num_examples for s in listed)
         else:
             shards = self._records.shards
-            total, count = sum(s.stamp.size for s in shards), sum(s.length for s in shards)
+            total, count = sum(s.version.size for s in shards), sum(s.length for s in shards)
         self.example_bytes = int(total) / max(count, 1)
 
     def __len__(self) -> int:
@@ -117,7 +116,7 @@ class TfdsSource(NativeSource):
     def decoder(self) -> Processor:
         return AbsentAsNone(self._form)
 
-    def fused(self, settings: Settings) -> Processor:
+    def fused(self, settings: ProcessOptions) -> Processor:
         return GraphProcessor(self._form, settings)
 
     @functools.cached_property
@@ -160,7 +159,7 @@ class TfdsSource(NativeSource):
 
     def origins(self, index: int) -> list[Origin]:
         shard, record = self._records.shard_map.place_of(index)
-        return [Origin(shown(self._records.shard_map.paths[shard]), "record", record)]
+        return [Origin(redact_url(self._records.shard_map.paths[shard]), "record", record)]
 
     def _indices_for(self, search: Search) -> list[int]:
         in_files = search.in_shards(self._records.shard_map, lambda _, number: number)
@@ -182,7 +181,9 @@ def _without_shards(catalog: Catalog, own_methods: str, first: str) -> str:
     if own_methods:
         cause = f"it makes its examples in its own {own_methods}, as under tfds.testing.mock_data"
     else:
-        cause = f"{shown(first)} is missing like all others, as if it was mocked or never prepared"
+        cause = (
+            f"{redact_url(first)} is missing like all others, as if it was mocked or never prepared"
+        )
     return (
         f"TfdsSource reads shards, and the builder {type(catalog.builder).__name__} has none: "
         f"{cause}. Prepare the dataset, write a small one with dethost.testing.write_dataset, or "

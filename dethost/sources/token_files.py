@@ -15,7 +15,6 @@ from dethost.formats.naming import format_of
 from dethost.formats.records import MakeReader, Records
 from dethost.formats.shards import UNCOUNTED, Shard, files_of
 from dethost.formats.shelves import Indexes, samples
-from dethost.sources.base import as_name
 from dethost.sources.documents import Documents
 from dethost.sources.files import Files, NamedFiles
 from dethost.sources.sharded import (
@@ -25,8 +24,9 @@ from dethost.sources.sharded import (
     names_and_sizes,
     uncounted,
 )
-from dethost.storage.opening import store_for
-from dethost.storage.stores import Store, shown
+from dethost.sources.source import as_name
+from dethost.storage.files import store_for
+from dethost.storage.store import Store, redact_url
 from dethost.util import arguments
 
 _SUFFIX = re.compile(r"\.(bin|idx|npy)$")
@@ -89,7 +89,7 @@ def token_files(places: list[str]) -> tuple[Store, list[Shard], list[Shard]]:
     """Returns the files of tokens, and for each its Megatron index if they have such."""
     store = store_for(places[0])
     bare = [place for place in places if not _SUFFIX.search(place)]
-    stamps = zip(bare, store.stamp_if_there([f"{place}.idx" for place in bare]), strict=True)
+    stamps = zip(bare, store.stat_if_exists([f"{place}.idx" for place in bare]), strict=True)
     prefixes = {place for place, stamp in stamps if stamp and not stamp.is_folder}
     store, files = discovery.listed([x + ".idx" * (x in prefixes) for x in places])
     files = discovery.without_auxiliary(files)
@@ -98,16 +98,16 @@ def token_files(places: list[str]) -> tuple[Store, list[Shard], list[Shard]]:
     is_meant = all(file.found_by is None or "*" in file.found_by for file in files)
     if not files or not (is_telling or is_meant):
         raise DataError(
-            f"{discovery.some(places)} has no .bin, .idx or .npy file. Name others by a glob."
+            f"{discovery.abbreviate(places)} has no .bin, .idx or .npy file. Name others by a glob."
         )
     files = discovery.chosen(store, files, lambda x: bool(_SUFFIX.search(x)) == is_telling)
     for file in files:
         if format_of(file.name) or re.search(rf"({discovery.COMPRESSED}|\.npz)$", file.name):
             raise DataError(
-                f"{shown(file.path)} holds no bare tokens, as its name says. Unpack it, or use "
+                f"{redact_url(file.path)} holds no bare tokens, as its name says. Unpack it, or use "
                 "FileSource."
             )
-    stamp_of = {file.path: file.stamp for file in files}
+    stamp_of = {file.path: file.version for file in files}
     files = [
         file._replace(path=file.path[:-4] + ".bin") if file.path.endswith(".idx") else file
         for file in files
@@ -115,24 +115,24 @@ def token_files(places: list[str]) -> tuple[Store, list[Shard], list[Shard]]:
     ]
     tables = [file.path[:-4] + ".idx" for file in files if file.path.endswith(".bin")]
     found = {
-        x: stamp for x, stamp in zip(tables, store.stamp_if_there(tables), strict=True) if stamp
+        x: stamp for x, stamp in zip(tables, store.stat_if_exists(tables), strict=True) if stamp
     }
     if not found:
         return store, uncounted(files, may_be_empty=True), []
     if alone := [x.path for x in files if x.path[:-4] + ".idx" not in found]:
         raise DataError(
-            f"{discovery.some(alone)} has no .idx beside it, as the other files do. Restore that, "
+            f"{discovery.abbreviate(alone)} has no .idx beside it, as the other files do. Restore that, "
             "or join two sources with dethost.concatenate."
         )
     paths = [file.path for file in files]
-    shards = [Shard(x, UNCOUNTED, s) for x, s in zip(paths, store.stamps(paths), strict=True)]
+    shards = [Shard(x, UNCOUNTED, s) for x, s in zip(paths, store.stat(paths), strict=True)]
     return store, shards, [Shard(path, UNCOUNTED, found[path]) for path in tables]
 
 
 def _one_dtype(dtypes: dict[str, np.dtype[Any]]) -> np.dtype[Any]:
     examples = {dtype: path for path, dtype in dtypes.items()}
     if len(examples) > 1:
-        held = " and ".join(f"{shown(path)} holds {dtype}" for dtype, path in examples.items())
+        held = " and ".join(f"{redact_url(path)} holds {dtype}" for dtype, path in examples.items())
         raise DataError(f"{held}. Make a source for each dtype, and join them with concatenate.")
     return next(iter(examples), np.dtype(np.int32))
 
@@ -155,7 +155,7 @@ def bodies_of(
     store: Store, files: list[Shard], dtype: Any, eos_id: int | None
 ) -> tuple[dict[str, tokens.Body], np.dtype[Any]]:
     bodies = {
-        file.path: tokens.body_of(file.path, head, file.stamp.size, dtype)
+        file.path: tokens.body_of(file.path, head, file.version.size, dtype)
         for file, head in zip(files, files_of(store, files).heads(tokens.HEAD), strict=True)
     }
     dtype = _one_dtype({path: body.dtype for path, body in bodies.items()})
@@ -180,7 +180,7 @@ def _without_tables(
         shards = Indexes(store, kind, index_dir).counted(files)
         reader = functools.partial(tokens.EndedReader, kind=kind, index_dir=index_dir)
         content = indexed_content(shards)
-        if all(shard.length <= 1 for shard in shards) and any(x.stamp.size > 1e5 for x in shards):
+        if all(shard.length <= 1 for shard in shards) and any(x.version.size > 1e5 for x in shards):
             logging.warning(
                 "eos_id=%d divides none of the files, so each is one document. Check it and dtype.",
                 eos_id,

@@ -8,7 +8,7 @@ import time
 import platformdirs
 
 from dethost.storage.local import PARTIAL, LocalStore
-from dethost.storage.stores import Ranges, Stamp, Store, changed, is_url, shown
+from dethost.storage.store import FileVersion, Ranges, Store, changed, is_url, redact_url
 from dethost.util import arguments
 
 _ABANDONED_SECONDS = 3600
@@ -21,7 +21,7 @@ def folder(kind: str) -> str:
 
 
 def path_for(kind: str, original: str, suffix: str) -> str:
-    place = shown(original) if is_url(original) else os.path.realpath(original)
+    place = redact_url(original) if is_url(original) else os.path.realpath(original)
     digest = hashlib.sha256(os.fsencode(place)).hexdigest()[:24]
     return os.path.join(folder(kind), f"{os.path.basename(place)[-120:]}.{digest}{suffix}")
 
@@ -47,12 +47,12 @@ def remove_abandoned(kind: str) -> None:
             _remove(path)
 
 
-def local_copy(store: Store, url: str, stamp: Stamp, owner: str = "") -> str:
+def local_copy(store: Store, url: str, stamp: FileVersion, owner: str = "") -> str:
     """Returns the path of a whole remote shard, after evicting the least recently used ones.
 
     A copy is shared by those who name the same `owner`.
     """
-    path = path_for("shards", url, f".{stamp.version:x}{owner}")
+    path = path_for("shards", url, f".{stamp.tag:x}{owner}")
     with contextlib.suppress(OSError):
         if os.path.getsize(path) == stamp.size:
             os.utime(path)
@@ -70,7 +70,7 @@ def local_copy(store: Store, url: str, stamp: Stamp, owner: str = "") -> str:
         starts = range(start, min(stamp.size, start + 8 * _DOWNLOAD_CHUNK), _DOWNLOAD_CHUNK)
         lengths = [min(_DOWNLOAD_CHUNK, stamp.size - each) for each in starts]
         content = store.read(Ranges.of(url, stamp.size, starts, lengths))
-        if store.stamps([url]) != [stamp]:
+        if store.stat([url]) != [stamp]:
             raise changed(url)
         return content
 

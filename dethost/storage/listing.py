@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 
-from dethost.storage.stores import MissingError, Store, is_url
+from dethost.storage.store import MissingError, Store, is_url
 
 
 def is_glob(path: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dethost.errors import ArgumentError
-from dethost.formats import specs
+from dethost.formats import tfds_splits
 from dethost.util import arguments
 from dethost.util.lazy import tf, tfds
 
@@ -122,7 +122,7 @@ class FakeBuilder:
         self, split: Any, shuffle_files: bool = False, read_config: Any = None, decoders: Any = None
     ) -> Any:
         """Returns the split's examples in stored order."""
-        parts = specs.resolve(split, self.info.splits)
+        parts = tfds_splits.resolve(split, self.info.splits)
         return tf.data.Dataset.from_tensor_slices(
             {
                 "id": np.concatenate([np.arange(part.start, part.stop) for part in parts]),

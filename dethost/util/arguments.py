@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dethost.errors import ArgumentError, ArgumentTypeError
+from dethost.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 
 MAX_SIZE = 2**62
 MAX_BATCH_SIZE = 2**24
@@ -121,3 +121,11 @@ def seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise ArgumentError(f"{name} must be a positive number of seconds, not {value!r:.80}.")
     return min(float(value), 1e9)
+
+
+def check_range(name: str, value: Any, limit: int) -> int:
+    number = integer(name, value, least=-(2**63))
+    if not 0 <= number < limit:
+        allowed = f"It must be from 0 to {limit - 1}" if limit else "This plan has none"
+        raise OutOfRangeError(f"{name}={number} does not exist. {allowed}.")
+    return number

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["jax", "tf", "tfds"]
+__all__ = ["jax", "pa", "pq", "tf", "tfds"]
 
 
 class _Module:
@@ -19,9 +19,13 @@ class _Module:
 
 if TYPE_CHECKING:
     import jax
+    import pyarrow as pa
+    import pyarrow.parquet as pq
     import tensorflow as tf
     import tensorflow_datasets as tfds
 else:
     jax = _Module("jax")
+    pa = _Module("pyarrow")
+    pq = _Module("pyarrow.parquet")
     tf = _Module("tensorflow")
     tfds = _Module("tensorflow_datasets")

@@ -1,12 +1,14 @@
 """Threads that never hold up the end of a program."""
 
 import contextlib
+import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -98,3 +100,25 @@ class Threads:
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
+
+
+class Locking(Protocol):
+    def make_locks(self) -> None: ...
+
+
+_owners: weakref.WeakSet[Locking] = weakref.WeakSet()
+
+
+def give_locks(owner: Locking) -> None:
+    """Calls `owner.make_locks` now, and in each process that is forked from this one."""
+    owner.make_locks()
+    _owners.add(owner)
+
+
+def _renew() -> None:
+    for owner in _owners:
+        owner.make_locks()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew)

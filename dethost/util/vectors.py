@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints: TypeAlias = NDArray[np.int64]
-Words: TypeAlias = NDArray[np.uint64]
+UInt64s: TypeAlias = NDArray[np.uint64]
 
 _BLOCKS = (256, 16, 1)
 
@@ -28,10 +28,10 @@ def objects(items: Sequence[Any]) -> np.ndarray:
     return np.fromiter(items, object, len(items))
 
 
-def counted_up(counts: Ints) -> Ints:
+def ranges_up_to(counts: Ints) -> Ints:
     """Counts from 0 to each of these.
 
-    >>> counted_up(np.array([2, 0, 3]))
+    >>> ranges_up_to(np.array([2, 0, 3]))
     array([0, 1, 0, 1, 2])
     """
     numbers: Ints = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
@@ -60,7 +60,7 @@ def end_to_end(content: np.ndarray, starts: Ints, lengths: Ints) -> np.ndarray:
         if len(own := np.flatnonzero(is_left & (lengths >= size))):
             is_left[own], counts = False, -(-lengths[own] // size)
             owners = own.repeat(counts)
-            within = np.minimum(counted_up(counts) * size, lengths[owners] - size)
+            within = np.minimum(ranges_up_to(counts) * size, lengths[owners] - size)
             source, target = (
                 np.ndarray(len(x) - size + 1, f"V{size}", x, strides=[1]) for x in (content, joined)
             )

@@ -31,11 +31,11 @@ def lock_of(loader: Loader, seen: Mapping[int, Sightings], left_out: Collection[
 
 def read(path: str) -> Lock:
     locked = lock.read(path, of_loader=True)
-    is_sound = all(
+    is_valid = all(
         type(own) is dict and all(x in locked["order"] and type(own[x]) is str for x in own)
         for own in locked["batches"].values()
     )
-    if not (is_sound and locked["order"] and all(map(str.isdecimal, locked["order"]))):
+    if not (is_valid and locked["order"] and all(map(str.isdecimal, locked["order"]))):
         raise FormatError(f"The lock file {path} is damaged. Write it again with --write-lock.")
     return locked
 

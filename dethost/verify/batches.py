@@ -61,13 +61,13 @@ def unequal_forms(step: int, name: str, hosts: Mapping[int, np.ndarray | None]) 
         return []
     found = listed(f"{form} on {named_hosts(own)}" for form, own in holders.items())
     message = f"At step {step}, the feature {name!r} is {found}."
-    cure = "Pad partial batches and variable lengths to fixed shapes, of one dtype."
-    return [Finding("differing shapes or dtypes", message, cure)]
+    hint = "Pad partial batches and variable lengths to fixed shapes, of one dtype."
+    return [Finding("differing shapes or dtypes", message, hint)]
 
 
-def finite(batches: Any, cure: str = "Set num_epochs.") -> Any:
+def finite(batches: Any, hint: str = "Set num_epochs.") -> Any:
     if _is_endless(batches):
-        raise ArgumentError(f"make_batches returned an endless pipeline. {cure}")
+        raise ArgumentError(f"make_batches returned an endless pipeline. {hint}")
     return batches
 
 

@@ -71,11 +71,11 @@ def of_repeat(loader: Loader, found: Difference, culprit: str, drawn: str | None
         f"{culprit} keeps state between calls, such as a counter or a generator of its own, or "
         "reads the clock."
     )
-    cure = "Compute from the example and preprocess_fn's `rng` alone. index_key= numbers rows."
+    hint = "Compute from the example and preprocess_fn's `rng` alone. index_key= numbers rows."
     if drawn:
-        cause, cure = f"{culprit} draws from the global {drawn}.", _RANDOM_CURES[culprit]
+        cause, hint = f"{culprit} draws from the global {drawn}.", _RANDOM_CURES[culprit]
     message = f"The same loader gave two results. {located(loader, found)} Most likely, {cause}"
-    return Finding("not repeatable", message, cure)
+    return Finding("not repeatable", message, hint)
 
 
 def of_new_loader(loader: Loader, found: Difference, culprit: str) -> Finding:
@@ -84,8 +84,8 @@ def of_new_loader(loader: Loader, found: Difference, culprit: str) -> Finding:
         "holds a random value, a time or a counter from when the loader was made. A TensorFlow "
         "function runs np.random only once, while it is traced."
     )
-    cure = "Use a fixed seed there, or draw from preprocess_fn's parameter `rng`."
-    return Finding("not repeatable", message, cure)
+    hint = "Use a fixed seed there, or draw from preprocess_fn's parameter `rng`."
+    return Finding("not repeatable", message, hint)
 
 
 def of_process(loader: Loader, found: Difference, culprit: str, hash_seed: int) -> Finding:
@@ -103,8 +103,8 @@ def of_race(loader: Loader, found: Difference) -> Finding:
         f"Threads that ran at once gave other batches. {located(loader, found)} Most likely, they "
         "share a buffer, or a global generator that a function seeds."
     )
-    cure = "Give each call its own, as preprocess_fn's `rng` is, or use workers or num_threads=1."
-    return Finding("depends on the threads", message, cure)
+    hint = "Give each call its own, as preprocess_fn's `rng` is, or use workers or num_threads=1."
+    return Finding("depends on the threads", message, hint)
 
 
 def of_iterating(loader: Loader, found: Difference, resumes: int) -> Finding:
@@ -113,8 +113,8 @@ def of_iterating(loader: Loader, found: Difference, resumes: int) -> Finding:
         f"{run} gave other batches than loader.batch. {located(loader, found)} Most likely, a "
         "function has state that threads share, or that workers do not get."
     )
-    cure = "Let each call use only its arguments, and constants that are set at import."
-    return Finding("depends on the iterator", message, cure)
+    hint = "Let each call use only its arguments, and constants that are set at import."
+    return Finding("depends on the iterator", message, hint)
 
 
 def of_settings(first: object, second: object, hash_seed: int | None) -> Finding | None:

@@ -12,10 +12,10 @@ class Finding(NamedTuple):
 
     kind: str
     message: str
-    cure: str
+    hint: str
 
     def __str__(self) -> str:
-        return f"{self.kind}: {self.message} {self.cure}"
+        return f"{self.kind}: {self.message} {self.hint}"
 
 
 @dataclasses.dataclass
@@ -63,7 +63,7 @@ def named_hosts(hosts: Iterable[int]) -> str:
     return f"host{'s' * (len(distinct) > 1)} {folded(distinct)}"
 
 
-def unequal_counts(counts: Iterable[int], cure: str) -> list[Finding]:
+def unequal_counts(counts: Iterable[int], hint: str) -> list[Finding]:
     """Checks that hosts 0, 1, ... have the same number of batches."""
     hosts: dict[int, list[int]] = {}
     for host, count in enumerate(counts):
@@ -72,4 +72,4 @@ def unequal_counts(counts: Iterable[int], cure: str) -> list[Finding]:
         return []
     found = listed(f"{count} on {named_hosts(own)}" for count, own in hosts.items())
     message = f"The hosts yield unequal numbers of batches ({found}), so a job would hang."
-    return [Finding("unequal batch counts", message, cure)]
+    return [Finding("unequal batch counts", message, hint)]

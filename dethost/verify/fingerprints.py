@@ -8,7 +8,7 @@ from dethost.graphs.decoders import Maybe, map_maybes
 from dethost.graphs.runtime import as_written
 from dethost.util import trees
 from dethost.util.lazy import tf
-from dethost.util.vectors import Words
+from dethost.util.vectors import UInt64s
 
 
 def fingerprint(example: Any) -> Any:
@@ -57,6 +57,6 @@ def preprocess_fn(seed: int | None) -> Any:
     return as_written(_summary if seed is None else lambda example, rng: _summary(example))
 
 
-def real_rows(batch: Any) -> Words:
-    words: Words = np.ascontiguousarray(batch["fingerprint"]).view("<u8")[:, 0]
+def real_rows(batch: Any) -> UInt64s:
+    words: UInt64s = np.ascontiguousarray(batch["fingerprint"]).view("<u8")[:, 0]
     return words[batch["mask"]] if "mask" in batch else words

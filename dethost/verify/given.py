@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.forms import ArrayForm, ArraySpec
-from dethost.batching.stored import Stored
+from dethost.batching.raw import Stored
+from dethost.batching.spec import ArraySpec, ExampleSpec
 from dethost.errors import Error
 from dethost.loader.loader import Loader
 from dethost.loader.options import LoaderOptions
 from dethost.planning.order import FILLER
-from dethost.sources.base import NativeSource
+from dethost.sources.source import NativeSource
 from dethost.util.vectors import Ints
 from dethost.verify.findings import Finding, Report, listed, named_hosts
 from dethost.verify.job import HostLoad, Job
@@ -26,7 +26,7 @@ _MOST_ROWS = 2**18
 
 
 class _Indices(NativeSource):
-    decoder = ArrayForm({"index": 0}, [ArraySpec((), np.dtype(np.int64))])
+    decoder = ExampleSpec({"index": 0}, [ArraySpec((), np.dtype(np.int64))])
 
     def __init__(self, size: int) -> None:
         self._size = size

@@ -76,17 +76,17 @@ def _finding(
     loader: Loader, found: Difference, count: int, *, is_rounding: bool = False
 ) -> Finding:
     cause = "batch_fn mixes rows, as a mean, a sort or a cut to the longest row does"
-    cure = (
+    hint = (
         "It sees only one host's rows, so treat each alone, and do the rest in the jitted step, "
         "on the global batch."
     )
     if engine_of(loader).batch_fn is None:
         cause = "an example depends on those that were read before it or with it"
-        cure = "Compute it from its index and preprocess_fn's `rng` alone."
+        hint = "Compute it from its index and preprocess_fn's `rng` alone."
     elif is_rounding:
         cause += ", or it rounds otherwise for another number of rows: the values are close"
-        cure += " Move inexact arithmetic to preprocess_fn."
+        hint += " Move inexact arithmetic to preprocess_fn."
     message = (
         f"{count} hosts gave other batches than one. {located(loader, found)} Most likely, {cause}."
     )
-    return Finding("depends on the host count", message, cure)
+    return Finding("depends on the host count", message, hint)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from dethost.errors import ArgumentError
 from dethost.factory import counts
-from dethost.formats.catalog import Catalog
-from dethost.planning.blocks import BlockShuffle
+from dethost.formats.tfds import Catalog
+from dethost.planning.block_shuffle import BlockShuffle
 from dethost.planning.plan import Plan, host_rows
 from dethost.planning.shares import Cut, Part, RemainderOptions, batch_count, share_sizes
 from dethost.util import arguments

@@ -14,7 +14,7 @@ from dethost.planning.shares import describe, slice_parts
 from dethost.planning.state import check_version, settings_of
 from dethost.sources.tfds import canonical
 from dethost.storage.local import LocalStore
-from dethost.util.vectors import Words
+from dethost.util.vectors import UInt64s
 from dethost.verify import plan_checks
 from dethost.verify.findings import Finding, Report, listed
 from dethost.verify.job import Job
@@ -64,7 +64,7 @@ def from_metadata(job: Job, host_counts: Sequence[int]) -> Lock:
     return {"settings": settings, "order": order}
 
 
-def content_of(job: Job, fingerprints: Words) -> dict[str, str]:
+def content_of(job: Job, fingerprints: UInt64s) -> dict[str, str]:
     """Digests the decoded examples in a few pieces, so that a change can be placed."""
     bounds = sorted({job.size * piece // _CONTENT_PIECES for piece in range(_CONTENT_PIECES + 1)})
     return {
@@ -73,7 +73,7 @@ def content_of(job: Job, fingerprints: Words) -> dict[str, str]:
     }
 
 
-def played_on(host_count: int, played: Sequence[Words]) -> dict[str, str]:
+def played_on(host_count: int, played: Sequence[UInt64s]) -> dict[str, str]:
     return {f"the batches of {host_count} hosts": digest([np.zeros(0), *played])}
 
 

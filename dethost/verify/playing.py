@@ -17,14 +17,14 @@ from dethost.planning.shares import Part
 from dethost.sources.tfds import TfdsSource
 from dethost.util.lazy import jax, tf
 from dethost.util.progress import progress
-from dethost.util.vectors import Ints, Words
+from dethost.util.vectors import Ints, UInt64s
 from dethost.verify import fingerprints
 from dethost.verify.findings import Finding, Report, listed, named_hosts, unequal_counts
 from dethost.verify.job import Job
 
 _BATCH_ROWS = 256
 _BATCH_BYTES = 32 << 20
-_CURE = "If the data is sound, this is a defect in dethost. Please report it."
+_HINT = "If the data is sound, this is a defect in dethost. Please report it."
 
 
 def _source(job: Job, decodes: bool) -> TfdsSource:
@@ -69,7 +69,7 @@ def host_key(seed: int | None, host: int) -> Any:
     )
 
 
-def stored_fingerprints(job: Job) -> Words:
+def stored_fingerprints(job: Job) -> UInt64s:
     """Returns each example's fingerprint by index, from one pass in stored order."""
     rows = int(np.clip(_BATCH_BYTES / max(example_bytes(job), 1), 1, _BATCH_ROWS))
     loader = loader_for(job, global_batch_size=rows, shuffle=False, num_epochs=1, last_batch="pad")
@@ -105,7 +105,7 @@ def example_bytes(job: Job) -> float:
     return _source(job, decodes=False).example_bytes or 0
 
 
-def play(job: Job, host_count: int) -> Iterator[list[Words]]:
+def play(job: Job, host_count: int) -> Iterator[list[UInt64s]]:
     """Yields, for each host, the fingerprints in the real rows of each of its batches."""
     loader = None if job.policy else loader_for(job)
     with progress(f"Playing {host_count} hosts", job.size * job.epochs, " examples") as bar:
@@ -121,7 +121,7 @@ def play(job: Job, host_count: int) -> Iterator[list[Words]]:
             yield own
 
 
-def check_played(job: Job, host_count: int, stored: Words) -> tuple[Report, list[Words]]:
+def check_played(job: Job, host_count: int, stored: UInt64s) -> tuple[Report, list[UInt64s]]:
     """Compares what each host yields with what it is meant to. Also returns what they yielded."""
     report = Report(checked=[f"Played {named_hosts(range(host_count))} through the real pipeline."])
     counts, played, wrong = [], [], []
@@ -154,9 +154,9 @@ def check_played(job: Job, host_count: int, stored: Words) -> tuple[Report, list
         message = (
             f"The examples of {named_hosts(wrong)} ({sizes} of them) are not the planned ones."
         )
-        report.findings.append(Finding("wrong examples", message, _CURE))
+        report.findings.append(Finding("wrong examples", message, _HINT))
     return report, played
 
 
-def _of_share(job: Job, share: Sequence[Part], stored: Words) -> list[int]:
+def _of_share(job: Job, share: Sequence[Part], stored: UInt64s) -> list[int]:
     return [word for part in share for word in stored[job.index_of(part) :][: part.size].tolist()]

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from dethost.loader.executor import thread_count
 from dethost.loader.loader import Loader, engine_of
+from dethost.loader.prefetch import thread_count
 from dethost.verify.sightings import Difference, Sightings, difference, sightings_at
 
 _MOST_THREADS = 3

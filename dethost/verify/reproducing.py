@@ -136,8 +136,8 @@ class Reproduction:
             for seed, result in results:
                 if isinstance(result, str):
                     message = f"A fresh process with PYTHONHASHSEED={seed} {result}."
-                    cure = "The function must make its loader without this process's help."
-                    return Finding("pipeline error", message, cure)
+                    hint = "The function must make its loader without this process's help."
+                    return Finding("pipeline error", message, hint)
                 if finding := self._judged(result, seed):
                     return finding
         return None

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dethost.batching.stored import Stored
+from dethost.batching.raw import Stored
 from dethost.errors import DataError
-from dethost.formats.catalog import Catalog
 from dethost.formats.records import Records
-from dethost.formats.specs import ShardRange
+from dethost.formats.tfds import Catalog
+from dethost.formats.tfds_splits import ShardRange
 from dethost.planning.shares import Part
-from dethost.storage.opening import store_for
-from dethost.storage.stores import ForbiddenError, MissingError, shown
+from dethost.storage.files import store_for
+from dethost.storage.store import ForbiddenError, MissingError, redact_url
 from dethost.util.progress import progress
 from dethost.verify.findings import Finding, Report, listed
 
@@ -25,7 +25,7 @@ _CHUNK_BYTES = 16 << 20
 def _chunks(shard: ShardRange, catalog: Catalog, index_dir: str | None) -> Iterator[Stored]:
     whole = shard._replace(skip=0, take=shard.length)
     records = Records.of_tfds([whole], catalog.file_format, index_dir)
-    chunk = max(1, _CHUNK_BYTES * shard.length // max(records.shards[0].stamp.size, 1))
+    chunk = max(1, _CHUNK_BYTES * shard.length // max(records.shards[0].version.size, 1))
     with records.kept_open():
         for start in range(0, shard.length, chunk):
             yield records.read(np.arange(start, min(start + chunk, shard.length)))
@@ -40,7 +40,7 @@ def _lookalikes(catalog: Catalog, used: dict[str, ShardRange]) -> list[ShardRang
     for shard in catalog.shard_ranges(everything):
         with contextlib.suppress(MissingError, ForbiddenError):  # Reading tells of a used one.
             if shard.length in lengths:
-                sizes[shard] = store.stamps([shard.path])[0].size
+                sizes[shard] = store.stat([shard.path])[0].size
     wanted = {size for shard, size in sizes.items() if shard.path in used}
     return [shard for shard, size in sizes.items() if size in wanted and shard.path not in used]
 
@@ -75,7 +75,7 @@ def check_shards(catalog: Catalog, parts: Sequence[Part], index_dir: str | None)
                 copies[digest.digest()].append(shard.path)
     for paths in copies.values():
         if len(paths) > 1 and not used.keys().isdisjoint(paths):
-            message = f"These shards hold the same records: {listed(map(shown, paths))}."
-            cure = "If one was overwritten by a copy of another, restore it."
-            report.findings.append(Finding("duplicated shard", message, cure))
+            message = f"These shards hold the same records: {listed(map(redact_url, paths))}."
+            hint = "If one was overwritten by a copy of another, restore it."
+            report.findings.append(Finding("duplicated shard", message, hint))
     return report

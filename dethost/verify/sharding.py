@@ -172,8 +172,8 @@ def _coverage(hosts: Sequence[Sequence[_Seen]], expected: Iterable[Any] | None) 
         found = listed(
             f"{id_!r} ({named_hosts(host for host, _ in places[id_])})" for id_ in repeated
         )
-        cure = "Shuffle with one seed, then give each host examples of its own, and mask filler."
-        findings.append(Finding("overlap", f"These ids are seen twice or more: {found}.", cure))
+        hint = "Shuffle with one seed, then give each host examples of its own, and mask filler."
+        findings.append(Finding("overlap", f"These ids are seen twice or more: {found}.", hint))
     if missing := [id_ for id_, times in wanted.items() if len(places.get(id_, ())) < times]:
         message = (
             f"No host yields {len(missing)} of the expected ids: {listed(map(repr, missing))}."

@@ -33,7 +33,7 @@ def _readers(
 
 
 def check_coverage(
-    whole: Sequence[Part], shares: Sequence[Sequence[Part]], may_drop: int, cure: str = _PAD
+    whole: Sequence[Part], shares: Sequence[Sequence[Part]], may_drop: int, hint: str = _PAD
 ) -> tuple[list[Finding], list[Part]]:
     """Returns the findings, and the examples that no host reads."""
     pieces = list(_readers(whole, shares))
@@ -52,7 +52,7 @@ def check_coverage(
             f"No host reads {listed(unread)}: {count} of the examples, where {may_drop} may be "
             "dropped."
         )
-        findings.append(Finding("missing", message, cure))
+        findings.append(Finding("missing", message, hint))
     return findings, unread
 
 

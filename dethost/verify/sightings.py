@@ -7,10 +7,10 @@ import numpy as np
 
 from dethost.batching.columns import RowError
 from dethost.errors import Error
+from dethost.loader.collate import readings_of
 from dethost.loader.iterator import ledger_of
 from dethost.loader.loader import Loader, engine_of
-from dethost.loader.rows import readings_of
-from dethost.planning.mixing import MixturePlan
+from dethost.planning.mixture import MixturePlan
 from dethost.planning.order import FILLER, Draws
 from dethost.sources import scanning
 from dethost.verify.batches import features_of

@@ -102,8 +102,8 @@ def check_topology_independent(
             message = (
                 f"The global batches on {count} hosts are not those on {counts[0]}: {difference}."
             )
-            cure = "Order and augment the whole stream by one seed, and only then cut each batch."
-            return [Finding("depends on the topology", message, cure)]
+            hint = "Order and augment the whole stream by one seed, and only then cut each batch."
+            return [Finding("depends on the topology", message, hint)]
     return [NOTHING] if _is_empty(reference or []) else []
 
 
@@ -169,11 +169,11 @@ class _Resumer:
         resumed = list(zip(*(run.batches for run in runs), strict=True))
         if difference := _difference(self.whole[cut : cut + steps], resumed, cut):
             message = f"{how} on {len(states)} hosts, {difference}."
-            cure = (
+            hint = (
                 "Count only batches handed out, from the start of the run, and put all that "
                 "decides the rest in the state."
             )
-            findings = [Finding("not resumable", message, cure)]
+            findings = [Finding("not resumable", message, hint)]
         return runs, findings
 
 

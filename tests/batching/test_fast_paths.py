@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dethost import Padding
-from dethost.batching import owning
+from dethost.batching import copying
 from dethost.batching.columns import RowError
 from dethost.batching.generators import seeds_of
 from dethost.batching.layout import Layout, layout_like
@@ -68,10 +68,10 @@ ARRAYS = st.sampled_from([np.arange(6).reshape(2, 3).T, np.array([[1], None], ob
 def test_flat_dicts_are_copied_as_any_tree_is(features):
     def copied():
         originals = []
-        result = owning.owned(features, originals)
+        result = copying.copy_example(features, originals)
         shared = [result[name] is value for name, value in features.items()]
         return repr(result), shared, set(map(id, originals))
 
-    with mock.patch.object(owning, "_flat_copy", return_value=None):
+    with mock.patch.object(copying, "_flat_copy", return_value=None):
         expected = copied()
     assert copied() == expected

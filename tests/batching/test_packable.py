@@ -5,10 +5,9 @@ from helpers import assert_identical, examples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dethost.batching.forms import ArraySpec
-from dethost.batching.packable import Chosen, RowForm
-from dethost.planning.groups import Segments
-from dethost.planning.packing import PackRules
+from dethost.batching.packable import PackedFeatures, RowForm
+from dethost.batching.spec import ArraySpec
+from dethost.planning.packing import PackRules, Segments
 
 
 @settings(max_examples=examples(200), deadline=None, derandomize=True)
@@ -19,7 +18,7 @@ def test_rows_equal_those_that_are_written_piece_by_piece(length, tail, data):
     rows = [np.diff([0, *sorted(x)]) for x in data.draw(st.lists(cuts, min_size=1, max_size=5))]
     owners, lengths = np.arange(len(rows)).repeat(list(map(len, rows))), np.concatenate(rows)
     flat = np.random.default_rng(0).integers(1, 999, (lengths.sum(), *tail), np.uint16)
-    chosen = Chosen({("x",): ArraySpec((None, *tail), np.dtype(np.int32))}, [])
+    chosen = PackedFeatures({("x",): ArraySpec((None, *tail), np.dtype(np.int32))}, [])
     form = RowForm(chosen, PackRules.of(length, "best_fit", "error", None), -1)
     plain = [np.full((len(rows), length, *tail), -1, np.int32)]
     plain += [np.zeros((len(rows), length), np.int32) for _ in range(2)]

@@ -15,7 +15,7 @@ from helpers import alone, in_order, real, shard_paths
 
 import dethost
 from dethost import TfdsSource
-from dethost.formats.catalog import Catalog, is_stock
+from dethost.formats.tfds import Catalog, is_stock
 from dethost.testing import FakeBuilder, write_dataset
 
 F = tfds.features

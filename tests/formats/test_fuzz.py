@@ -70,7 +70,7 @@ def fuzz_files(dataset, rounds, chance):
     def read():
         return dethost.TfdsSource(catalog, "test").read(np.arange(17))
 
-    catalog = dethost.formats.catalog.Catalog.of(dataset)
+    catalog = dethost.formats.tfds.Catalog.of(dataset)
     dethost.cli.main(["index", dataset])
     expected, refused = read().arrays[0], 0
     paths = sorted(pathlib.Path(dataset).rglob("*test.tfrecord*"))

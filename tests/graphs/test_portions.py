@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from dethost import ArraySource, Padding, TfdsSource, numpy_fn
 from dethost.graphs import portions
-from dethost.graphs.traced import GraphProcessor
+from dethost.graphs.processors import GraphProcessor
 from dethost.testing import write_dataset
 
 DTYPES = [tf.bool, tf.uint8, tf.int64, tf.bfloat16, tf.float16, tf.float64, tf.complex64]

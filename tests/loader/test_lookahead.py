@@ -10,7 +10,7 @@ from helpers import alone, numbers
 
 from dethost import ArraySource, Loader, LoaderOptions, Source, numpy_fn
 from dethost.devices.placement import Placement
-from dethost.loader.executor import Executor
+from dethost.loader.prefetch import Executor
 
 BOUND = 32 << 20
 

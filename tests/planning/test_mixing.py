@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 
 import dethost
 from dethost.planning import interleaving
-from dethost.planning.mixing import MixturePlan
+from dethost.planning.mixture import MixturePlan, Stages
 from dethost.planning.permutation import derive, permute, permute_each
 from dethost.planning.schedule import Schedule
-from dethost.planning.weights import Stages
 
 NAMES = ["a", "b", "c", "dé", "e", "F"]
 WEIGHT = st.integers(0, 5) | st.integers(1, 10**6) | st.floats(1e-6, 1)

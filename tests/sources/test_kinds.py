@@ -14,7 +14,7 @@ from writers import KINDS, PADDING, corpus, documents_in, documents_of
 import dethost
 from dethost import BlockShuffle, DataError, Loader, LoaderOptions
 from dethost.formats import entries, index
-from dethost.storage import filesets
+from dethost.storage import files
 
 DOCUMENTS = corpus()
 WITHOUT_TENSORFLOW = [kind for kind in KINDS if kind not in ("tfrecord", "array_record")]
@@ -67,7 +67,7 @@ def test_examples_shuffles_and_selections(kind, folder):
 
 def test_tables_too_large_for_memory(kind, folder, monkeypatch):
     monkeypatch.setattr(entries, "_MOST_ENTRIES_IN_MEMORY", 0)
-    monkeypatch.setattr(filesets, "_MOST_TABLE_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(files, "_MOST_TABLE_BYTES_IN_MEMORY", 0)
     check_shuffles(writers.write(kind, folder, DOCUMENTS)[1](folder))
 
 

@@ -8,7 +8,7 @@ from helpers import open_files
 
 from dethost.errors import DataError
 from dethost.storage.local import LocalStore
-from dethost.storage.stores import Ranges
+from dethost.storage.store import Ranges
 
 COUNT = 100
 

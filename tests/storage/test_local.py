@@ -10,10 +10,10 @@ import pytest
 from helpers import run_python
 
 import dethost
-from dethost.storage import batched
-from dethost.storage.filesets import FileSet
+from dethost.storage import linux_aio
+from dethost.storage.files import FileSet
 from dethost.storage.local import LocalStore
-from dethost.storage.stores import Ranges
+from dethost.storage.store import Ranges
 
 CONTENT = np.random.default_rng(0).bytes(10_000)
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the shortcut is for x86-64")
@@ -42,7 +42,7 @@ def scattered(tmp_path):
 def test_many_ranges_take_no_call_each(scattered, count, file_count):
     ranges, expected = scattered(count, file_count)
     with (
-        mock.patch.object(batched, "_call", wraps=batched._call) as joined,
+        mock.patch.object(linux_aio, "_call", wraps=linux_aio._call) as joined,
         mock.patch("os.pread", wraps=os.pread) as plain,
     ):
         assert LocalStore().read(ranges) == expected
@@ -52,11 +52,11 @@ def test_many_ranges_take_no_call_each(scattered, count, file_count):
 
 @pytest.mark.parametrize("refused", ["_SETUP", "_SUBMIT", "_GET_EVENTS"])
 def test_a_system_that_refuses_gives_the_same_bytes(scattered, monkeypatch, refused):
-    monkeypatch.setattr(batched, "_idle_contexts", [])
-    monkeypatch.setattr(batched, refused, 100_000)  # No such call exists.
+    monkeypatch.setattr(linux_aio, "_idle_contexts", [])
+    monkeypatch.setattr(linux_aio, refused, 100_000)  # No such call exists.
     ranges, expected = scattered(300, 5)
     assert LocalStore().read(ranges) == expected
-    assert not batched._idle_contexts
+    assert not linux_aio._idle_contexts
 
 
 def test_more_files_than_descriptors(scattered):
@@ -102,7 +102,7 @@ def test_other_threads_run_while_a_read_stalls(tmp_path, count):
         import os, sys, threading, time
         from dethost import DataError
         from dethost.storage.local import LocalStore
-        from dethost.storage.stores import Ranges
+        from dethost.storage.store import Ranges
 
         def read():
             try:
@@ -142,7 +142,7 @@ def test_reading_without_a_c_library_or_pread_as_on_windows(tmp_path, lacking):
             del os.pread, os.sysconf
         import dethost
         from dethost.storage.local import LocalStore
-        from dethost.storage.stores import Ranges
+        from dethost.storage.store import Ranges
 
         os.O_BINARY, os.open = 1 << 30, open_binary
         content = pathlib.Path(sys.argv[1]).read_bytes()
@@ -171,7 +171,7 @@ def test_no_read_writes_outside_its_buffer(scattered):
     offsets, target = ranges.lengths.cumsum() - ranges.lengths, np.empty(len(expected), np.uint8)
     for shift in (-1, 1):
         with pytest.raises(ValueError, match="outside its buffer"):
-            batched.Reads(ranges, target, offsets + shift)
+            linux_aio.Reads(ranges, target, offsets + shift)
 
 
 @on_x86
@@ -181,7 +181,7 @@ def test_ranges_that_follow_each_other_share_a_request(scattered, count):
     files, starts = np.arange(count) * 2 // count, np.arange(count) * 3 + np.arange(count) // 2000
     ranges = ranges._replace(files=files, starts=starts, lengths=np.full(count, 3))
     target, offsets = np.empty(3 * count, np.uint8), 3 * np.arange(count)[::-1]
-    assert len(batched.Reads(ranges, target, offsets)._requests) <= 7
+    assert len(linux_aio.Reads(ranges, target, offsets)._requests) <= 7
     assert LocalStore().read_into(ranges, target, offsets)
     plain = [(CONTENT[n:] + CONTENT)[at : at + 3] for n, at in zip(files, starts, strict=True)]
     assert target.tobytes() == b"".join(plain[::-1])
