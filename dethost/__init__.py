@@ -5,11 +5,10 @@ from typing import Any
 
 from dethost.batching.padding import Padding
 from dethost.batching.user_functions import numpy_fn
-from dethost.devices.agreement import shared_seed
-from dethost.devices.joining import to_global
+from dethost.devices.hosts import shared_seed
+from dethost.devices.placement import to_global
 from dethost.errors import DataError, Error
-from dethost.factory.dataset import create_dataset, pad_dataset
-from dethost.factory.distributed import create_distributed_dataset
+from dethost.factory.dataset import create_dataset, create_distributed_dataset, pad_dataset
 from dethost.factory.planner import get_read_instruction_for_host
 from dethost.loader.iterator import LoaderIterator
 from dethost.loader.loader import Loader

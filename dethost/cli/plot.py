@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from dethost.cli import output
-from dethost.factory.keys import Keys
-from dethost.factory.record_stream import interleaved
+from dethost.factory.batcher import Keys
+from dethost.factory.reading import interleaved
 from dethost.formats.tfds_splits import ShardRange
 from dethost.planning.order import FILLER
 from dethost.util.lazy import tf

@@ -95,6 +95,10 @@ class Planned:
     def all_parts(self) -> list[Part]:
         return [part for cut in self.cuts for part in cut.parts]
 
+    @property
+    def whole_split(self) -> Any:
+        return plain_instruction(self.all_parts)
+
 
 def _terms(split: Any) -> Iterator[Any]:
     if isinstance(split, core_splits.AbstractSplit) and hasattr(split, "left"):

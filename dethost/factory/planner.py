@@ -7,7 +7,7 @@ from typing import Any
 
 from absl import logging
 
-from dethost.devices.topology import resolve_host
+from dethost.devices.hosts import resolve_host
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.formats import tfds_splits
 from dethost.planning.shares import Cut, RemainderOptions, as_policy

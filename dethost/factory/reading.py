@@ -4,17 +4,27 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dethost.errors import ArgumentError, ArgumentTypeError
-from dethost.factory import cardinality
-from dethost.factory.instruction import Planned, plain_instruction
-from dethost.factory.record_stream import check_shards_exist, read_records
+import numpy as np
+
+from dethost.batching.user_functions import Function
+from dethost.errors import ArgumentError, ArgumentTypeError, DataError
+from dethost.factory import counts
 from dethost.formats import tfds_splits
+from dethost.formats.records import Records
 from dethost.formats.tfds import Catalog, is_stock
+from dethost.formats.tfds_splits import ShardRange
+from dethost.graphs import runtime
 from dethost.graphs.decoders import Decoder, RecordDecoder, TreeDecoder
+from dethost.graphs.runtime import as_written
 from dethost.planning.shares import Part, describe
+from dethost.storage.files import store_for
+from dethost.storage.store import is_url, unreadable
 from dethost.util.lazy import tf, tfds
+
+if TYPE_CHECKING:
+    from dethost.factory.instruction import Planned
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +49,7 @@ class Stream:
 @dataclasses.dataclass(frozen=True)
 class Request:
     split: Any
-    planned: Planned
+    planned: "Planned"
     decoders: Any
     as_supervised: bool
     shuffle: bool
@@ -68,7 +78,8 @@ def _read_stock(catalog: Catalog, request: Request) -> Stream:
     parts = tfds_splits.resolve(request.split, info.splits)
     all_parts = request.planned.all_parts or parts
     # Fails on every host alike if the plan was made for a larger dataset than this one.
-    tfds_splits.resolve(plain_instruction(all_parts), info.splits)
+    if request.planned.cuts:
+        tfds_splits.resolve(request.planned.whole_split, info.splits)
     if request.shuffle and info.disable_shuffling:
         raise ArgumentError(
             f"{info.name!r} is an ordered dataset, whose files TFDS does not let be shuffled. "
@@ -97,7 +108,7 @@ def _read_custom(builder: Any, request: Request) -> Stream:
 
     def whole() -> Any:
         parts = request.planned.all_parts
-        return as_dataset(plain_instruction(parts) if parts else request.split, False)
+        return as_dataset(request.planned.whole_split if parts else request.split, False)
 
     try:
         dataset = as_dataset(request.split, request.shuffle)
@@ -123,7 +134,7 @@ def _read_dataset(dataset: Any, request: Request) -> Stream:
         share = _take_spec(dataset, request.split)
         return Stream(share, int(share.cardinality()), decoder, lambda: share, follows_plan=False)
     size = sum(part.size for part in planned.own_parts)
-    share = cardinality.checked_epoch(_take(dataset, planned.own_parts), size)
+    share = counts.checked_epoch(_take(dataset, planned.own_parts), size)
     whole = functools.partial(_take, dataset, planned.all_parts)
     return Stream(share, size, decoder, whole, follows_plan=True)
 
@@ -158,3 +169,97 @@ def _take(dataset: Any, parts: Sequence[Part]) -> Any:
         )
     pieces = (dataset.skip(part.start).take(part.size) for part in parts)
     return functools.reduce(lambda left, right: left.concatenate(right), pieces)
+
+
+# TFDS's defaults. They are part of a seed's order.
+_FILES_AT_ONCE = 16
+_RUN_LENGTH = 16
+
+_CHUNK_BYTES = 8 << 20
+# Each of the interleaved files holds a chunk, and only a request makes a large one worth it.
+_LOCAL_CHUNK_BYTES = 1 << 20
+
+
+def check_shards_exist(catalog: Catalog, parts: Sequence[Part]) -> None:
+    paths = sorted({shard.path for shard in catalog.shard_ranges(parts)})
+    if not paths or catalog.url or not is_url(paths[0]):
+        store_for(catalog.url or "").stat(paths)
+        return
+    # Through TensorFlow, which is also what reads them, and with one listing for each folder.
+    listing = functools.cache(lambda folder: set(tf.io.gfile.listdir(folder)))
+    for path in paths:
+        folder, name = path.rsplit("/", 1)
+        if name not in listing(folder):
+            raise unreadable(path, FileNotFoundError())
+
+
+def read_records(catalog: Catalog, parts: Sequence[Part], file_seed: int | None) -> Any:
+    ranges = catalog.shard_ranges(parts)
+    if not ranges:
+        return tf.data.Dataset.from_tensors(b"").take(0)
+    is_native = catalog.file_format == "tfrecord" and catalog.url is None
+    read = _tfrecords(ranges) if is_native else _through_storage(ranges, catalog.file_format)
+    records = interleaved(ranges, read, file_seed, catalog.info.disable_shuffling)
+    if counts.has_first_stages():
+        return counts.checked(records, sum(shard.take for shard in ranges))
+    return records
+
+
+def interleaved(
+    ranges: Sequence[ShardRange], read: Function, file_seed: int | None, is_ordered: bool
+) -> Any:
+    """Mixes the datasets that `read` gives for each place in `ranges`."""
+    files = tf.data.Dataset.range(len(ranges))
+    if file_seed is not None:
+        files = files.shuffle(len(ranges), seed=file_seed)
+    # The order is the same either way. Threads pay only where reading has to wait.
+    threads = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}
+    return files.interleave(
+        as_written(read),
+        cycle_length=1 if is_ordered else _FILES_AT_ONCE,
+        block_length=_RUN_LENGTH,
+        **(threads if is_url(ranges[0].path) else {}),
+    )
+
+
+def _tfrecords(ranges: Sequence[ShardRange]) -> Any:
+    paths = tf.constant([shard.path for shard in ranges])
+    # Reading on to a shard's end finds one that holds more records than it is listed with.
+    bounds = [(s.skip, -1 if s.skip + s.take == s.length else s.take, s.take) for s in ranges]
+    table = tf.constant(bounds, tf.int64)
+
+    def read(number: Any) -> Any:
+        # Not `tf.unstack`: tf.data's optimizer crashes on a count that is an op's second output.
+        skip, take, count = (table[number, column] for column in range(3))
+        records = tf.data.TFRecordDataset(paths[number], buffer_size=_CHUNK_BYTES)
+        return counts.checked(records.skip(skip).take(take), count)
+
+    return read
+
+
+def _through_storage(ranges: Sequence[ShardRange], file_format: str) -> Any:
+    records = Records.of_tfds(ranges, file_format)
+    each = sum(s.version.size for s in records.shards) / sum(s.length for s in records.shards)
+    chunk_bytes = _CHUNK_BYTES if records.is_remote else _LOCAL_CHUNK_BYTES
+    chunk = max(1, int(chunk_bytes / max(each, 256)))
+    starts = tf.constant(np.cumsum([0, *(shard.take for shard in ranges)]), tf.int64)
+
+    def fetch(start: int, stop: int) -> np.ndarray:
+        (data,), damage = records.read(np.arange(start, min(start + chunk, stop)))
+        if damage:
+            raise DataError(damage[min(damage)].problem)
+        return data
+
+    callback = runtime.guarded(fetch)
+
+    def read(number: Any) -> Any:
+        start, stop = starts[number], starts[number + 1]
+
+        def read_chunk(first: Any) -> Any:
+            data = tf.numpy_function(callback, [first, stop], tf.string, stateful=False)
+            return tf.ensure_shape(data, [None])
+
+        data = tf.data.Dataset.range(start, stop, chunk).map(as_written(read_chunk)).unbatch()
+        return counts.checked(data, stop - start)
+
+    return read

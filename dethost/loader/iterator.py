@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from absl import logging
 
-from dethost.devices import agreement, settings
+from dethost.devices import hosts, settings
 from dethost.errors import ArgumentError, Error, ExampleError
 from dethost.loader.block_buffer import window_buffer
 from dethost.loader.checks import Checks
@@ -41,7 +41,7 @@ class LoaderIterator:
     ) -> None:
         self._engine, self._view, self._checks = engine, view, checks or Checks(engine)
         self._plan, self._ledger = engine.order, ledger_of(engine)
-        self._agrees = agree and engine.options.check_agreement and agreement.has_peers()
+        self._agrees = agree and engine.options.check_agreement and hosts.has_peers()
         self.wait_seconds = 0.0
         self._start_afresh(is_closed=False)
         self._step = self._agreed(lambda: self._checked(step))
@@ -107,7 +107,7 @@ class LoaderIterator:
             "microbatches": self._view.microbatches,
         }
         try:
-            agreement.compare(fields, engine.options.agreement_timeout)
+            hosts.compare(fields, engine.options.agreement_timeout)
         except Error as error:
             raise error from refusal
         if refusal is not None:

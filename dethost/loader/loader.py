@@ -5,7 +5,7 @@ from typing import Any
 
 from dethost.batching.padding import Padding, as_padding
 from dethost.batching.user_functions import Function
-from dethost.devices.topology import resolve_host
+from dethost.devices.hosts import resolve_host
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.graphs import runtime
 from dethost.graphs.runtime import on_cpu

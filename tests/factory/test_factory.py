@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dethost
-from dethost.factory.keys import Keys
+from dethost.factory.batcher import Keys
 from dethost.testing import strategies
 
 

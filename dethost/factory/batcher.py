@@ -1,21 +1,80 @@
-"""The last stages of `create_dataset`: preprocess, pad and batch."""
+"""The seeds and example keys of `create_dataset`."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from dethost.batching.columns import Column, Ragged
-from dethost.batching.padding import Padding, add_mask
+from dethost.batching.padding import Padding, PadRule, Shape, add_mask
 from dethost.batching.user_functions import Function
 from dethost.errors import ArgumentError
-from dethost.factory import cardinality, filling
-from dethost.factory.keys import Keys
+from dethost.factory import counts
 from dethost.graphs.decoders import TreeDecoder, is_fixed, static_shape
-from dethost.graphs.example_graph import ExampleGraph
+from dethost.graphs.example_graph import ExampleGraph, fill_value
 from dethost.graphs.runtime import as_written
+from dethost.planning.seeds import Seed, seed_words
 from dethost.util import trees
-from dethost.util.lazy import tf
+from dethost.util.lazy import jax, tf
+
+
+class Keys:
+    """What one `rng` decides: the order of files, the shuffle buffer and each example's key."""
+
+    def __init__(self, rng: Seed, *, shuffle: bool) -> None:
+        first, second, third = _split_in_three(rng)
+        self.file_seed = int(third[0])
+        self.buffer_seed = int(second[0])
+        self._base = (first if shuffle else second).astype(np.int64)
+
+    def at(self, start: Any, count: Any) -> Any:
+        """Returns the `int32[count, 2]` keys of the positions from `start` on.
+
+        A key is TensorFlow's stateless fold-in of the position. That is a word which depends
+        on the base alone, followed by the position, so a batch of keys needs only one fold-in.
+        """
+        positions = start + tf.range(tf.cast(count, tf.int64))
+        highs = positions // 2**32
+
+        def far() -> Any:
+            first, last = highs[0], highs[-1]
+            return tf.where(highs == first, self._word(first), self._word(last))
+
+        words = tf.cond(highs[-1] == 0, lambda: tf.fill([count], self._word(None)), far)
+        return tf.stack([words, tf.cast(positions, tf.int32)], axis=1)
+
+    def _word(self, high: Any) -> Any:
+        fold_in = tf.random.experimental.stateless_fold_in
+        base = tf.constant(self._base)
+        if high is not None:
+            # An int32 position wraps at 2**32, and the keys would repeat from there on.
+            base = tf.where(high == 0, base, fold_in(base, high))
+        return fold_in(base, tf.constant(0))[0]
+
+
+def is_tensor(rng: Seed) -> bool:
+    return isinstance(rng, tf.Tensor | tf.Variable) and rng.shape == [2]
+
+
+def _jax_key(rng: Seed) -> Any:
+    words: Any = np.array(seed_words("rng", rng), np.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def _split_in_three(rng: Seed) -> np.ndarray:
+    if is_tensor(rng) and rng.dtype.is_integer:
+        return np.asarray(tf.random.experimental.stateless_split(rng, 3))
+    with jax.transfer_guard("allow"):
+        return np.asarray(jax.random.key_data(jax.random.split(_jax_key(rng), 3)))
+
+
+def fold_in(rng: Seed, number: int) -> Any:
+    """Returns TensorFlow's stateless fold-in of `number`, for a seed in any form."""
+    if not is_tensor(rng):
+        rng = tf.constant(seed_words("rng", rng), tf.int64)
+    return tf.random.experimental.stateless_fold_in(rng, number)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,10 +174,9 @@ class Batcher:
         def stack(columns: Sequence[Column], count: Any) -> Any:
             if filler is not None:
                 more = [
-                    filling.copies(row, size - count, s)
-                    for row, s in zip(filler, self._specs, strict=True)
+                    copies(row, size - count, s) for row, s in zip(filler, self._specs, strict=True)
                 ]
-                columns = list(map(filling.append, columns, more))
+                columns = list(map(append, columns, more))
             return self._stack(columns), tf.range(size if whole else count) < count
 
         def decode(number: Any, batch: Any, count: Any) -> Any:
@@ -134,16 +192,14 @@ class Batcher:
         return _map(batches, lambda real, x: stack(list(map(_unwrap, x)), tf.size(real)))
 
     def _stack(self, columns: Sequence[Column]) -> tuple[Any, ...]:
-        stack = filling.stack_equal if self._padding is None else filling.pad
+        stack = stack_equal if self._padding is None else pad
         return tuple(map(stack, columns, self._specs, self._graph.rules))
 
     def _filled(self, elements: Any, size: int, fill: Fill) -> Any:
         beside_real, alone = self._filler_rows(fill)
 
         def all_filler(_: Any) -> Any:
-            columns = [
-                filling.copies(row, size, s) for row, s in zip(alone, self._specs, strict=True)
-            ]
+            columns = [copies(row, size, s) for row, s in zip(alone, self._specs, strict=True)]
             return self._stack(columns), tf.zeros([size], tf.bool)
 
         filler = tf.data.Dataset.range(1).map(as_written(all_filler))
@@ -162,7 +218,7 @@ class Batcher:
                 template = first
                 if repeats:
                     return list(first), list(first)
-        alone = [filling.blank_row(*pair, like) for pair, like in zip(pairs, template, strict=True)]
+        alone = [blank_row(*pair, like) for pair, like in zip(pairs, template, strict=True)]
         # Beside real rows, filler must not lengthen an axis that is padded to the longest.
         return list(map(_shrink, alone, self._specs)), alone
 
@@ -200,14 +256,14 @@ def _checked_ahead(batches: Any, start: Any, count: int, size: int) -> Any:
 
     def hold_back(held: Any, numbered: Any) -> Any:
         number, (leaves, mask) = numbered
-        with filling.check(
+        with check(
             (number < count) | ~mask[0],
             f"There are more examples than {count} batches of {size} hold. Raise cardinality or "
             "pad_up_to_batches.",
         ):
             return (leaves, mask), (held[0], tf.identity(held[1]))
 
-    return cardinality.numbered(batches.take(count + 1)).scan(start, as_written(hold_back)).skip(1)
+    return counts.numbered(batches.take(count + 1)).scan(start, as_written(hold_back)).skip(1)
 
 
 def _last_batch_shape(count: Any, dims: Sequence[int]) -> list[Any]:
@@ -216,7 +272,7 @@ def _last_batch_shape(count: Any, dims: Sequence[int]) -> list[Any]:
     for dim in reversed(dims):
         shape.insert(0, tf.minimum(rows, dim))
         rows = (rows + dim - 1) // dim
-    with filling.check(
+    with check(
         tf.reduce_prod(shape) == count,
         f"The last batch cannot be stacked into batch_dims={list(dims)}. Plan the split with "
         "remainder_options='pad'. Its number of examples is",
@@ -237,3 +293,102 @@ def _fold(rows: Any, shape: Sequence[Any]) -> Any:
     known = [dim if isinstance(dim, int) else None for dim in shape]
     folded.set_shape(tf.TensorShape(known).concatenate(rows.shape[1:]))
     return folded
+
+
+def check(condition: Any, *message: Any) -> Any:
+    """Returns a context whose ops run only if `condition` holds."""
+    data = [tf.convert_to_tensor(part) for part in message]
+    return tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=data, summarize=8)])
+
+
+def stack_equal(column: Column, spec: Any, rule: PadRule) -> Any:
+    """Stacks a column that is not to be padded."""
+    if not isinstance(column, Ragged):
+        return column
+    shortest, longest = tf.reduce_min(column.shapes, 0), tf.reduce_max(column.shapes, 0)
+    with check(
+        tf.reduce_all(shortest == longest),
+        f"Cannot batch the feature `{rule.name}` without Padding.shapes. Its shape varies between",
+        shortest,
+        longest,
+    ):
+        rows = tf.shape(column.shapes, tf.int64)[:1]
+        stacked = tf.reshape(column.values, tf.concat([rows, longest], 0))
+    stacked.set_shape(tf.TensorShape([None]).concatenate(spec.shape))
+    return stacked
+
+
+def pad(column: Column, spec: Any, rule: PadRule) -> Any:
+    """Pads each row to the rule's shape, and open axes to the longest row."""
+    if isinstance(column, tf.RaggedTensor):
+        return column
+    before = static_shape(spec)
+    after = rule.target(before)
+    if not isinstance(column, Ragged):
+        return column if after == before else _pad_dense(column, before or (), after or (), rule)
+    target = longest = tf.reduce_max(column.shapes, 0)
+    if after:
+        given = tf.constant([-1 if dim is None else dim for dim in after], tf.int64)
+        target = tf.where(given < 0, longest, given)
+    with check(
+        tf.reduce_all(longest <= target),
+        f"The feature `{rule.name}` does not fit Padding.shapes={list(rule.shape or ())}. Raise "
+        "that, or cut or filter long examples. The longest has the shape",
+        longest,
+    ):
+        padded = _pad_uneven(column, tf.identity(target), fill_value(rule, spec.dtype))
+    padded.set_shape(None if after is None else [None, *after])
+    return padded
+
+
+def _pad_dense(column: Any, before: Shape, after: Sequence[Any], rule: PadRule) -> Any:
+    rule.refuse_too_long(before)
+    paddings = [[0, 0], *([0, to - has] for has, to in zip(before, after, strict=True))]
+    return tf.pad(column, paddings, constant_values=fill_value(rule, column.dtype))
+
+
+def _pad_uneven(column: Ragged, target: Any, value: Any) -> Any:
+    sizes = tf.reduce_prod(column.shapes, axis=1)
+    rows = tf.RaggedTensor.from_row_lengths(column.values, sizes, validate=False)
+    if column.shapes.shape[1] == 1:
+        return rows.to_tensor(value, shape=tf.concat([[rows.nrows()], target], 0))
+
+    def pad_row(row: Any) -> Any:
+        shape = column.shapes[row]
+        paddings = tf.stack([tf.zeros_like(shape), target - shape], axis=1)
+        return tf.reshape(
+            tf.pad(tf.reshape(rows[row], shape), paddings, constant_values=value), [-1]
+        )
+
+    flat = tf.map_fn(pad_row, tf.range(rows.nrows()), fn_output_signature=value.dtype)
+    return tf.reshape(flat, tf.concat([[rows.nrows()], target], 0))
+
+
+def blank_row(spec: Any, rule: PadRule, template: Any) -> Any:
+    """Returns a filler row, shaped like `template` on the axes that `spec` leaves open."""
+    shape = [dim or 0 for dim in static_shape(spec) or ()]
+    value = fill_value(rule, spec.dtype)
+    if isinstance(spec, tf.TensorSpec):
+        return tf.fill(shape if template is None else tf.shape(template), value)
+    if not spec.ragged_rank:
+        return tf.fill(shape, value)
+    return tf.RaggedTensor.from_tensor(
+        tf.fill(shape, value), ragged_rank=spec.ragged_rank, row_splits_dtype=spec.row_splits_dtype
+    )
+
+
+def copies(row: Any, count: Any, spec: Any) -> Column:
+    """Returns a column of `count` times `row`."""
+    if isinstance(spec, tf.RaggedTensorSpec):
+        rows = tf.gather(tf.ragged.stack([row]), tf.zeros([count], tf.int32))
+        return rows.with_row_splits_dtype(spec.row_splits_dtype)
+    rows = tf.gather(row[tf.newaxis], tf.zeros([count], tf.int32))
+    if spec.shape.is_fully_defined():
+        return rows
+    return Ragged(tf.reshape(rows, [-1]), tf.tile(tf.shape(row, tf.int64)[tf.newaxis], [count, 1]))
+
+
+def append(column: Column, more: Column) -> Column:
+    if isinstance(column, Ragged):
+        return Ragged(*(tf.concat(pair, 0) for pair in zip(column, more, strict=True)))
+    return tf.concat([column, more], 0)

@@ -1,4 +1,4 @@
-"""Making sure, before a run, that all hosts mean the same batches."""
+"""Which host this is."""
 
 import atexit
 import hashlib
@@ -14,7 +14,17 @@ from typing import Any
 import numpy as np
 
 from dethost.errors import AgreementError
+from dethost.util import arguments
 from dethost.util.lazy import jax
+
+
+def resolve_host(host_id: Any, host_count: Any) -> tuple[int, int]:
+    """Returns the host id and count, asking JAX for whichever is None."""
+    return arguments.host(
+        jax.process_index() if host_id is None else host_id,
+        jax.process_count() if host_count is None else host_count,
+    )
+
 
 # Fixed, since an allgather of unequal lengths aborts the process. Later versions must keep them.
 _FIELDS, _DIGEST_BYTES, _TEXT_BYTES = 24, 16, 176
