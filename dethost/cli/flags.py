@@ -8,7 +8,7 @@ from dethost.errors import ArgumentError
 from dethost.formats import tfds_splits
 from dethost.formats.tfds import Catalog
 from dethost.planning.block_shuffle import BlockShuffle
-from dethost.planning.plan import LAST_BATCH_MODES
+from dethost.planning.order import LAST_BATCH_MODES
 from dethost.planning.shares import POLICIES, Part, as_policy
 from dethost.storage.store import is_url
 from dethost.util import arguments

@@ -13,7 +13,7 @@ from dethost.loader.loader import Loader, engine_of
 from dethost.planning.mixture import MixturePlan
 from dethost.planning.order import FILLER
 from dethost.planning.plan import host_rows
-from dethost.sources.mixture import Mixture
+from dethost.sources.mixture import SourceGroup
 from dethost.sources.prepared import keeping_inputs
 from dethost.sources.provenance import Holder, Origin, Search
 from dethost.sources.reader import Reader
@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _readers(loader: Loader, name: str | None) -> dict[str | None, Reader]:
-    if not isinstance(loader.source, Mixture):
+    if not isinstance(loader.source, SourceGroup):
         if name is not None:
             raise ArgumentError("--source is for a mixture, and this loader has one source.")
         return {None: reader_of(loader.source)}
@@ -74,7 +74,7 @@ def _of_step(loader: Loader, step: int, readers: dict[str | None, Reader]) -> It
     rows = np.arange(plan.schedule.size(plan.checked_step(step, "--step")))
     if isinstance(plan, MixturePlan):
         names = plan.sources(step).tolist()
-        epochs = plan.counts(step, 1, rows)[1] // [plan.sizes[name] for name in names]
+        epochs = plan.cells(step, 1, rows).epochs
     else:
         names, epochs = [None] * len(rows), plan.cells(step, 1, rows).epochs
     for row, (name, index) in enumerate(zip(names, plan.indices(step).tolist(), strict=True)):

@@ -15,7 +15,7 @@ from dethost.planning.mixture import MixturePlan
 from dethost.planning.permutation import permute
 from dethost.planning.plan import Plan, host_rows
 from dethost.sources import scanning
-from dethost.sources.mixture import Mixture
+from dethost.sources.mixture import SourceGroup
 from dethost.sources.pack import PackedReader
 from dethost.sources.reader import Reader
 from dethost.sources.source import reader_of
@@ -78,7 +78,9 @@ def _drawn(plan: Plan | MixturePlan, step: int) -> dict[str, int]:
 
 
 def _sources(loader: Loader, step: int) -> list[dict[str, Any]]:
-    named = loader.source.sources if isinstance(loader.source, Mixture) else {_ONLY: loader.source}
+    named = (
+        loader.source.sources if isinstance(loader.source, SourceGroup) else {_ONLY: loader.source}
+    )
     drawn, sources = _drawn(loader.plan, step), []
     for name, source in named.items():
         tokens, fill, is_sampled = _fill_of(reader := reader_of(source))

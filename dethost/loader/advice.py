@@ -8,16 +8,15 @@ from absl import logging
 from dethost.formats import block_cache
 from dethost.loader.views import View
 from dethost.planning.block_shuffle import BlockShuffle
-from dethost.planning.mixture import MixturePlan
-from dethost.planning.plan import Plan
+from dethost.planning.order import Order
 from dethost.sources.reader import Reader
 
 # How many times the examples that it uses a read may decode, without a warning.
 _MOST_WASTE = 16
 
 
-def warn_of_slow_order(readers: Sequence[Reader], plan: Plan | MixturePlan) -> None:
-    shuffle, allows_blocks = plan.shuffle, isinstance(plan, Plan)
+def warn_of_slow_order(readers: Sequence[Reader], plan: Order) -> None:
+    shuffle, allows_blocks = plan.shuffle, plan.allows_blocks
     remote = [reader for reader in readers if reader.is_remote and reader.block_stats is None]
     if any(reader.is_scattered for reader in remote):
         logging.warning(
@@ -45,7 +44,7 @@ def warn_of_slow_order(readers: Sequence[Reader], plan: Plan | MixturePlan) -> N
         )
 
 
-def warn_of_shared_lanes(plan: Plan | MixturePlan, view: View) -> None:
+def warn_of_shared_lanes(plan: Order, view: View) -> None:
     if not view.microbatches or not isinstance(plan.shuffle, BlockShuffle):
         return
     size, lanes = plan.schedule.sizes[0], plan.shuffle.lanes or 1

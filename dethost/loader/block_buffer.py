@@ -1,7 +1,9 @@
-"""Reading a `BlockShuffle`'s windows whole, in long runs, and handing out their rows."""
+"""Reading an order's windows whole, in long runs, and handing out their rows."""
 
+import collections
+import functools
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,115 +12,128 @@ from dethost.errors import ArgumentError
 from dethost.loader.collate import Reading
 from dethost.loader.engine import Engine, Input, Task
 from dethost.loader.views import View
-from dethost.planning.block_shuffle import BlockEpoch, BlockShuffle
-from dethost.planning.order import FILLER
-from dethost.planning.plan import Cells, Plan
+from dethost.planning.order import FILLER, Draws, WindowKey, Windows
 from dethost.util.threads import Threads, result_of
-from dethost.util.vectors import Ints, runs
+from dethost.util.vectors import Ints
 
 # The window in use, and the next one.
-_HELD = 2
+_WINDOWS_HELD = 2
+# A suggested shuffle leaves room, since some windows hold larger records than the average.
+_SUGGESTED_FILL = 0.8
 
 
-class _Window(NamedTuple):
+class _Examples(NamedTuple):
+    """A source's ascending indices, and what was read for each."""
+
     indices: Ints
     stored: Stored
 
 
+# By the number of the source.
+_Window: TypeAlias = dict[int, _Examples]
+
+
 class WindowBuffer:
-    """Holds the current window of each of a host's lanes. Steps must come in order."""
+    """Holds a host's current window and the next. Tasks must come in the order of their steps."""
 
-    def __init__(self, engine: Engine, plan: Plan, view: View) -> None:
-        reader, limit = engine.readers[0], engine.options.buffer_bytes
-        self._engine, self._rows = engine, view.rows(plan.schedule.sizes[0])
-        rows = self._rows
-        assert isinstance(plan.shuffle, BlockShuffle)
-        self._reader, self._plan, self._shuffle, self._limit = reader, plan, plan.shuffle, limit
-        self._width = len(rows)
-        lane_width = plan.schedule.sizes[0] // (self._shuffle.lanes or 1)
-        self._lanes = np.unique(rows // lane_width)
-        # Microbatches can give every host a part of every lane.
-        share = len(rows) / (len(self._lanes) * lane_width) if view.microbatches else 1
-        self._shares_lanes, self._lanes_held = share < 1, share * len(self._lanes)
-        self._held: dict[tuple[int, int], Future[_Window]] = {}
-        span = (self._shuffle.block_size or 1) * (self._shuffle.window or 1)
-        longest_lane = -(-plan.size // (self._shuffle.lanes or 1))
-        self._check(self._lanes_held * min(span, longest_lane), reader.example_bytes or 0)
+    def __init__(self, engine: Engine, windows: Windows) -> None:
+        self._engine = engine
+        self._windows = windows
+        self._held: dict[WindowKey, Future[_Window]] = {}
+        example_bytes = max(reader.example_bytes or 0 for reader in engine.readers)
+        self._check_fits(windows.size, example_bytes)
 
-    def _check(self, examples: float, each: float) -> None:
-        needed = int(_HELD * examples * each)
-        if needed <= self._limit:
+    def _check_fits(self, examples: float, example_bytes: float) -> None:
+        limit = self._engine.options.buffer_bytes
+        needed = int(_WINDOWS_HELD * examples * example_bytes)
+        if needed <= limit:
             return
-        block, lanes = self._shuffle.block_size or 1, self._shuffle.lanes
-        # With room to spare, since some windows hold larger records than the average.
-        span = int(0.8 * self._limit / (_HELD * self._lanes_held * each))
-        fitting = BlockShuffle(min(block, span), max(1, span // block), lanes) if span else None
+        max_size = _SUGGESTED_FILL * limit / (_WINDOWS_HELD * example_bytes)
+        fitting = self._windows.fitting_shuffle(max_size)
+        alternative = f", or use {fitting}, which is another order" if fitting else ""
         raise ArgumentError(
-            f"Two windows of {self._shuffle} take {needed} bytes on this host, more than "
-            f"max_buffer_bytes={self._limit}. Raise that in LoaderOptions"
-            + (f", or use {fitting}, which is another order." if fitting else ".")
+            f"Two windows of {self._engine.order.shuffle} take {needed} bytes on this host, more "
+            f"than max_buffer_bytes={limit}. Raise that in LoaderOptions{alternative}."
         )
 
     def read(self, task: Task, fetcher: Threads) -> Input:
         """Reads a task's real rows. If `fetcher` has a thread, that reads the next window."""
-        cells = self._plan.cells(task.step, task.count, task.rows)
-        draws = self._engine.without_excluded(self._plan.draws_of(cells))
+        draws = self._engine.order.draws(task.step, task.count, task.rows)
+        draws = self._engine.without_excluded(draws)
         real = np.flatnonzero(draws.indices != FILLER)
-        readings = [Reading(0, real, self._stored(cells, real, fetcher))] if len(real) else []
-        return Input(draws, readings)
+        if not len(real):
+            return Input(draws, [])
+        is_first_read = not self._held
+        last_step_start = real[-1] - real[-1] % len(task.rows)
+        in_last_step: list[WindowKey] = []
+        pieces = []
+        for key, rows in self._windows.group(task.step, task.count, real):
+            # Earlier windows are over, unless the last step still draws from them.
+            self._held = {
+                other: window
+                for other, window in self._held.items()
+                if other >= key or other in in_last_step
+            }
+            pieces += self._take(key, draws, rows)
+            if rows[-1] >= last_step_start:
+                in_last_step.append(key)
+        # After a resume, the first window may be the only one that is ever needed.
+        if fetcher and not is_first_read and len(self._held) < _WINDOWS_HELD:
+            following = self._windows.after(key)
+            if following is not None:
+                self._fetch(following, fetcher)
+        return Input(draws, _join_by_source(pieces))
 
-    def _stored(self, cells: Cells, real: Ints, fetcher: Threads) -> Stored:
-        indices, offsets = cells.indices[real], cells.offsets[real]
-        in_last_step = real // self._width == real[-1] // self._width
-        was_held = set(self._held)
-        places, parts, kept = [], [], []
-        for epoch, run in runs(cells.epochs[real]):
-            order = self._plan.block_epoch(epoch)
-            windows = order.windows(offsets[run])
-            for number in np.unique(windows).tolist():
-                key, rows = (epoch, number), run.start + np.flatnonzero(windows == number)
-                # Earlier windows are over, unless the last step still draws from them.
-                self._held = {k: held for k, held in self._held.items() if k >= key or k in kept}
-                window = result_of(self._window(key, order, Threads(0)))
-                found = np.searchsorted(window.indices, indices[rows])
-                places.append(rows)
-                parts.append(window.stored.take(found))
-                if in_last_step[rows].any():
-                    kept.append(key)
-                del window
-        # Not on a resume's first read, whose window may be the only one ever needed.
-        if fetcher and was_held and len(self._held) < _HELD:
-            self._fetch_after(key, order, fetcher)
-        return Stored.joined(parts).take(np.concatenate(places).argsort())
+    def _take(self, key: WindowKey, draws: Draws, rows: Ints) -> list[Reading]:
+        """Returns what these rows draw from one window."""
+        window = result_of(self._fetch(key, Threads(0)))
+        readings = []
+        for source, examples in window.items():
+            of_source = rows[draws.sources[rows] == source]
+            if len(of_source):
+                found = np.searchsorted(examples.indices, draws.indices[of_source])
+                readings.append(Reading(source, of_source, examples.stored.take(found)))
+        return readings
 
-    def _fetch_after(self, key: tuple[int, int], order: BlockEpoch, fetcher: Threads) -> None:
-        epoch, number = key
-        if number + 1 < order.window_count:
-            self._window((epoch, number + 1), order, fetcher)
-        elif epoch + 1 != self._plan.num_epochs:
-            self._window((epoch + 1, 0), self._plan.block_epoch(epoch + 1), fetcher)
-
-    def _window(self, key: tuple[int, int], order: BlockEpoch, on: Threads) -> Future[_Window]:
-        def load() -> _Window:
-            if self._shares_lanes:
-                indices = order.window_indices_of(self._rows, key[1])
-            else:
-                indices = order.window_indices(self._lanes, key[1])
-            if (exclusion := self._engine.exclusion) is not None:
-                indices = indices[~exclusion.holds(0, indices)]
-            self._check(len(indices), self._reader.stored_bytes(indices) / max(len(indices), 1))
-            return _Window(indices, self._reader.read(indices))
-
+    def _fetch(self, key: WindowKey, threads: Threads) -> Future[_Window]:
         if key not in self._held:
-            self._held[key] = on.submit(load)
+            self._held[key] = threads.submit(functools.partial(self._load, key))
         return self._held[key]
 
+    def _load(self, key: WindowKey) -> _Window:
+        readers = self._engine.readers
+        exclusion = self._engine.exclusion
+        wanted = {
+            source: indices if exclusion is None else indices[~exclusion.holds(source, indices)]
+            for source, indices in self._windows.contents(key).items()
+        }
+        count = sum(map(len, wanted.values()))
+        nbytes = sum(readers[source].stored_bytes(indices) for source, indices in wanted.items())
+        self._check_fits(count, nbytes / max(count, 1))
+        return {
+            source: _Examples(indices, readers[source].read(indices))
+            for source, indices in wanted.items()
+        }
 
-def window_buffer(engine: Engine, view: View) -> WindowBuffer | None:
+
+def _join_by_source(pieces: list[Reading]) -> list[Reading]:
+    """Returns one reading for each source, with its rows ascending."""
+    by_source = collections.defaultdict(list)
+    for piece in pieces:
+        by_source[piece.source].append(piece)
+    readings = []
+    for source, parts in sorted(by_source.items()):
+        rows = np.concatenate([part.rows for part in parts])
+        stored = Stored.joined([part.stored for part in parts if part.stored is not None])
+        ascending = rows.argsort()
+        readings.append(Reading(source, rows[ascending], stored.take(ascending)))
+    return readings
+
+
+def window_buffer(engine: Engine, view: View, step: int) -> WindowBuffer | None:
     """Returns a buffer where the order has windows, and refuses those that are too large."""
-    plan, reader = engine.order, engine.readers[0]
-    if not isinstance(plan, Plan) or not isinstance(plan.shuffle, BlockShuffle):
+    if any(reader.example_bytes is None for reader in engine.readers):
         return None
-    if reader.example_bytes is None:
-        return None
-    return WindowBuffer(engine, plan, view)
+    rows = view.rows(engine.order.batch_size(step))
+    windows = engine.order.windows(rows, view.microbatches)
+    return None if windows is None else WindowBuffer(engine, windows)

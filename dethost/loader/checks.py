@@ -100,7 +100,7 @@ class Checks:
     def shapes_to_agree_on(self, view: View, step: int) -> list[str] | None:
         """Returns the shapes of a row, if the hosts' batches are joined."""
         engine = self._engine
-        hosts = view.joined_rows(engine.order.schedule.size(step))
+        hosts = view.joined_rows(engine.order.batch_size(step))
         if not hosts or not engine.has_examples:
             return None
         return sorted(self._shapes.expected(hosts) or row_shapes(engine.finisher.blank_batch(1)))
@@ -108,7 +108,7 @@ class Checks:
     def check_shapes(self, batch: Batch, view: View) -> None:
         if self._engine.batch_fn is None:
             return
-        size = self._engine.order.schedule.size(batch.step)
+        size = self._engine.order.batch_size(batch.step)
         if len(hosts := view.joined_rows(size)) > 1:
             self._shapes.check(batch.tree, batch.step, hosts)
         if isinstance(view, HostView) and view.host[1] > 1:

@@ -14,8 +14,7 @@ from dethost.batching.packable import MARKERS
 from dethost.batching.padding import Padding, rules_for
 from dethost.batching.processors import Processor, examples_of
 from dethost.errors import ArgumentError, DataError, ExampleError
-from dethost.planning.mixture import MixturePlan
-from dethost.planning.order import Order
+from dethost.planning.order import ONLY, Order
 from dethost.sources.reader import Reader, processed
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints
@@ -48,13 +47,12 @@ class Specimens:
 
     @functools.cached_property
     def layout(self) -> Layout:
-        layout = self._merged() if isinstance(self._order, MixturePlan) else self._layout_of(0)
+        layout = self._layout_of(0) if self._order.names == [ONLY] else self._merged()
         for _, _, example in self._seams():
             layout = widened(layout, example)
         return Layout(layout.structure, list(map(self._with_blank, layout.leaves)))
 
     def _merged(self) -> Layout:
-        assert isinstance(self._order, MixturePlan)
         layouts = {}
         for source in self._live or [0]:
             name = self._order.names[source]

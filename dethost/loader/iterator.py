@@ -16,9 +16,8 @@ from dethost.loader.checks import Checks
 from dethost.loader.engine import Engine
 from dethost.loader.prefetch import Delivery
 from dethost.loader.views import View
-from dethost.planning.mixture import MixedLedger, MixturePlan
-from dethost.planning.plan import Plan
-from dethost.planning.state import Ledger, PlainLedger, State, changed_traits, returned_examples
+from dethost.planning.exclusion import no_longer_excluded
+from dethost.planning.state import State, changed_traits, parse
 from dethost.util import threads, trees
 
 
@@ -40,7 +39,8 @@ class LoaderIterator:
         self, engine: Engine, view: View, step: Any, *, agree: bool, checks: Checks | None = None
     ) -> None:
         self._engine, self._view, self._checks = engine, view, checks or Checks(engine)
-        self._plan, self._ledger = engine.order, ledger_of(engine)
+        self._plan = engine.order
+        self._codec = engine.order.state_codec(engine.readers)
         self._agrees = agree and engine.options.check_agreement and hosts.has_peers()
         self.wait_seconds = 0.0
         self._start_afresh(is_closed=False)
@@ -77,11 +77,9 @@ class LoaderIterator:
     def _checked(self, step: Any) -> int:
         plan = self._plan
         checked = plan.checked_step(step, "start_step", may_be_end=True)
-        for size in {
-            plan.schedule.size(at) for at in (checked, *plan.schedule.steps) if at >= checked
-        }:
+        for size in set(plan.batch_sizes(checked)):
             self._engine.check_shape(len(self._view.rows(size)), self._view.batch_dims)
-        window_buffer(self._engine, self._view)
+        window_buffer(self._engine, self._view, checked)
         return checked
 
     def _agreed(self, find_step: Any) -> int:
@@ -95,7 +93,7 @@ class LoaderIterator:
             refusal = error  # Raising now would leave the other hosts waiting.
         engine = self._engine
         fields = {
-            **self._ledger.settings(),
+            **self._codec.settings(),
             "mask": engine.mask_key,
             "filler": engine.padding.filler,
             "padding": [_plain(engine.padding.shapes), _plain(engine.padding.values)],
@@ -103,7 +101,7 @@ class LoaderIterator:
             "the shape of a row": shapes,
             "jax_enable_x64": shapes and settings.current()[0],
             "index_key": engine.index_key,
-            "exclude": engine.exclusion and engine.exclusion.words(),
+            "exclude": engine.exclusion and engine.exclusion.describe(),
             "microbatches": self._view.microbatches,
         }
         try:
@@ -164,7 +162,7 @@ class LoaderIterator:
 
     def get_state(self) -> State:
         """Returns a small JSON object, the same on every host. It counts batches handed out."""
-        state = self._ledger.state_at(self._step)
+        state = self._codec.state_at(self._step)
         if self._engine.exclusion and (excluded := self._engine.exclusion.summary()):
             state["excluded"] = excluded
         return state
@@ -178,14 +176,14 @@ class LoaderIterator:
         """
         with self._locked():
             self._stop()
-            self._step = self._agreed(lambda: self._checked(self._ledger.restored_step(state)))
-        if changes := changed_traits(state, self._ledger.traits()):
+            self._step = self._agreed(lambda: self._checked(self._codec.restored_step(state)))
+        if changes := changed_traits(parse(state), self._codec.traits()):
             logging.warning(
                 "The state was saved on data of this name and size that differs in its %s. Unless "
                 "that is intended, the run repeats and skips examples: give it the data as it was.",
                 " and ".join(changes),
             )
-        if back := returned_examples(state, self._engine.exclusion):
+        if back := no_longer_excluded(parse(state), self._engine.exclusion):
             logging.warning(
                 "The state's run excluded examples that this loader reads again: %s. To keep them "
                 "out, pass them as exclude= again.",
@@ -209,13 +207,6 @@ class LoaderIterator:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def ledger_of(engine: Engine) -> Ledger:
-    if isinstance(engine.order, MixturePlan):
-        return MixedLedger(engine.order, engine.readers)
-    assert isinstance(engine.order, Plan)
-    return PlainLedger(engine.order, engine.readers[0])
 
 
 def _plain(tree: Any) -> list[str]:

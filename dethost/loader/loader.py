@@ -18,11 +18,10 @@ from dethost.loader.options import LoaderOptions
 from dethost.loader.views import HostView, MeshView, View
 from dethost.planning.block_shuffle import BlockShuffle
 from dethost.planning.exclusion import Exclusion
-from dethost.planning.mixture import MixturePlan
-from dethost.planning.plan import Plan
+from dethost.planning.order import OrderSettings
 from dethost.planning.seeds import Seed
-from dethost.sources.mixture import Mixture
-from dethost.sources.source import Source, reader_of
+from dethost.sources.mixture import SourceGroup, order_and_readers
+from dethost.sources.source import Source
 from dethost.util import arguments, trees
 from dethost.util.lazy import tf
 from dethost.util.trees import Tree
@@ -65,7 +64,7 @@ class Loader:
 
     def __init__(
         self,
-        source: Source | Mixture,
+        source: Source | SourceGroup,
         *,
         global_batch_size: int | Mapping[int, int],
         seed: Seed = None,
@@ -79,7 +78,7 @@ class Loader:
         index_key: str | None = None,
         exclude: Iterable[int] | Mapping[str, Iterable[int]] | None = None,
     ) -> None:
-        if not isinstance(source, Source | Mixture):
+        if not isinstance(source, Source | SourceGroup):
             raise ArgumentTypeError(
                 "source must be a TfdsSource, a FileSource, a TokenSource, an ArraySource, a "
                 f"SequenceSource, a subclass of dethost.Source or a Mixture, not {source!r:.80}."
@@ -91,20 +90,16 @@ class Loader:
         if not isinstance(index_key, str | None):
             raise ArgumentTypeError(f"index_key must be a string or None, not {index_key!r:.80}.")
         self.source = source
-        order: dict[str, Any] = {
-            "global_batch_size": global_batch_size,
-            "seed": seed,
-            "shuffle": shuffle,
-            "num_epochs": num_epochs,
-            "last_batch": last_batch,
-        }
-        self.plan: Any
-        if isinstance(source, Mixture):
-            readers, is_labelled = source.readers(), source.source_key is not None
-            self.plan = MixturePlan(source.sizes, source.stages, is_labelled=is_labelled, **order)
-        else:
-            readers = [reader_of(source)]
-            self.plan = Plan(len(readers[0]), **order)
+        settings = OrderSettings(
+            global_batch_size=global_batch_size,
+            seed=seed,
+            shuffle=shuffle,
+            num_epochs=num_epochs,
+            last_batch=last_batch,
+        )
+        order, readers = order_and_readers(source, settings)
+        # Not typed as an Order, since users also reach the members of its subclasses.
+        self.plan: Any = order
         self._engine = Engine(
             readers,
             self.plan,
@@ -113,7 +108,7 @@ class Loader:
             as_padding(padding),
             options or LoaderOptions(),
             index_key,
-            None if exclude is None else _exclusion(exclude, self.plan),
+            None if exclude is None else Exclusion(exclude, order),
         )
         self._engine.check_settings()
         self._checks = Checks(self._engine)
@@ -123,7 +118,7 @@ class Loader:
 
     def __len__(self) -> int:
         if self.plan.num_steps is None:
-            hint = "Count steps." if isinstance(self.source, Mixture) else "Set num_epochs."
+            hint = "Set num_epochs." if self.plan.allows_end else "Count steps."
             raise ArgumentTypeError(f"An endless Loader has no length. {hint}")
         return int(self.plan.num_steps)
 
@@ -139,7 +134,7 @@ class Loader:
         return self._spec(HostView((0, 1)))
 
     def _spec(self, view: View) -> Tree:
-        return self._engine.finisher.spec(view, self.plan.schedule.sizes)
+        return self._engine.finisher.spec(view, self.plan.batch_sizes())
 
     def batch(
         self, step: int, *, host_id: int | None = None, host_count: int | None = None
@@ -149,7 +144,7 @@ class Loader:
         The host id and count default to JAX's.
         """
         view, step = HostView(resolve_host(host_id, host_count)), self.plan.checked_step(step)
-        batch = self._engine.batch(step, view.rows(self.plan.schedule.size(step)))
+        batch = self._engine.batch(step, view.rows(self.plan.batch_size(step)))
         self._checks.check_shapes(batch, view)
         self._checks.count_damage(batch, view)
         return batch.tree
@@ -235,9 +230,3 @@ class Loader:
 def engine_of(loader: Loader) -> Engine:
     """For dethost's own checks and commands."""
     return loader._engine
-
-
-def _exclusion(exclude: Any, plan: Plan | MixturePlan) -> Exclusion:
-    if isinstance(plan, Plan):
-        return Exclusion.of_source(exclude, plan.size)
-    return Exclusion.of_mixture(exclude, plan.sizes, plan.names)

@@ -24,10 +24,10 @@ class Executor:
         has_slow_rows: Whether each row costs calls of Python code, or a request.
     """
 
-    def __init__(self, engine: Engine, view: View) -> None:
+    def __init__(self, engine: Engine, view: View, step: int) -> None:
         options = engine.options
         self.jax_settings = settings.current()
-        self._windows = window_buffer(engine, view)
+        self._windows = window_buffer(engine, view, step)
         self._windows_step = 0
         is_remote = any(reader.is_remote for reader in engine.readers)
         self.has_slow_rows = engine.runs_python or (is_remote and not self._windows)
@@ -183,7 +183,7 @@ class Lookahead:
             step += self._pending[step].steps
 
     def _width(self, step: int) -> int:
-        return len(self._view.rows(self._order.schedule.size(step)))
+        return len(self._view.rows(self._order.batch_size(step)))
 
     def _bytes_of(self, step: int, count: int) -> float:
         return count * self._width(step) * self._row_bytes
@@ -207,12 +207,12 @@ class Lookahead:
             limits.append(self._prefetch // (capacity + 1))
         if self._order.num_steps is not None:  # The last steps are shared among all threads.
             limits.append((self._order.num_steps - step) // capacity)
-        ends = [self._order.schedule.next_change(step), *self._pending]
+        ends = [self._order.next_shape_change(step), *self._pending]
         limits += [end - step for end in ends if end is not None and end > step]
         return max(1, min(limits))
 
     def _submit(self, step: int, count: int) -> None:
-        rows = self._view.rows(self._order.schedule.size(step))
+        rows = self._view.rows(self._order.batch_size(step))
         task = Task(step, count, rows, self._view.batch_dims, self._most_bytes(step, count))
         self._pending[step] = _Pending(
             self._executor.submit(task), count, self._reserved(step, count)
@@ -229,8 +229,8 @@ class Delivery:
     """
 
     def __init__(self, engine: Engine, view: View, step: int, checks: Checks) -> None:
-        self._schedule, self._view, self._checks = engine.order.schedule, view, checks
-        self._executor = Executor(engine, view)
+        self._order, self._view, self._checks = engine.order, view, checks
+        self._executor = Executor(engine, view, step)
         self.jax_settings = self._executor.jax_settings
         self._lookahead = Lookahead(engine, view, step, self._executor)
         prefetch = engine.options.prefetch
@@ -258,7 +258,7 @@ class Delivery:
     def _delivered(self, batch: Batch) -> Batch:
         self._checks.check_shapes(batch, self._view)
         step, tree, damage = batch
-        return Batch(step, self._view.delivered(tree, self._schedule.size(step)), damage)
+        return Batch(step, self._view.delivered(tree, self._order.batch_size(step)), damage)
 
     def close(self) -> None:
         self._placer.stop()

@@ -130,8 +130,10 @@ class WorkerPool:
             raise
         except Exception as error:
             parts = {name: getattr(engine, name) for name in ("preprocess_fn", "batch_fn")}
-            names = [f"source {name!r}" for name in getattr(engine.order, "names", ())]
-            sources = dict(zip(names or ["source"], engine.readers, strict=True))
+            sources = {
+                f"source {name!r}" if engine.order.has_names else "source": reader
+                for name, reader in zip(engine.order.names, engine.readers, strict=True)
+            }
             culprit = pickling.unpicklable({**parts, **sources, "example": layout})
             culprit = culprit and culprit.replace(" > _sequence", "")
             raise ArgumentError(

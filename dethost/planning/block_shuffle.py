@@ -127,7 +127,7 @@ class BlockEpoch:
         slots = np.concatenate([np.arange(*run) for run in zip(firsts, stops, strict=True)])
         return np.sort(self._at_slots(slots))
 
-    def window_indices_of(self, rows: Ints, window: int) -> Ints:
+    def window_indices_of_rows(self, rows: Ints, window: int) -> Ints:
         """Returns, in ascending order, what this window gives to these rows alone."""
         lanes = np.unique(rows // self.width)
         counts = np.clip(self._lengths[lanes] - window * self._span, 0, self._span)

@@ -1,33 +1,39 @@
-"""Which example stands in each row of each global batch."""
+"""The order of a single source: its epochs one after another, cut into batches."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from dethost.errors import ArgumentError, ArgumentTypeError
+from dethost.errors import ArgumentError
+from dethost.planning import state
 from dethost.planning.block_shuffle import BlockEpoch, BlockShuffle
-from dethost.planning.order import FILLER, Draws
+from dethost.planning.order import (
+    FILLER,
+    ONLY,
+    Cells,
+    Described,
+    Order,
+    StateCodec,
+    WindowKey,
+    Windows,
+    loader_settings,
+)
 from dethost.planning.permutation import permute
-from dethost.planning.schedule import Schedule
-from dethost.planning.seeds import Purpose, Seed, as_seed, epoch_keys, example_keys
+from dethost.planning.seeds import Purpose, Seed, epoch_keys, example_keys
 from dethost.planning.shares import batch_count
+from dethost.planning.state import State
 from dethost.util import arguments
 from dethost.util.arguments import check_range
 from dethost.util.vectors import Ints, UInt64s, runs
 
-LAST_BATCH_MODES = ("carry", "drop", "pad")
+# A state has an identity of these fields at its top, and any other identity whole under the first.
+_IDENTITY_FIELDS = ("dataset", "split", "selection")
+_FIXED_FIELDS = (*_IDENTITY_FIELDS, "size", "seed", "shuffle", "last_batch")
 
 
-class Cells(NamedTuple):
-    """Some rows of some steps, laid end to end. Filler has the index -1."""
-
-    indices: Ints
-    epochs: Ints
-    offsets: Ints
-
-
-class Plan:
+class Plan(Order):
     """The order of a run, as arithmetic: any step costs the same time and memory.
 
     >>> plan = Plan(10, global_batch_size=4, seed=0, num_epochs=1)
@@ -51,6 +57,12 @@ class Plan:
         num_steps: The number of steps, or None if there is no end.
     """
 
+    kind = state.SINGLE_SOURCE
+    has_names = False
+    allows_end = True
+    allows_blocks = True
+    allows_schedule = True
+
     def __init__(
         self,
         size: int,
@@ -62,26 +74,29 @@ class Plan:
         last_batch: str = "carry",
     ) -> None:
         self.size = arguments.integer("size", size, most=arguments.MAX_SIZE)
-        self.schedule = Schedule(global_batch_size)
-        self.seed = as_seed(seed)
-        self.shuffle = as_shuffle(shuffle, self.schedule.sizes[0])
-        self.num_epochs = arguments.optional_integer(
-            "num_epochs", num_epochs, least=1, most=arguments.MAX_SIZE
+        super().__init__(
+            {ONLY: self.size},
+            global_batch_size=global_batch_size,
+            seed=seed,
+            shuffle=shuffle,
+            num_epochs=num_epochs,
+            last_batch=last_batch,
         )
-        self.last_batch = arguments.choice("last_batch", last_batch, LAST_BATCH_MODES)
+        carries = self.last_batch == "carry"
+        self.allows_schedule = carries and not isinstance(self.shuffle, BlockShuffle)
+        # Whatever the size is, so that the batches' structure follows from the settings alone.
+        self.allows_filler = self.last_batch == "pad" or (carries and self.num_epochs is not None)
         # The positions from one epoch's start to the next.
         self._period = self.size
-        if self.last_batch != "carry":
+        if not carries:
             rows = self.schedule.sizes[0]
             self._period = rows * batch_count(self.size, rows, whole_only=self.last_batch == "drop")
         self._check()
-        self.num_steps: int | None = None
         if self.num_epochs is not None:
             step, row = self.schedule.place(self._period * self.num_epochs)
-            self.num_steps = step + bool(row)
+            self.num_steps = step + 1 if row else step
 
     def _check(self) -> None:
-        refuse_unseeded(self.shuffle, self.seed)
         if not self.allows_schedule and len(self.schedule.sizes) > 1:
             raise ArgumentError(
                 f"The schedule global_batch_size={self.schedule.value} works only with "
@@ -96,24 +111,61 @@ class Plan:
                 "last_batch='drop' would wait forever. Use 'carry' or 'pad', or a smaller batch."
             )
 
-    @property
-    def allows_schedule(self) -> bool:
-        return self.last_batch == "carry" and not isinstance(self.shuffle, BlockShuffle)
+    def cells(self, step: int, count: int, rows: Ints) -> Cells:
+        epochs, offsets = self.epochs_and_offsets(step, count, rows)
+        is_real = offsets < self.size
+        if self.num_epochs is not None:
+            is_real &= epochs < self.num_epochs
+        indices = np.full(len(is_real), FILLER, np.int64)
+        indices[is_real] = self._indices_at(offsets[is_real], epochs[is_real])
+        return Cells(indices, epochs, np.zeros(len(indices), np.int64))
 
-    @property
-    def allows_filler(self) -> bool:
-        """Whether these settings need filler for some size of source."""
-        return self.last_batch == "pad" or (self.last_batch == "carry" and bool(self.num_epochs))
+    def epochs_and_offsets(self, step: int, count: int, rows: Ints) -> tuple[Ints, Ints]:
+        """Returns each row's epoch, and its position within that epoch."""
+        # Not from `positions`, which would pass 64 bits in a late epoch of a large source.
+        epoch, offset = divmod(self.schedule.position(step), self._period)
+        ahead = np.arange(count, dtype=np.int64)[:, np.newaxis] * self.batch_size(step) + rows
+        epochs_ahead, offsets = np.divmod(ahead.ravel() + offset, self._period)
+        return epochs_ahead + epoch, offsets
 
-    def indices(self, step: int) -> Ints:
-        """Returns the index in each row of a step, with -1 for filler."""
-        step = self.checked_step(step)
-        return self.cells(step, 1, np.arange(self.schedule.size(step))).indices
+    def _indices_at(self, offsets: Ints, epochs: Ints) -> Ints:
+        if not self.shuffle or not len(offsets):
+            return offsets
+        if self.shuffle is True:
+            return self._permute(offsets, _one_if_equal(epochs))
+        parts = [self.block_epoch(epoch).indices(offsets[run]) for epoch, run in runs(epochs)]
+        return np.concatenate(parts)
 
-    def locate(self, index: int, epoch: int = 0) -> tuple[int, int] | None:
-        """Returns the step and row of an example in an epoch, or None if that epoch drops it."""
-        index = check_range("index", index, self.size)
-        epoch = check_range("epoch", epoch, self.num_epochs or arguments.MAX_SIZE)
+    def _permute(self, values: Ints, epochs: Ints, *, inverse: bool = False) -> Ints:
+        keys = epoch_keys(self.seed or 0, Purpose.ORDER, epochs)
+        return permute(values, self.size, keys, inverse=inverse)
+
+    def block_epoch(self, epoch: int) -> BlockEpoch:
+        """Returns one epoch's order under this plan's `BlockShuffle`."""
+        assert isinstance(self.shuffle, BlockShuffle)
+        batch_size = self.batch_size(0)
+        return BlockEpoch(
+            self.shuffle,
+            size=self.size,
+            batch_size=batch_size,
+            seed=self.seed or 0,
+            epoch=epoch,
+            first_row=epoch * self._period % batch_size,
+            length=min(self.size, self._period),
+        )
+
+    def counts_before(self, step: int) -> list[int]:
+        return [self.examples_before(step)]
+
+    def examples_before(self, step: int) -> int:
+        """Returns how many rows before this step are no filler."""
+        in_an_epoch = min(self.size, self._period)
+        epochs, offset = divmod(self.schedule.position(step), self._period or 1)
+        if self.num_epochs is not None and epochs >= self.num_epochs:
+            return self.num_epochs * in_an_epoch
+        return epochs * in_an_epoch + min(offset, self.size)
+
+    def place_of(self, source: int, index: int, epoch: int) -> tuple[int, int] | None:
         offset: int | None = index
         if isinstance(self.shuffle, BlockShuffle):
             offset = self.block_epoch(epoch).offset_of(index)
@@ -123,76 +175,135 @@ class Plan:
             return None
         return self.schedule.place(epoch * self._period + offset)
 
-    def examples_before(self, step: int) -> int:
-        """Returns how many rows before this step are no filler."""
-        epochs, offset = divmod(self.schedule.position(step), self._period or 1)
-        if self.num_epochs is not None and epochs >= self.num_epochs:
-            epochs, offset = self.num_epochs, 0
-        return epochs * min(self.size, self._period) + min(offset, self.size)
-
     def checked_step(self, step: Any, name: str = "step", *, may_be_end: bool = False) -> int:
         limit = self.num_steps
         if limit is None:
             limit = self.schedule.place(self._period * arguments.MAX_SIZE)[0]
-        return check_range(name, step, limit + may_be_end)
+        return check_range(name, step, limit + 1 if may_be_end else limit)
 
-    def cells(self, step: int, count: int, rows: Ints) -> Cells:
-        """Returns these rows of `count` steps from `step` on, which have one batch size."""
-        epoch, offset = divmod(self.schedule.position(step), self._period)
-        ahead = np.arange(count, dtype=np.int64)[:, np.newaxis] * self.schedule.size(step) + rows
-        epochs, offsets = np.divmod(ahead.ravel() + offset, self._period)
-        epochs += epoch
-        real = offsets < self.size
-        if self.num_epochs is not None:
-            real &= epochs < self.num_epochs
-        indices = np.full(len(real), FILLER, np.int64)
-        indices[real] = self._order(offsets[real], epochs[real])
-        return Cells(indices, epochs, offsets)
+    def keys(self, cells: Cells) -> UInt64s:
+        return example_keys(self.seed or 0, _one_if_equal(cells.epochs), cells.indices)
 
-    def draws(self, step: int, count: int, rows: Ints) -> Draws:
-        return self.draws_of(self.cells(step, count, rows))
+    def windows(self, rows: Ints, microbatches: int | None) -> Windows | None:
+        if not isinstance(self.shuffle, BlockShuffle):
+            return None
+        return _LaneWindows(self, self.shuffle, rows, microbatches)
 
-    def draws_of(self, cells: Cells) -> Draws:
-        indices, epochs, _ = cells
-        keys = self.keys(epochs[:1] if epochs[0] == epochs[-1] else epochs, indices)
-        return Draws(np.zeros(len(indices), np.int64), indices, keys)
+    def state_codec(self, sources: Sequence[Described]) -> StateCodec:
+        return _PlanCodec(self, sources)
 
-    def keys(self, epochs: Ints, indices: Ints) -> UInt64s:
-        return example_keys(self.seed or 0, epochs, indices)
-
-    def first_key(self, index: int, source: int = 0) -> UInt64s:
-        return self.keys(np.zeros(1, np.int64), np.array([index]))
-
-    def _order(self, offsets: Ints, epochs: Ints) -> Ints:
-        if not self.shuffle or not len(offsets):
-            return offsets
-        if self.shuffle is True:
-            return self._permute(offsets, epochs[:1] if epochs[0] == epochs[-1] else epochs)
-        parts = [self.block_epoch(epoch).indices(offsets[run]) for epoch, run in runs(epochs)]
-        return np.concatenate(parts)
-
-    def _permute(self, values: Ints, epochs: Ints, *, inverse: bool = False) -> Ints:
-        keys = epoch_keys(self.seed or 0, Purpose.ORDER, epochs)
-        return permute(values, self.size, keys, inverse=inverse)
-
-    def block_epoch(self, epoch: int) -> BlockEpoch:
-        assert isinstance(self.shuffle, BlockShuffle)
-        rows = self.schedule.sizes[0]
-        return BlockEpoch(
-            self.shuffle,
-            size=self.size,
-            batch_size=rows,
-            seed=self.seed or 0,
-            epoch=epoch,
-            first_row=epoch * self._period % rows,
-            length=min(self.size, self._period),
-        )
+    def describe_sources(self) -> str:
+        return f"{self.size:,} examples"
 
     def __repr__(self) -> str:
         return (
             f"Plan({self.size}, global_batch_size={self.schedule.value}, seed={self.seed}, "
             f"shuffle={self.shuffle}, num_epochs={self.num_epochs}, last_batch={self.last_batch!r})"
         )
+
+
+def _one_if_equal(ascending: Ints) -> Ints:
+    """Most tasks lie within one epoch, and one epoch's key is derived faster than many."""
+    return ascending[:1] if ascending[0] == ascending[-1] else ascending
+
+
+class _LaneWindows:
+    """The `Windows` of a host's lanes under a `BlockShuffle`. A key is `(epoch, number)`."""
+
+    def __init__(
+        self, plan: Plan, shuffle: BlockShuffle, rows: Ints, microbatches: int | None
+    ) -> None:
+        assert shuffle.block_size and shuffle.window and shuffle.lanes
+        self._plan = plan
+        self._rows = rows
+        self._block_size = shuffle.block_size
+        self._lane_count = shuffle.lanes
+        lane_width = plan.batch_size(0) // shuffle.lanes
+        self._lanes = np.unique(rows // lane_width)
+        # Microbatches can give every host a part of every lane, and it then reads only that part.
+        self._lanes_held = len(rows) / lane_width if microbatches else len(self._lanes)
+        longest_lane = -(-plan.size // shuffle.lanes)
+        self.size = self._lanes_held * min(shuffle.block_size * shuffle.window, longest_lane)
+
+    def group(self, step: int, count: int, places: Ints) -> Iterator[tuple[WindowKey, Ints]]:
+        epochs, offsets = self._plan.epochs_and_offsets(step, count, self._rows)
+        for epoch, run in runs(epochs[places]):
+            in_epoch = places[run]
+            numbers = self._plan.block_epoch(epoch).windows(offsets[in_epoch])
+            for number in np.unique(numbers).tolist():
+                yield (epoch, number), in_epoch[numbers == number]
+
+    def contents(self, key: WindowKey) -> dict[int, Ints]:
+        epoch, number = key
+        block_epoch = self._plan.block_epoch(epoch)
+        if self._lanes_held < len(self._lanes):
+            return {0: block_epoch.window_indices_of_rows(self._rows, number)}
+        return {0: block_epoch.window_indices(self._lanes, number)}
+
+    def after(self, key: WindowKey) -> WindowKey | None:
+        epoch, number = key
+        if number + 1 < self._plan.block_epoch(epoch).window_count:
+            return epoch, number + 1
+        return None if epoch + 1 == self._plan.num_epochs else (epoch + 1, 0)
+
+    def fitting_shuffle(self, max_size: float) -> BlockShuffle | None:
+        in_a_lane = int(max_size / self._lanes_held)
+        if not in_a_lane:
+            return None
+        block_size = min(self._block_size, in_a_lane)
+        return BlockShuffle(block_size, in_a_lane // block_size, self._lane_count)
+
+
+class _PlanCodec(StateCodec):
+    """A single source's states. Also `num_epochs` may change, where the past stays the same."""
+
+    order: Plan
+
+    def settings(self) -> State:
+        return settings_of(self.order, self.sources[ONLY].identity)
+
+    def traits(self) -> dict[str, Any]:
+        return dict(self.sources[ONLY].traits)
+
+    def check(self, saved: State, step: int) -> None:
+        current = self.settings()
+        state.require(saved, current)
+        if not self.order.allows_schedule:
+            # First, since a BlockShuffle's defaults follow from the batch size.
+            self.check_schedule(saved, step)
+        for field in _FIXED_FIELDS:
+            state.refuse_difference(field, saved[field], current[field])
+        self.check_schedule(saved, step)
+        self._check_epochs(saved, step)
+
+    def _check_epochs(self, saved: State, step: int) -> None:
+        plan = self.order
+        epochs = arguments.optional_integer("The state's num_epochs", saved["num_epochs"], least=1)
+        if epochs == plan.num_epochs:
+            return
+        fewer = min(count for count in (epochs, plan.num_epochs) if count is not None)
+        # Under "carry", a run's last batch has filler where a longer run has the next epoch.
+        had_filler = plan.last_batch == "carry" and fewer * plan.size < plan.schedule.position(step)
+        is_past_end = plan.num_steps is not None and step > plan.num_steps
+        if had_filler or is_past_end:
+            raise ArgumentError(
+                f"The state was saved at step {step} with num_epochs={epochs}, but this loader has "
+                f"num_epochs={plan.num_epochs}, under which the steps before {step} are not the "
+                f"same. Use num_epochs={epochs}, or a state from before the shorter run's last "
+                "batch."
+            )
+
+
+def settings_of(plan: Plan, identity: Mapping[str, Any]) -> State:
+    """Returns all that a plan's order depends on, as states and lock files record it."""
+    if not identity.keys() <= set(_IDENTITY_FIELDS):
+        identity = {_IDENTITY_FIELDS[0]: identity}
+    return {
+        **dict.fromkeys(_IDENTITY_FIELDS),
+        **copy.deepcopy(identity),
+        "size": plan.size,
+        **loader_settings(plan),
+    }
 
 
 def host_rows(batch_size: int, host_id: int, host_count: int) -> range:
@@ -205,18 +316,3 @@ def host_rows(batch_size: int, host_id: int, host_count: int) -> range:
         )
     each = batch_size // host_count
     return range(host_id * each, (host_id + 1) * each)
-
-
-def refuse_unseeded(shuffle: bool | BlockShuffle, seed: int | None) -> None:
-    if shuffle and seed is None:
-        raise ArgumentError(
-            "Shuffling needs a seed, the same on every host. Pass seed=0, or shuffle=False."
-        )
-
-
-def as_shuffle(shuffle: Any, batch_size: int) -> bool | BlockShuffle:
-    if isinstance(shuffle, BlockShuffle):
-        return shuffle.resolved(batch_size)
-    if shuffle is None or (isinstance(shuffle, int | np.integer | np.bool_) and shuffle in (0, 1)):
-        return bool(shuffle)
-    raise ArgumentTypeError(f"shuffle must be True, False or a BlockShuffle(), not {shuffle!r}.")

@@ -49,6 +49,10 @@ class Schedule:
     def size(self, step: int) -> int:
         return self.sizes[bisect.bisect(self.steps, step) - 1]
 
+    def sizes_from(self, step: int) -> list[int]:
+        """Returns the size of this step, and those that follow it."""
+        return self.sizes[bisect.bisect(self.steps, step) - 1 :]
+
     def next_change(self, step: int) -> int | None:
         return next((change for change in self.steps if change > step), None)
 
@@ -71,6 +75,12 @@ class Schedule:
     def value(self) -> int | dict[int, int]:
         """The schedule as a user would write it."""
         return self.sizes[0] if len(self.sizes) == 1 else self.changes()
+
+    def as_json(self) -> int | dict[str, int]:
+        """Returns `value` with strings for its steps, as a state has it."""
+        if len(self.sizes) == 1:
+            return self.sizes[0]
+        return {str(step): size for step, size in self.changes().items()}
 
 
 def step_number(step: Any) -> Any:

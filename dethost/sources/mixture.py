@@ -1,18 +1,68 @@
-"""Several sources, drawn from by weight."""
+"""Several named sources in one Loader: the `SourceGroup`, and `Mixture`, which is one.
 
+This is also where the Loader's `source` becomes an order and its readers.
+"""
+
+import abc
+import copy
 import types
 from collections.abc import Mapping
 from typing import Any
 
 from dethost.errors import ArgumentError, ArgumentTypeError
-from dethost.planning.mixture import Stages
+from dethost.planning.mixture import MixturePlan, Stages
+from dethost.planning.order import ONLY, Order, OrderSettings
+from dethost.planning.plan import Plan
 from dethost.sources.members import Member
 from dethost.sources.pack import warn_of_other_blanks
 from dethost.sources.reader import Reader
 from dethost.sources.source import Source, reader_of
 
+_SOURCE_METHODS = ("select", "find", "filter", "map", "prepare", "pack")
 
-class Mixture:
+
+class SourceGroup(abc.ABC):
+    """Named sources and a rule for drawing from them, which a `Loader` takes in place of a source.
+
+    A subclass writes `make_order`. It is no source itself, since it has no numbered examples.
+
+    Attributes:
+        sizes: The number of examples of each source, by name.
+    """
+
+    def __init__(self, sources: Mapping[str, Source], *, source_key: str | None = None) -> None:
+        _check_sources(type(self).__name__, sources)
+        if not isinstance(source_key, str | None):
+            raise ArgumentTypeError(f"source_key must be a string or None, not {source_key!r:.80}.")
+        self._sources = dict(sources)
+        self._source_key = source_key
+        self._readers = {name: reader_of(source) for name, source in sources.items()}
+        self.sizes = {name: len(reader) for name, reader in self._readers.items()}
+        if not any(self.sizes.values()):
+            raise ArgumentError(f"All sources are empty: {list(sources)!r:.200}. Add examples.")
+
+    @abc.abstractmethod
+    def make_order(self, settings: OrderSettings) -> Order:
+        """Returns the order of one Loader, as in `MyOrder(self.sizes, **settings)`."""
+
+    @property
+    def sources(self) -> Mapping[str, Source]:
+        """The sources by name."""
+        return types.MappingProxyType(self._sources)
+
+    @property
+    def source_key(self) -> str | None:
+        """The name of the feature that holds each row's place in `sources`, if there is one."""
+        return self._source_key
+
+    def __getattr__(self, name: str) -> Any:
+        message = f"A {type(self).__name__} has no attribute {name!r}."
+        if name in _SOURCE_METHODS:
+            message += f" It is an order and not a source, so call {name} on each of its sources."
+        raise AttributeError(message)
+
+
+class Mixture(SourceGroup):
     """Sources that a `Loader` draws from by weight, without end.
 
     Each source passes through its own epochs, in an order that depends only on the seed and its
@@ -41,57 +91,52 @@ class Mixture:
         *,
         source_key: str | None = None,
     ) -> None:
-        _check_sources(sources)
-        if not isinstance(source_key, str | None):
-            raise ArgumentTypeError(f"source_key must be a string or None, not {source_key!r:.80}.")
-        self._sources, self._source_key = dict(sources), source_key
-        self._readers = {name: reader_of(source) for name, source in sources.items()}
-        self.sizes = {name: len(reader) for name, reader in self._readers.items()}
-        if not any(self.sizes.values()):
-            raise ArgumentError(f"All sources are empty: {list(sources)!r:.200}. Add examples.")
-        self.stages = Stages(self.sizes if weights is None else weights, self.sizes)
-        if empty := [name for name in self.stages.names() if not self.sizes[name]]:
-            raise ArgumentError(
-                f"The source {empty[0]!r} has weight, but is empty. Give it examples, or weight 0."
-            )
-        warn_of_other_blanks(self._readers[name] for name in self.stages.names())
-
-    @property
-    def sources(self) -> Mapping[str, Source]:
-        """The sources by name."""
-        return types.MappingProxyType(self._sources)
+        super().__init__(sources, source_key=source_key)
+        self._stages = Stages(self.sizes if weights is None else weights, self.sizes)
+        drawn = self._stages.names()
+        for name in drawn:
+            if not self.sizes[name]:
+                raise ArgumentError(
+                    f"The source {name!r} has weight, but is empty. Give it examples, or weight 0."
+                )
+        warn_of_other_blanks(self._readers[name] for name in drawn)
 
     @property
     def weights(self) -> dict[str, int] | dict[int, dict[str, int]]:
         """The weights or their schedule, as the smallest integers with those ratios."""
-        return Stages(self.stages.changes()).value
+        return copy.deepcopy(self._stages.value)
 
-    @property
-    def source_key(self) -> str | None:
-        return self._source_key
-
-    def readers(self) -> list[Reader]:
-        """Returns a reader for each source that is ever drawn from, as the plan numbers them."""
-        places = {name: place for place, name in enumerate(self._sources)}
-        return [
-            Member(self._readers[name], name, self._source_key, places[name])
-            for name in self.stages.names()
-        ]
-
-    def __getattr__(self, name: str) -> Any:
-        hint = ""
-        if name in ("select", "find", "filter", "map", "prepare", "pack"):
-            hint = f" It is an order and not a source, so call {name} on each of its sources."
-        raise AttributeError(f"A Mixture has no attribute {name!r}.{hint}")
+    def make_order(self, settings: OrderSettings) -> Order:
+        is_labelled = self.source_key is not None
+        return MixturePlan(self.sizes, self._stages, is_labelled=is_labelled, **settings)
 
     def __repr__(self) -> str:
-        return f"Mixture({list(self._sources)!r:.200}, weights={self.stages.value!r:.300})"
+        return f"Mixture({list(self._sources)!r:.200}, weights={self._stages.value!r:.300})"
 
 
-def _check_sources(sources: Any) -> None:
+def order_and_readers(
+    source: Source | SourceGroup, settings: OrderSettings
+) -> tuple[Order, list[Reader]]:
+    """Returns a Loader's order, and a reader for each of the order's `names`."""
+    if not isinstance(source, SourceGroup):
+        reader = reader_of(source)
+        return Plan(len(reader), **settings), [reader]
+    order = source.make_order(settings)
+    places = {name: place for place, name in enumerate(source.sources)}
+    return order, [
+        Member(source._readers[name], name, source.source_key, places[name]) for name in order.names
+    ]
+
+
+def sources_by_name(source: Source | SourceGroup) -> Mapping[str, Source]:
+    """Returns all of a Loader's sources, under the names that `Order.sizes` has for them."""
+    return source.sources if isinstance(source, SourceGroup) else {ONLY: source}
+
+
+def _check_sources(kind: str, sources: Any) -> None:
     if not isinstance(sources, Mapping) or not sources:
         raise ArgumentTypeError(
-            "A Mixture needs sources by name, as in {'web': web, 'code': code}, not "
+            f"A {kind} needs sources by name, as in {{'web': web, 'code': code}}, not "
             f"{sources!r:.80}. The names keep each source's order the same when others change."
         )
     for name, source in sources.items():

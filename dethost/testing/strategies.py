@@ -10,7 +10,8 @@ except ImportError as error:
     raise ImportError(f"{__name__} needs Hypothesis. Install the extra [testing].") from error
 
 from dethost.planning.block_shuffle import BlockShuffle
-from dethost.planning.plan import LAST_BATCH_MODES, Plan
+from dethost.planning.order import LAST_BATCH_MODES
+from dethost.planning.plan import Plan
 from dethost.planning.shares import Part, RemainderOptions
 from dethost.testing.assertions import fail_on
 from dethost.verify.findings import Finding, listed

@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dethost.errors import ArgumentError, FormatError
+from dethost.planning.plan import settings_of
 from dethost.planning.shares import describe, slice_parts
-from dethost.planning.state import check_version, settings_of
+from dethost.planning.state import check_version
 from dethost.sources.tfds import canonical
 from dethost.storage.local import LocalStore
 from dethost.util.vectors import UInt64s

@@ -8,7 +8,6 @@ import numpy as np
 from dethost.batching.columns import RowError
 from dethost.errors import Error
 from dethost.loader.collate import readings_of
-from dethost.loader.iterator import ledger_of
 from dethost.loader.loader import Loader, engine_of
 from dethost.planning.mixture import MixturePlan
 from dethost.planning.order import FILLER, Draws
@@ -107,13 +106,14 @@ def example_at(loader: Loader, step: int, row: int) -> str:
 def settings_of(loader: Loader) -> dict[str, Any]:
     engine = engine_of(loader)
     return {
-        **ledger_of(engine).settings(),
-        "exclude": engine.exclusion and engine.exclusion.words(),
+        **engine.order.state_codec(engine.readers).settings(),
+        "exclude": engine.exclusion and engine.exclusion.describe(),
     }
 
 
 def traits_of(loader: Loader) -> dict[str, Any]:
-    return ledger_of(engine_of(loader)).traits()
+    engine = engine_of(loader)
+    return engine.order.state_codec(engine.readers).traits()
 
 
 def chosen_steps(loader: Loader, count: int) -> tuple[list[int], list[str]]:

@@ -11,6 +11,7 @@ from dethost.planning.order import Draws
 class TakingTurns:
     """An order that is no `Plan`: two sources alternate, each in stored order."""
 
+    names = ("first", "second")
     seed, num_steps, allows_filler = 0, None, False
     schedule = Plan(8, global_batch_size=4, shuffle=False).schedule
 

@@ -147,7 +147,7 @@ def test_locate_gives_none_where_the_weights_never_get_to_an_example():
     found = [plan.locate(3, source="a"), plan.locate(4, source="a"), plan.locate(0, source="c")]
     assert found == [(0, 3), None, None]
     for source in (None, "d"):
-        with pytest.raises(dethost.Error, match="is none of the mixture's.*'a', 'b' or 'c'"):
+        with pytest.raises(dethost.Error, match="is none of the sources.*'a', 'b' or 'c'"):
             plan.locate(0, source=source)
     with pytest.raises(IndexError, match="index=100 does not exist"):
         plan.locate(100, source="a")
