@@ -125,7 +125,7 @@ def _cost(form: str, hosts: int) -> tuple[float, float]:
         started = time.process_time()
         consume(batches, steps)
         seconds = time.process_time() - started
-    linux_aio._IS_KNOWN = False  # The system does not count what io_submit reads.
+    linux_aio._IS_SUPPORTED = False  # The system does not count what io_submit reads.
     before = psutil.Process().io_counters().read_chars
     for step in range(50):
         loader.batch(step, host_id=hosts // 2, host_count=hosts)

@@ -65,7 +65,7 @@ def lookahead(runs: int) -> None:
 
 
 def _rate_with_io_submit(is_on: bool) -> float:
-    linux_aio._IS_KNOWN &= is_on
+    linux_aio._IS_SUPPORTED &= is_on
     return rate(p.loader(p.TOKENS))
 
 

@@ -1,9 +1,11 @@
-"""The user's cache folder."""
+"""The user's cache folder, which holds indexes and copies of remote shards."""
 
 import contextlib
 import hashlib
 import os
 import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import platformdirs
 
@@ -12,67 +14,87 @@ from dethost.storage.store import FileVersion, Ranges, Store, changed, is_url, r
 from dethost.util import arguments
 
 _ABANDONED_SECONDS = 3600
-_DOWNLOAD_CHUNK = 8 << 20
+_REQUEST_BYTES = 8 << 20
+# A download holds this much in memory at a time.
+_CHUNK_BYTES = 8 * _REQUEST_BYTES
 
 
-def folder(kind: str) -> str:
+class _Entry(NamedTuple):
+    modified: float
+    size: int
+    path: str
+
+
+def path_for(kind: str, original: str, suffix: str) -> str:
+    """Returns where the cache's subfolder `kind` keeps what was made from the file `original`."""
+    location = redact_url(original) if is_url(original) else os.path.realpath(original)
+    name = os.path.basename(location)[-120:]
+    digest = hashlib.sha256(os.fsencode(location)).hexdigest()[:24]
+    return os.path.join(_folder(kind), f"{name}.{digest}{suffix}")
+
+
+def remove_abandoned(kind: str) -> None:
+    """Removes the partial files of processes that were killed while writing."""
+    for entry in _entries(kind):
+        if entry.path.endswith(PARTIAL) and entry.modified < time.time() - _ABANDONED_SECONDS:
+            _remove(entry.path)
+
+
+def local_copy(store: Store, url: str, version: FileVersion, owner: str = "") -> str:
+    """Returns the path of a copy of a remote shard, which it downloads if need be.
+
+    Callers share a copy if they give the same `owner`.
+    """
+    path = path_for("shards", url, f".{version.tag:x}{owner}")
+    with contextlib.suppress(OSError):
+        if os.path.getsize(path) == version.size:
+            os.utime(path)  # Eviction goes by this time.
+            return path
+    _make_room(version.size)
+    LocalStore().write(path, _download(store, url, version))
+    return path
+
+
+def _make_room(size: int) -> None:
+    """Evicts the least recently used shards, until `size` more bytes fit under the limit."""
+    remove_abandoned("shards")
+    limit = arguments.from_environment("DETHOST_SHARD_CACHE_BYTES", 16 << 30)
+    copies = [entry for entry in _entries("shards") if not entry.path.endswith(PARTIAL)]
+    total = size + sum(entry.size for entry in copies)
+    for entry in copies:
+        if total <= limit:
+            break
+        _remove(entry.path)
+        total -= entry.size
+
+
+def _download(store: Store, url: str, version: FileVersion) -> Iterator[bytes]:
+    for first in range(0, version.size, _CHUNK_BYTES):
+        stop = min(first + _CHUNK_BYTES, version.size)
+        starts = range(first, stop, _REQUEST_BYTES)
+        lengths = [min(_REQUEST_BYTES, stop - start) for start in starts]
+        content = store.read(Ranges.of(url, version.size, starts, lengths))
+        if store.stat([url]) != [version]:
+            raise changed(url)
+        yield content
+
+
+def _folder(kind: str) -> str:
     root = os.environ.get("DETHOST_CACHE_DIR") or platformdirs.user_cache_dir("dethost")
     return os.path.join(os.path.expanduser(root), kind)
 
 
-def path_for(kind: str, original: str, suffix: str) -> str:
-    place = redact_url(original) if is_url(original) else os.path.realpath(original)
-    digest = hashlib.sha256(os.fsencode(place)).hexdigest()[:24]
-    return os.path.join(folder(kind), f"{os.path.basename(place)[-120:]}.{digest}{suffix}")
-
-
-def _entries(kind: str) -> list[tuple[float, int, str]]:
+def _entries(kind: str) -> list[_Entry]:
+    """Lists a subfolder, oldest first. Other processes may be removing its files meanwhile."""
     entries = []
-    with contextlib.suppress(OSError), os.scandir(folder(kind)) as listing:
-        for entry in listing:
+    with contextlib.suppress(OSError), os.scandir(_folder(kind)) as listing:
+        for file in listing:
             with contextlib.suppress(OSError):
-                entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+                status = file.stat()
+                entries.append(_Entry(status.st_mtime, status.st_size, file.path))
     return sorted(entries)
 
 
 def _remove(path: str) -> None:
     with contextlib.suppress(OSError):
         os.remove(path)
-
-
-def remove_abandoned(kind: str) -> None:
-    """Removes what processes left behind that were killed while writing."""
-    for written, _, path in _entries(kind):
-        if path.endswith(PARTIAL) and written < time.time() - _ABANDONED_SECONDS:
-            _remove(path)
-
-
-def local_copy(store: Store, url: str, stamp: FileVersion, owner: str = "") -> str:
-    """Returns the path of a whole remote shard, after evicting the least recently used ones.
-
-    A copy is shared by those who name the same `owner`.
-    """
-    path = path_for("shards", url, f".{stamp.tag:x}{owner}")
-    with contextlib.suppress(OSError):
-        if os.path.getsize(path) == stamp.size:
-            os.utime(path)
-            return path
-    remove_abandoned("shards")
-    copies = [entry for entry in _entries("shards") if not entry[2].endswith(PARTIAL)]
-    excess = sum(size for _, size, _ in copies) + stamp.size
-    excess -= arguments.from_environment("DETHOST_SHARD_CACHE_BYTES", 16 << 30)
-    for _, size, oldest in copies:
-        if excess > 0:
-            _remove(oldest)
-            excess -= size
-
-    def download(start: int) -> bytes:
-        starts = range(start, min(stamp.size, start + 8 * _DOWNLOAD_CHUNK), _DOWNLOAD_CHUNK)
-        lengths = [min(_DOWNLOAD_CHUNK, stamp.size - each) for each in starts]
-        content = store.read(Ranges.of(url, stamp.size, starts, lengths))
-        if store.stat([url]) != [stamp]:
-            raise changed(url)
-        return content
-
-    LocalStore().write(path, map(download, range(0, stamp.size, 8 * _DOWNLOAD_CHUNK)))
-    return path

@@ -1,4 +1,4 @@
-"""What every store promises, and the errors that it gives."""
+"""What every store promises, the errors that it gives, and helpers for paths and URLs."""
 
 import os
 import re
@@ -22,10 +22,17 @@ class ForbiddenError(DataError):
 
 
 class FileVersion(NamedTuple):
-    """What tells one content of a file from the next.
+    """A file's metadata, by which a change of its content is noticed.
 
-    `touched` also changes when `tag` was put back, and when only permissions changed.
-    Before the time `settled`, the content can change under the same `tag`.
+    Attributes:
+        size: The size in bytes.
+        tag: 64 bits that change with the content: the modification time of a local file, or a
+            hash of a remote file's ETag or the like.
+        touched: The `ctime` of a local file. It also changes when the modification time is put
+            back, and when only the permissions change.
+        settled: The Unix time before which the content may change under the same `tag`, as on a
+            server that counts whole seconds. It is infinite if the server reports no version.
+        is_folder: Whether the path is a folder.
     """
 
     size: int
@@ -36,12 +43,14 @@ class FileVersion(NamedTuple):
 
 
 class Ranges(NamedTuple):
-    """Byte ranges of some files. Those of one file stand together.
+    """Byte ranges of some files. The ranges of one file are adjacent in the arrays.
 
     Attributes:
         paths: The files. Not all of them need have a range.
-        sizes: The bytes that each file had when it was first seen.
-        files: For each range, the place of its file in `paths`.
+        sizes: The size that each file had when it was first seen.
+        files: For each range, the index of its file in `paths`.
+        starts: For each range, its first byte.
+        lengths: For each range, its number of bytes.
     """
 
     paths: Sequence[str]
@@ -52,37 +61,56 @@ class Ranges(NamedTuple):
 
     @classmethod
     def of(cls, path: str, size: int, starts: Sequence[int], lengths: Sequence[int]) -> "Ranges":
-        columns = [size], [0] * len(starts), starts, lengths
-        return cls([path], *(np.array(column, np.int64) for column in columns))
+        """Returns ranges of a single file."""
+        return cls(
+            paths=[path],
+            sizes=np.array([size], np.int64),
+            files=np.zeros(len(starts), np.int64),
+            starts=np.array(starts, np.int64),
+            lengths=np.array(lengths, np.int64),
+        )
 
 
-class Store(Protocol):
-    """Every failure is a `DataError` that names the file."""
+class RangeReader(Protocol):
+    """Reads byte ranges of files. Any number of threads may use it at once."""
 
-    is_remote: bool
-    can_create: bool
-
-    def stat(self, paths: Sequence[str]) -> list[FileVersion]: ...
+    @property
+    def is_remote(self) -> bool:
+        """Whether each request goes over a network, so that few large ones are best."""
 
     def read(self, ranges: Ranges) -> bytes:
-        """Returns all the ranges laid end to end. None is ever short."""
+        """Returns all the ranges laid end to end. A short read is a `DataError`."""
+
+
+class Store(RangeReader, Protocol):
+    """Files on this machine or behind a URL. Every failure is a `DataError` that names the file."""
+
+    @property
+    def can_create(self) -> bool:
+        """Whether the store supports `create`."""
+
+    def stat(self, paths: Sequence[str]) -> list[FileVersion]:
+        """Returns the current version of each file."""
 
     def stat_if_exists(self, paths: Sequence[str]) -> list[FileVersion | None]:
-        """Returns None for the files that are missing or forbidden."""
+        """Like `stat`, with None for the files that are missing or forbidden."""
 
     def read_optional(
         self, paths: Sequence[str], on_forbidden: OnForbidden = None, expected_bytes: int = 0
     ) -> list[bytes | None]:
-        """Returns whole files, with None for those that are not there.
+        """Returns whole files, with None for those that are missing.
 
-        With `on_forbidden`, which gets the error, a forbidden file counts as not there.
+        Args:
+            paths: The files.
+            on_forbidden: If given, a forbidden file counts as missing, and this gets the error.
+            expected_bytes: Roughly the files' total size, which lengthens a remote timeout.
         """
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
-        """Writes a file so that readers see all of it or none."""
+        """Writes or replaces a file atomically: readers see all of it or none."""
 
     def create(self, path: str, chunks: Iterable[bytes]) -> bool:
-        """Writes likewise, and lastingly. If the file is there, it stays, and this is False."""
+        """Writes a new file atomically and durably. If it exists, leaves it and returns False."""
 
     def children(self, folder: str) -> dict[str, bool]:
         """Returns all names in a folder, and whether each may be a folder itself."""
@@ -103,25 +131,29 @@ def redact_url(text: str) -> str:
 
 
 def without_query(path: str) -> str:
-    """Only on the web does `?` begin a query. Elsewhere it is a character, or a wildcard."""
+    """Removes the query of an HTTP URL. In any other path, `?` is a character or a wildcard."""
     return path.partition("?")[0] if path.startswith(("http://", "https://")) else path
 
 
 def base_name(path: str) -> str:
+    """Returns the file's name in a path or URL."""
     return os.path.basename(without_query(path))
 
 
 def unreadable(path: str, error: BaseException) -> DataError:
+    """Translates the error of a failed read to a `DataError` that names the file."""
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return MissingError(
             f"{redact_url(path)} is missing. Restore it, or prepare the dataset again."
         )
     kind = ForbiddenError if isinstance(error, PermissionError) else DataError
-    return kind(redact_url(f"{path} cannot be read: {str(error) or type(error).__name__}"))
+    reason = str(error) or type(error).__name__
+    return kind(redact_url(f"{path} cannot be read: {reason}"))
 
 
 def changed(path: str) -> DataError:
+    """Returns the error for a file that is no longer as it was when it was opened."""
     return DataError(
-        f"{redact_url(path)} changed while it was being read. Restore it, or restart the job on the "
-        "new data."
+        f"{redact_url(path)} changed while it was being read. Restore it, or restart the job on "
+        "the new data."
     )

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 Ints: TypeAlias = NDArray[np.int64]
 UInt64s: TypeAlias = NDArray[np.uint64]
 
-_BLOCKS = (256, 16, 1)
+# `end_to_end` copies in blocks of these sizes, since indexing single bytes is slow.
+_BLOCK_SIZES = (256, 16, 1)
 
 
 def runs(values: np.ndarray) -> Iterator[tuple[int, slice]]:
@@ -18,9 +19,11 @@ def runs(values: np.ndarray) -> Iterator[tuple[int, slice]]:
     >>> list(runs(np.array([4, 4, 7])))
     [(4, slice(0, 2, None)), (7, slice(2, 3, None))]
     """
-    bounds = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
-    if len(values):
-        yield from zip(values[bounds[:-1]].tolist(), map(slice, bounds, bounds[1:]), strict=True)
+    if not len(values):
+        return
+    starts = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist()]
+    stops = [*starts[1:], len(values)]
+    yield from zip(values[starts].tolist(), map(slice, starts, stops), strict=True)
 
 
 def objects(items: Sequence[Any]) -> np.ndarray:
@@ -28,18 +31,28 @@ def objects(items: Sequence[Any]) -> np.ndarray:
     return np.fromiter(items, object, len(items))
 
 
+def starts_of(lengths: Ints) -> Ints:
+    """Returns where each of these lengths begins, if they are laid end to end.
+
+    >>> starts_of(np.array([2, 0, 3]))
+    array([0, 2, 2])
+    """
+    starts: Ints = lengths.cumsum() - lengths
+    return starts
+
+
 def ranges_up_to(counts: Ints) -> Ints:
-    """Counts from 0 to each of these.
+    """Concatenates `range(count)` for each count.
 
     >>> ranges_up_to(np.array([2, 0, 3]))
     array([0, 1, 0, 1, 2])
     """
-    numbers: Ints = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    numbers: Ints = np.arange(counts.sum()) - starts_of(counts).repeat(counts)
     return numbers
 
 
 def grouped(values: np.ndarray) -> Iterator[tuple[int, Ints]]:
-    """Yields each distinct value with its places, both ascending.
+    """Yields each distinct value with the indices at which it stands, both ascending.
 
     >>> list(grouped(np.array([7, 4, 7])))
     [(4, array([1])), (7, array([0, 2]))]
@@ -49,25 +62,34 @@ def grouped(values: np.ndarray) -> Iterator[tuple[int, Ints]]:
 
 
 def end_to_end(content: np.ndarray, starts: Ints, lengths: Ints) -> np.ndarray:
-    """Joins stretches of bytes, in blocks, of which each stretch's last overlaps the one before.
+    """Concatenates ranges of an array of bytes.
 
     >>> end_to_end(np.arange(9, dtype=np.uint8), np.array([6, 1]), np.array([2, 3]))
     array([6, 7, 1, 2, 3], dtype=uint8)
     """
-    joined, heads = np.empty(lengths.sum(), np.uint8), lengths.cumsum() - lengths
-    is_left = lengths > 0
-    for size in _BLOCKS:
-        if len(own := np.flatnonzero(is_left & (lengths >= size))):
-            is_left[own], counts = False, -(-lengths[own] // size)
-            owners = own.repeat(counts)
-            within = np.minimum(ranges_up_to(counts) * size, lengths[owners] - size)
-            source, target = (
-                np.ndarray(len(x) - size + 1, f"V{size}", x, strides=[1]) for x in (content, joined)
-            )
-            target[heads[owners] + within] = source[starts[owners] + within]
+    joined = np.empty(lengths.sum(), np.uint8)
+    offsets = starts_of(lengths)
+    is_pending = lengths > 0
+    for size in _BLOCK_SIZES:
+        chosen = np.flatnonzero(is_pending & (lengths >= size))
+        if not len(chosen):
+            continue
+        is_pending[chosen] = False
+        block_counts = -(-lengths[chosen] // size)
+        ranges = chosen.repeat(block_counts)
+        # A range's last block ends where the range does, and so overlaps the block before it.
+        within = np.minimum(ranges_up_to(block_counts) * size, lengths[ranges] - size)
+        blocks = _windows(content, size)[starts[ranges] + within]
+        _windows(joined, size)[offsets[ranges] + within] = blocks
     return joined
 
 
+def _windows(content: np.ndarray, size: int) -> np.ndarray:
+    """Returns a view whose item `n` is the `size` bytes from byte `n` on."""
+    return np.ndarray(len(content) - size + 1, f"V{size}", content, strides=[1])
+
+
 def cut(content: np.ndarray, starts: Ints, lengths: Ints) -> list[bytes]:
+    """Returns a copy of each range of an array of bytes."""
     bounds = map(slice, starts.tolist(), (starts + lengths).tolist())
     return list(map(bytes, map(content.data.__getitem__, bounds)))

@@ -67,7 +67,7 @@ def test_examples_shuffles_and_selections(kind, folder):
 
 def test_tables_too_large_for_memory(kind, folder, monkeypatch):
     monkeypatch.setattr(entries, "_MOST_ENTRIES_IN_MEMORY", 0)
-    monkeypatch.setattr(files, "_MOST_TABLE_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(files, "_MAX_TABLE_BYTES_IN_MEMORY", 0)
     check_shuffles(writers.write(kind, folder, DOCUMENTS)[1](folder))
 
 

@@ -71,7 +71,7 @@ def test_rows_do_not_depend_on_the_kind_of_source(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["megatron", "prepared"])
 @pytest.mark.parametrize("files", [1, 3])
 def test_tables_too_large_for_memory_give_the_same_rows(kind, files, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_MOST_TABLE_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(files, "_MAX_TABLE_BYTES_IN_MEMORY", 0)
     _, opener = writers.write(kind, tmp_path, documents := writers.corpus(), files)
     check_rows(opener(tmp_path), documents, 40)
     check_rows(opener(tmp_path).select(range(20, 29)), documents[20:29], 40)

@@ -246,7 +246,7 @@ def test_safetensors_opens_a_shard(tmp_path):
 
 
 def test_a_row_of_fixed_shape_takes_one_request(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_MOST_TABLE_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(files, "_MAX_TABLE_BYTES_IN_MEMORY", 0)
     tokens = np.arange(320 * 2048, dtype=np.int32).reshape(320, -1)
     dethost.ArraySource({"tokens": tokens, "mask": tokens % 2 == 0}).prepare(tmp_path / "a")
     with s3_server.serve_files(tmp_path) as server:

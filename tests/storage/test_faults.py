@@ -211,7 +211,7 @@ def test_an_upload_that_hangs_is_given_up(monkeypatch):
     fsspec.register_implementation("deaf", Deaf, clobber=True)
     monkeypatch.setenv("DETHOST_REMOTE_DEADLINE", "1")
     store = remote.RemoteStore("deaf://")
-    store._client.sees_stalls, store._client.stall = True, 0.1
+    store._client.sees_stalls, store._client.stall_seconds = True, 0.1
     with pytest.raises(dethost.DataError, match="still failing"):
         store.write("deaf://folder/file", [b"content"])
 
@@ -231,17 +231,17 @@ def test_a_client_that_shows_no_progress_gets_time_for_the_bytes(tmp_path, monke
             time.sleep(len(content) / 200 * ("tfrecord" in path))
             return content
 
-    def make_client(*arguments, make=remote.Client):
+    def make_client(*arguments, make=remote._Client):
         client = make(*arguments)
-        client.stall = 0.3
+        client.stall_seconds = 0.3
         return client
 
     latest = write_version(tmp_path / "data", "1.0.0")
     cli.main(["index", str(latest)])
     fsspec.register_implementation("slow", Slow, clobber=True)
     fsspec.filesystem("memory").put(str(latest), "/slow/1.0.0", recursive=True)
-    monkeypatch.setattr(remote, "Client", make_client)
-    monkeypatch.setattr(remote, "_SLOWEST_BYTES_PER_SECOND", 10)
+    monkeypatch.setattr(remote, "_Client", make_client)
+    monkeypatch.setattr(remote, "_MIN_BYTES_PER_SECOND", 10)
     monkeypatch.setenv("DETHOST_REMOTE_DEADLINE", "3")
     assert records("slow://slow/1.0.0") == records(latest)
 

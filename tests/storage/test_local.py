@@ -42,7 +42,7 @@ def scattered(tmp_path):
 def test_many_ranges_take_no_call_each(scattered, count, file_count):
     ranges, expected = scattered(count, file_count)
     with (
-        mock.patch.object(linux_aio, "_call", wraps=linux_aio._call) as joined,
+        mock.patch.object(linux_aio, "_syscall", wraps=linux_aio._syscall) as joined,
         mock.patch("os.pread", wraps=os.pread) as plain,
     ):
         assert LocalStore().read(ranges) == expected
