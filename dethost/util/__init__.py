@@ -1,1 +1,1 @@
-"""What any layer may use: arguments, trees, threads, lazy imports and progress."""
+"""What any layer may use: argument checks, trees, arrays, threads, processes and pickling."""

@@ -1,4 +1,8 @@
-"""Checks and limits that the public entry points share."""
+"""Checks and limits that the public entry points share.
+
+A check takes the argument's name and value. It returns the value in a plain form, or raises an
+error that names the argument.
+"""
 
 import math
 import numbers
@@ -38,6 +42,7 @@ def integer(name: str, value: Any, *, least: int = 0, most: int | None = None) -
 def optional_integer(
     name: str, value: Any, *, least: int = 0, most: int | None = None
 ) -> int | None:
+    """Like `integer`, but lets None through."""
     return None if value is None else integer(name, value, least=least, most=most)
 
 
@@ -49,11 +54,13 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
 
 
 def function(name: str, value: Any) -> None:
+    """Refuses a value that is neither callable nor None."""
     if value is not None and not callable(value):
         raise ArgumentTypeError(f"{name} must be a function or None, not {value!r:.80}.")
 
 
 def batch_dims(value: Any) -> tuple[int, ...]:
+    """Returns the leading dimensions of a batch. None means that there are none."""
     if value is None:
         return ()
     if isinstance(value, str) or not isinstance(value, Iterable):
@@ -66,6 +73,7 @@ def batch_dims(value: Any) -> tuple[int, ...]:
 
 
 def host(host_id: Any, host_count: Any) -> tuple[int, int]:
+    """Returns the id and the count as `int`s, if there is such a host."""
     count = integer("host_count", host_count, least=1, most=MAX_HOSTS)
     number = integer("host_id", host_id)
     if number >= count:
@@ -74,6 +82,32 @@ def host(host_id: Any, host_count: Any) -> tuple[int, int]:
             f"Hosts are numbered from 0 to {count - 1}."
         )
     return number, count
+
+
+def seconds(name: str, value: Any) -> float:
+    """Returns a positive duration, capped at what the standard library's waits accept."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ArgumentError(f"{name} must be a positive number of seconds, not {value!r:.80}.")
+    return min(float(value), 1e9)
+
+
+def check_range(name: str, value: Any, limit: int) -> int:
+    """Returns an index into a plan, such as a step, if it lies in `range(limit)`."""
+    number = integer(name, value, least=-(2**63))
+    if not 0 <= number < limit:
+        allowed = f"It must be from 0 to {limit - 1}" if limit else "This plan has none"
+        raise OutOfRangeError(f"{name}={number} does not exist. {allowed}.")
+    return number
+
+
+def from_environment(name: str, default: int) -> int:
+    """Returns the positive integer in an environment variable, or `default` if it is empty."""
+    text = os.environ.get(name, "").strip()
+    try:
+        number = int(text or default)
+    except ValueError:
+        raise ArgumentError(f"{name}={text!r} must be a whole number, such as {default}.") from None
+    return integer(name, number, least=1)
 
 
 def either(options: Iterable[object]) -> str:
@@ -87,13 +121,13 @@ def either(options: Iterable[object]) -> str:
 
 
 def indivisible(size: int, count: int, among: str) -> str:
-    """Words the refusal of a batch size.
+    """Returns the message for a batch size that `count` does not divide.
 
     >>> indivisible(100, 32, "devices")
     'global_batch_size=100 cannot be divided among 32 devices. Use 96 or 128.'
     """
     below = size - size % count
-    fitting = either(filter(None, (below, below + count)))
+    fitting = either([below, below + count] if below else [count])
     return f"global_batch_size={size} cannot be divided among {count} {among}. Use {fitting}."
 
 
@@ -105,27 +139,6 @@ def divisors_near(size: int, count: int) -> list[int]:
     """
     small = [n for n in range(1, math.isqrt(size) + 1) if size % n == 0]
     divisors = sorted({*small, *(size // n for n in small)})
-    return [n for n in divisors if n < count][-3:] + [n for n in divisors if n > count][:3]
-
-
-def from_environment(name: str, default: int) -> int:
-    text = os.environ.get(name, "").strip()
-    try:
-        number = int(text or default)
-    except ValueError:
-        raise ArgumentError(f"{name}={text!r} must be a whole number, such as {default}.") from None
-    return integer(name, number, least=1)
-
-
-def seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise ArgumentError(f"{name} must be a positive number of seconds, not {value!r:.80}.")
-    return min(float(value), 1e9)
-
-
-def check_range(name: str, value: Any, limit: int) -> int:
-    number = integer(name, value, least=-(2**63))
-    if not 0 <= number < limit:
-        allowed = f"It must be from 0 to {limit - 1}" if limit else "This plan has none"
-        raise OutOfRangeError(f"{name}={number} does not exist. {allowed}.")
-    return number
+    below = [n for n in divisors if n < count]
+    above = [n for n in divisors if n > count]
+    return below[-3:] + above[:3]

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 __all__ = ["jax", "pa", "pq", "tf", "tfds"]
 
 
-class _Module:
+class _LazyModule:
+    """Stands for a module, which it imports when an attribute is first read."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -24,8 +26,8 @@ if TYPE_CHECKING:
     import tensorflow as tf
     import tensorflow_datasets as tfds
 else:
-    jax = _Module("jax")
-    pa = _Module("pyarrow")
-    pq = _Module("pyarrow.parquet")
-    tf = _Module("tensorflow")
-    tfds = _Module("tensorflow_datasets")
+    jax = _LazyModule("jax")
+    pa = _LazyModule("pyarrow")
+    pq = _LazyModule("pyarrow.parquet")
+    tf = _LazyModule("tensorflow")
+    tfds = _LazyModule("tensorflow_datasets")

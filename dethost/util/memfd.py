@@ -1,4 +1,7 @@
-"""Handing values to other processes in files that have no name, and so cannot be left behind."""
+"""Handing values to other processes in files that have no name, and so cannot be left behind.
+
+A file holds a value's large arrays, then a pickle of the rest, then the offset of that pickle.
+"""
 
 import mmap
 import os
@@ -11,58 +14,60 @@ import numpy as np
 
 from dethost.util import pickling
 
-# Where the pickle begins, which follows the arrays.
 _FOOTER = struct.Struct("<Q")
 _ALIGNMENT = 64
-_SMALLEST_APART = 4096
+# Smaller arrays stay inside the pickle.
+_MIN_OUT_OF_BAND_BYTES = 4096
 
 
 def new_file() -> int:
+    """Returns the descriptor of an empty file, which is in memory where the system allows."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("dethost")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
 
-def _opened(descriptor: int) -> IO[bytes]:
-    file = open(descriptor, "r+b", closefd=False)  # noqa: SIM115
-    file.seek(0)
-    return file
-
-
 def write(descriptor: int, value: Any) -> None:
     """Replaces the file's content. Only one process may use the file meanwhile."""
     spans = []
-    with _opened(descriptor) as file:
+    with _open(descriptor) as file:
 
-        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-            if (content := buffer.raw()).nbytes < _SMALLEST_APART:
+        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+            content = buffer.raw()
+            if content.nbytes < _MIN_OUT_OF_BAND_BYTES:
                 return True
             file.write(bytes(-file.tell() % _ALIGNMENT))
             spans.append(slice(file.tell(), file.tell() + content.nbytes))
             file.write(content)
             return False
 
-        pickled = pickling.dumps(value, stays_inside)
+        pickled = pickling.dumps(value, keep_in_band)
         start = file.tell()
         file.write(pickle.dumps((pickled, spans)) + _FOOTER.pack(start))
         file.truncate()
 
 
-def _value(content: memoryview) -> Any:
-    (start,) = _FOOTER.unpack(content[-_FOOTER.size :])
-    pickled, spans = pickle.loads(content[start : -_FOOTER.size])
-    return pickle.loads(pickled, buffers=[content[span] for span in spans])
-
-
 def read(descriptor: int) -> Any:
     """Returns a copy of the value, so that the file can be used again."""
     content = np.empty(os.fstat(descriptor).st_size, np.uint8).data
-    with _opened(descriptor) as file:
+    with _open(descriptor) as file:
         file.readinto(content)  # type: ignore[attr-defined]
-    return _value(content)
+    return _unpickle(content)
 
 
 def share(descriptor: int) -> Any:
-    """Returns the value with arrays that all processes share, until one of them writes to them."""
-    return _value(memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)))
+    """Returns the value with its large arrays mapped copy-on-write, so processes share them."""
+    return _unpickle(memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)))
+
+
+def _open(descriptor: int) -> IO[bytes]:
+    file = open(descriptor, "r+b", closefd=False)  # noqa: SIM115
+    file.seek(0)
+    return file
+
+
+def _unpickle(content: memoryview) -> Any:
+    (start,) = _FOOTER.unpack(content[-_FOOTER.size :])
+    pickled, spans = pickle.loads(content[start : -_FOOTER.size])
+    return pickle.loads(pickled, buffers=[content[span] for span in spans])

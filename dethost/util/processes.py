@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dethost.util import pickling
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+_PARENT_POLL_SECONDS = 0.1
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
@@ -25,54 +25,67 @@ _ENVIRONMENT = {
 def new_pool(
     count: int, environment: Mapping[str, str], start: Callable[..., None] | None = None, *args: Any
 ) -> Any:
-    """Returns an executor whose workers see no GPU, and end when this process does."""
+    """Returns an executor whose workers see no GPU, and end when this process does.
+
+    Each worker gets the variables in `environment`, and first calls `start(*args)`.
+    """
     import loky
 
     return loky.ProcessPoolExecutor(
         count,
         context=loky.backend.get_context("loky"),
-        initializer=_start,
+        initializer=_initialize,
         initargs=(os.getpid(), start, args),
         env={**_ENVIRONMENT, **environment},
     )
 
 
-def _start(parent: int, start: Callable[..., None] | None, args: tuple[Any, ...]) -> None:
+def _initialize(parent: int, start: Callable[..., None] | None, args: tuple[Any, ...]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
     if start is not None:
         start(*args)
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        time.sleep(_PARENT_POLL_SECONDS)
     os._exit(1)
 
 
 def exit_codes(death: BaseException) -> str:
+    """Returns the line of loky's error that gives the dead workers' exit codes, if any."""
     return next((line for line in str(death).splitlines() if "exit codes" in line), "")
 
 
 class SentError(NamedTuple):
-    """An error and its causes, with their tracebacks as text. Pickle would drop both."""
+    """An error on its way to another process. Pickle alone would drop its causes and tracebacks.
 
-    links: list[tuple[BaseException, str]]
+    Attributes:
+        chain: The error and then its causes, each with its traceback as text.
+    """
+
+    chain: list[tuple[BaseException, str]]
 
     @classmethod
     def of(cls, error: BaseException | None) -> "SentError":
-        links, seen = [], []
+        """Wraps any error, or None, so that it can be pickled."""
+        chain = []
+        seen = []
         while error is not None and error not in seen:
             seen.append(error)
-            links.append((_picklable(error), "".join(traceback.format_tb(error.__traceback__))))
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            chain.append((_picklable(error), frames))
             error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-        return cls(links)
+        return cls(chain)
 
     def restored(self) -> BaseException | None:
+        """Returns the error after unpickling, with its causes, and its traceback in a note."""
         cause = None
-        for error, frames in reversed(self.links):
+        for error, frames in reversed(self.chain):
             error.add_note(f"Traceback in the worker process:\n{frames.rstrip()}")
-            error.__cause__, cause = cause, error
+            error.__cause__ = cause
+            cause = error
         return cause
 
 
@@ -90,6 +103,7 @@ def _new_error(kind: type[BaseException], args: tuple[Any, ...]) -> BaseExceptio
 
 
 def _picklable(error: BaseException) -> Any:
+    """Returns something that unpickles as the error, or at least as one with its message."""
     for form in (error, _WithoutInit(error)):
         with contextlib.suppress(Exception):
             if str(pickle.loads(pickling.dumps(form))) == str(error):

@@ -1,4 +1,4 @@
-"""Threads that never hold up the end of a program."""
+"""A thread pool that never delays the program's exit, cancellation, and fork-safe locks."""
 
 import contextlib
 import os
@@ -12,42 +12,45 @@ from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 2.0
+_JOIN_SECONDS = 2.0
+_POLL_SECONDS = 0.1
+
+# `_current.stop_events` are the events that cancel the work of the current thread.
 _current = threading.local()
 
 
 def stop_if_cancelled() -> None:
-    """Ends a long task early, if it runs on a worker that was told to stop."""
-    for event in getattr(_current, "stopping", ()):
+    """Raises `CancelledError` if this thread's work was cancelled. Long loops call this often."""
+    for event in getattr(_current, "stop_events", ()):
         if event.is_set():
             raise CancelledError
 
 
 class CancelledBy:
-    """A context within which an event stops this thread's waits and long tasks."""
+    """A context within which an event cancels this thread's waits and long tasks."""
 
-    def __init__(self, stopping: threading.Event) -> None:
-        self._stopping = stopping
+    def __init__(self, event: threading.Event) -> None:
+        self._event = event
 
     def __enter__(self) -> None:
-        _current.stopping = (*getattr(_current, "stopping", ()), self._stopping)
+        _current.stop_events = (*getattr(_current, "stop_events", ()), self._event)
 
     def __exit__(self, *exception: object) -> None:
-        _current.stopping = _current.stopping[:-1]
+        _current.stop_events = _current.stop_events[:-1]
 
 
 def result_of(future: Future[T]) -> T:
-    """Waits for a result, unless this thread is told to stop meanwhile."""
+    """Waits for a result, unless this thread's work is cancelled meanwhile."""
     while True:
         with contextlib.suppress(TimeoutError):
-            future.exception(timeout=0.1)
+            future.exception(timeout=_POLL_SECONDS)
             break
         stop_if_cancelled()
     return future.result()
 
 
 class Threads:
-    """Runs tasks in the order of submission. With no thread, each runs when it is submitted.
+    """A pool that starts tasks in the order of submission. With no thread, `submit` runs them.
 
     At exit, `ThreadPoolExecutor` would first finish all that was submitted, however long it takes.
     """
@@ -66,6 +69,7 @@ class Threads:
         return len(self._threads)
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
+        """Queues a task. After `stop`, the future comes back cancelled."""
         future: Future[T] = Future()
         if self._stopping.is_set():
             future.cancel()
@@ -76,7 +80,7 @@ class Threads:
         return future
 
     def _work(self) -> None:
-        _current.stopping = (self._stopping,)
+        _current.stop_events = (self._stopping,)
         while (item := self._tasks.get()) is not None:
             self._run(*item)
             del item  # An idle thread must not keep a batch alive.
@@ -90,35 +94,39 @@ class Threads:
             future.set_exception(error)
 
     def stop(self) -> None:
+        """Cancels the queued and running tasks, and has the threads end. It does not wait."""
         self._stopping.set()
         for _ in self._threads:
             self._tasks.put(None)
 
     def join(self) -> None:
         """Waits for the threads, but not for one that is stuck in a user's function."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _JOIN_SECONDS
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
 
 
-class Locking(Protocol):
-    def make_locks(self) -> None: ...
+class HasLocks(Protocol):
+    """An object whose locks are made anew after a fork, which may have caught one held."""
+
+    def make_locks(self) -> None:
+        """Replaces all of the object's locks with new ones."""
 
 
-_owners: weakref.WeakSet[Locking] = weakref.WeakSet()
+_lock_holders: weakref.WeakSet[HasLocks] = weakref.WeakSet()
 
 
-def give_locks(owner: Locking) -> None:
-    """Calls `owner.make_locks` now, and in each process that is forked from this one."""
-    owner.make_locks()
-    _owners.add(owner)
+def give_locks(holder: HasLocks) -> None:
+    """Calls `holder.make_locks` now, and in each process that is forked from this one."""
+    holder.make_locks()
+    _lock_holders.add(holder)
 
 
-def _renew() -> None:
-    for owner in _owners:
-        owner.make_locks()
+def _renew_locks() -> None:
+    for holder in _lock_holders:
+        holder.make_locks()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew)
+    os.register_at_fork(after_in_child=_renew_locks)

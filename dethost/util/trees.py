@@ -11,11 +11,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Tree: TypeAlias = Any
+# The keys that lead from a tree's root to a leaf.
 Path: TypeAlias = tuple[Any, ...]
 
 _LEAVES = (np.ndarray, np.generic, int, float, str, bytes)
 _COMMON_LEAVES = frozenset([np.ndarray, int, float, bool, str, bytes, *np.sctypeDict.values()])
-MAPPINGS = (dict, Mapping)  # Asking for an abstract class is slow.
+# For `isinstance`, which is slow on an abstract class, so `dict` comes first.
+MAPPINGS = (dict, Mapping)
 
 
 def children(tree: Tree) -> list[tuple[Any, Tree]] | None:
@@ -25,32 +27,43 @@ def children(tree: Tree) -> list[tuple[Any, Tree]] | None:
     if isinstance(tree, MAPPINGS):
         return list(tree.items())
     if isinstance(tree, tuple):
-        return list(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
+        keys = getattr(tree, "_fields", range(len(tree)))
+        return list(zip(keys, tree, strict=True))
     if isinstance(tree, list):
         return list(enumerate(tree)) if tree and isinstance(tree[0], Mapping) else None
-    return [] if tree is None else _registered(tree)[0]
+    if tree is None:
+        return []
+    branches, _ = _flatten_with_jax(tree)
+    return branches
 
 
-def _registered(node: Any) -> tuple[list[tuple[Any, Tree]] | None, Any]:
-    """Returns the children of a class that JAX knows, and JAX's description of the node."""
+def _flatten_with_jax(node: Any) -> tuple[list[tuple[Any, Tree]] | None, Any]:
+    """Returns the children and the treedef of a registered pytree node, and else two Nones."""
     # No class is registered before JAX is imported.
     flatten = getattr(sys.modules.get("jax.tree_util"), "tree_flatten_with_path", None)
     if flatten is None:
         return None, None
-    pairs, definition = flatten(node, lambda child: child is not node)
-    if pairs and not pairs[0][0]:
-        return None, None
-    names = [getattr(key, "name", place) for place, ((key,), _) in enumerate(pairs)]
-    return [(name, child) for name, (_, child) in zip(names, pairs, strict=True)], definition
+    pairs, treedef = flatten(node, lambda child: child is not node)
+    branches = []
+    for index, (path, child) in enumerate(pairs):
+        if not path:  # JAX takes the node itself for a leaf.
+            return None, None
+        branches.append((getattr(path[0], "name", index), child))
+    return branches, treedef
 
 
 def registered_nodes(tree: Tree) -> list[Any]:
-    """Lists the classes in a tree that JAX knows, with their static fields."""
+    """Lists the treedefs of a tree's registered pytree nodes: their classes and static fields."""
     branches = children(tree)
     if branches is None or tree is None:
         return []
-    own = [] if isinstance(tree, Mapping | tuple | list) else [_registered(tree)[1]]
-    return own + [node for _, child in branches for node in registered_nodes(child)]
+    treedefs = []
+    if not isinstance(tree, Mapping | tuple | list):
+        _, treedef = _flatten_with_jax(tree)
+        treedefs.append(treedef)
+    for _, child in branches:
+        treedefs += registered_nodes(child)
+    return treedefs
 
 
 def flatten(tree: Tree, path: Path = ()) -> list[tuple[Path, Any]]:
@@ -72,11 +85,12 @@ def flatten(tree: Tree, path: Path = ()) -> list[tuple[Path, Any]]:
 
 
 def is_flat_dict(tree: Tree) -> bool:
-    """Whether a tree is of the commonest kind, which needs no walk."""
+    """Whether a tree is a plain dict of arrays and scalars, which needs no walk."""
     return type(tree) is dict and _COMMON_LEAVES.issuperset(map(type, tree.values()))
 
 
 def leaves(tree: Tree) -> list[Any]:
+    """Lists the leaves. Unlike in JAX, a dict's come in the order of insertion."""
     return [leaf for _, leaf in flatten(tree)]
 
 
@@ -86,13 +100,18 @@ def rebuild(branch: Tree, values: list[Tree]) -> Tree:
         return dict(zip(branch, values, strict=True))
     if hasattr(branch, "_fields"):
         return type(branch)(*values)
-    if isinstance(branch, tuple | list):
-        return tuple(values) if isinstance(branch, tuple) else values
-    return None if branch is None else _registered(branch)[1].unflatten(values)
+    if isinstance(branch, tuple):
+        return tuple(values)
+    if isinstance(branch, list):
+        return values
+    if branch is None:
+        return None
+    _, treedef = _flatten_with_jax(branch)
+    return treedef.unflatten(values)
 
 
 def tupled(tree: Tree) -> Tree:
-    """Returns the tree in the form of a batch, where, as in tf.data, no branch is a list."""
+    """Turns each branch that is a list into a tuple, as tf.data does in a batch."""
     branches = children(tree)
     if branches is None:
         return tree
@@ -101,6 +120,7 @@ def tupled(tree: Tree) -> Tree:
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    """Returns the tree with the function's result for each leaf."""
     branches = children(tree)
     if branches is None:
         return function(tree)
@@ -108,6 +128,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 
 def unflatten(structure: Tree, values: Iterable[Any]) -> Tree:
+    """Returns the structure with the values for its leaves, in the order of `leaves`."""
     if is_flat_dict(structure):
         return dict(zip(structure, values, strict=False))
     remaining = iter(values)
@@ -127,10 +148,16 @@ def from_paths(paths: Sequence[Path]) -> Tree:
     """
     if list(paths) in ([], [()]):
         return 0
-    keys = dict.fromkeys(path[0] for path in paths)
-    branches = {key: from_paths([path[1:] for path in paths if path[0] == key]) for key in keys}
+    branches = {}
+    for key in dict.fromkeys(path[0] for path in paths):
+        branches[key] = from_paths([path[1:] for path in paths if path[0] == key])
     return branches if isinstance(paths[0][0], str) else tuple(branches.values())
 
 
 def name_of(path: Path) -> str:
+    """Returns the name by which messages refer to a leaf.
+
+    >>> name_of(("a", 0)), name_of(())
+    ('a/0', 'example')
+    """
     return "/".join(map(str, path)) or "example"
