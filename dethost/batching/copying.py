@@ -17,23 +17,29 @@ from dethost.util.vectors import objects
 
 _IMMUTABLE = (int, float, str, bytes, np.number, np.bool_, type(None))
 _COMMON_SCALARS = frozenset([int, float, bool, str, bytes, np.int32, np.int64, np.float32])
-# A result is compared with the two before it.
+# A result is compared with the two before it, so a reused buffer shows within this many calls.
 CALLS_TO_NOTICE = 3
-# Not for ever, since a stored example also comes again when its index does.
-_CALLS_IN_TURNS = 64
+# How many calls run one at a time after that. Not all later ones, since a source also returns the
+# same object again when an index repeats.
+_SERIAL_CALLS = 64
 
 
 def copy_example(tree: Tree, originals: list[Any] | None = None) -> Tree:
-    """Returns a copy of an example or a batch, and adds what it copied to `originals`."""
-    originals = [] if originals is None else originals
-    if type(tree) is dict and (flat := _flat_copy(tree, originals)) is not None:
-        return flat
+    """Returns a copy of an example or a batch, and adds each object that it copied to `originals`.
+
+    Immutable values and handles, such as open files, are not copied.
+    """
+    if originals is None:
+        originals = []
+    if type(tree) is dict:
+        flat = _flat_copy(tree, originals)
+        if flat is not None:
+            return flat
     copier = _Copier(originals)
-    is_record = getattr(tree, "__dict__", None) and _is_shared(type(tree))
-    if is_record and not hasattr(tree, "__del__") and trees.children(tree) is None:
-        copier.originals.append(tree)
-        return copier.of_fields(tree)
-    return copier.of(tree)
+    if _is_plain_record(tree):
+        originals.append(tree)
+        return copier.copy_fields(tree)
+    return copier.copy(tree)
 
 
 def _flat_copy(features: dict[Any, Any], originals: list[Any]) -> dict[Any, Any] | None:
@@ -49,8 +55,16 @@ def _flat_copy(features: dict[Any, Any], originals: list[Any]) -> dict[Any, Any]
     return result
 
 
+def _is_plain_record(example: Any) -> bool:
+    """Whether a whole example is an instance of a plain class. Only there is it taken for data."""
+    has_fields = bool(getattr(example, "__dict__", None))
+    if not has_fields or not _is_shared(type(example)) or hasattr(example, "__del__"):
+        return False
+    return trees.children(example) is None
+
+
 def _is_shared(kind: Any) -> bool:
-    """Whether values are immutable, or are things with an identity, which a copy would not have."""
+    """Whether a type's values need no copy: they are immutable, or their identity matters."""
     if issubclass(kind, _IMMUTABLE) or kind.__module__.startswith("pyarrow"):
         return True
     is_data = kind.__eq__ is not object.__eq__ or hasattr(kind, "__array__")
@@ -58,12 +72,14 @@ def _is_shared(kind: Any) -> bool:
 
 
 class _Copier:
-    def __init__(self, originals: list[Any]) -> None:
-        self.originals = originals
-        # Records may point at each other, and at the list that holds them.
-        self._done: dict[int, Any] = {}
+    """Makes a deep copy of one example, and adds each mutable object in it to `originals`."""
 
-    def of(self, value: Any) -> Any:
+    def __init__(self, originals: list[Any]) -> None:
+        self._originals = originals
+        # Copies by the id of their original. Records may point at each other, and at their list.
+        self._memo: dict[int, Any] = {}
+
+    def copy(self, value: Any) -> Any:
         kind = type(value)
         result: Any
         if kind in _COMMON_SCALARS:
@@ -71,54 +87,60 @@ class _Copier:
         if isinstance(value, np.ndarray) and value.dtype.kind != "O":
             result = value.copy("K")
         elif kind is dict:
-            result = dict(zip(value, map(self.of, value.values()), strict=True))
-        elif id(value) in self._done:
-            return self._done[id(value)]
-        elif (result := self._copy(value)) is value or isinstance(value, tuple):
-            return result
-        self.originals.append(value)
+            result = dict(zip(value, map(self.copy, value.values()), strict=True))
+        elif id(value) in self._memo:
+            return self._memo[id(value)]
+        else:
+            result = self._copy_uncommon(value)
+            if result is value or isinstance(value, tuple):
+                return result
+        self._originals.append(value)
         return result
 
-    def _copy(self, value: Any) -> Any:
+    def _copy_uncommon(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            return objects(self._of_list(value.ravel().tolist())).reshape(value.shape)
+            return objects(self._copy_list(value.ravel().tolist())).reshape(value.shape)
         if type(value) is list:
-            return self._of_list(value)
-        if (branches := trees.children(value)) is not None:
-            return trees.rebuild(value, [self.of(child) for _, child in branches])
+            return self._copy_list(value)
+        branches = trees.children(value)
+        if branches is not None:
+            return trees.rebuild(value, [self.copy(child) for _, child in branches])
         if _is_shared(type(value)):
             return value
         if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
-            return self.of_fields(value)
-        return _of_value(value)
+            return self.copy_fields(value)
+        return _copy_opaque(value)
 
-    def _of_list(self, items: list[Any]) -> list[Any]:
+    def _copy_list(self, items: list[Any]) -> list[Any]:
         kinds = set(map(type, items))
-        if kinds <= _COMMON_SCALARS or (
-            all(map(_is_shared, kinds)) and trees.children(items[0]) is None
-        ):
+        if kinds <= _COMMON_SCALARS:
+            return items.copy()
+        if all(map(_is_shared, kinds)) and trees.children(items[0]) is None:
             return items.copy()
         result: list[Any] = []
-        if self._done:
-            self._done[id(items)] = result
-            self.originals.append(items)  # Keeps its id taken.
-        result.extend(self.of(item) for item in items)
+        if self._memo:  # Only a list inside a record is watched for cycles.
+            self._memo[id(items)] = result
+            self._originals.append(items)  # Keeps its id taken.
+        result.extend(self.copy(item) for item in items)
         return result
 
-    def of_fields(self, record: Any) -> Any:
+    def copy_fields(self, record: Any) -> Any:
         try:
-            twin = copy.copy(record)
-        except Exception:  # It is a handle, and no data.
+            result = copy.copy(record)
+        except Exception:  # A handle, rather than data.
             return record
-        if twin is not record:
-            self._done[id(record)] = twin
-            names = getattr(record, "__dict__", None) or getattr(record, "__dataclass_fields__", ())
-            for name in [name for name in names if hasattr(record, name)]:
-                object.__setattr__(twin, name, self.of(getattr(record, name)))
-        return twin
+        if result is record:
+            return record
+        self._memo[id(record)] = result
+        names = getattr(record, "__dict__", None) or getattr(record, "__dataclass_fields__", ())
+        for name in list(names):
+            if hasattr(record, name):
+                object.__setattr__(result, name, self.copy(getattr(record, name)))
+        return result
 
 
-def _of_value(value: Any) -> Any:
+def _copy_opaque(value: Any) -> Any:
+    """Copies a value whose parts dethost does not know."""
     if isinstance(value, memoryview):
         return np.array(value).data
     # A deep copy of a PyTorch row would copy the whole table that it is a view of.
@@ -131,56 +153,60 @@ def _of_value(value: Any) -> Any:
 
 
 class CopyingCaller:
-    """Calls some code of a user's, and copies each result before that code runs again.
+    """Calls a user's function or sequence, and copies each result before that code runs again.
 
-    Threads call it at once, except while it returns objects that it has just returned. Then they
-    take turns, since one would refill the buffer that another is copying.
+    Threads call it concurrently, until it returns an object that it has just returned. Then they
+    take turns for a while, since one would refill the buffer that another is copying. Get one from
+    `copying_caller`, so that all who call the same code take part.
     """
 
     def __init__(self, code: Any) -> None:
         self._code = code
-        self._turns_left = 0
+        self._serial_calls_left = 0
+        # By process id, since a fork may catch a lock held.
         self._locks: dict[int, threading.RLock] = {}
-        # Each with the objects themselves, so that no new one can come to lie at their address.
+        # The objects in the last two results, by buffer id. Holding them keeps those ids taken.
         self._recent: tuple[dict[int, Any], dict[int, Any]] = {}, {}
 
     def call(self, function: Callable[..., Any], *args: Any) -> Tree:
-        if self._turns_left <= 0:
+        """Returns a copy of `function(*args)`, which is a call that runs the user's code."""
+        if self._serial_calls_left <= 0:
             return self._call(function, *args)
-        # One for each process, since a fork may catch it held.
         with self._locks.setdefault(os.getpid(), threading.RLock()):
             return self._call(function, *args)
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Tree:
         originals: list[Any] = []
         result = copy_example(function(*args), originals)
-        places = {_place(original): original for original in originals}
-        last, earlier = self._recent
-        self._recent = places, last
-        if not (places.keys().isdisjoint(last) and places.keys().isdisjoint(earlier)):
-            self._turns_left = _CALLS_IN_TURNS
-        elif self._turns_left > 0:
-            self._turns_left -= 1
+        buffers = {_buffer_id(original): original for original in originals}
+        last, before_last = self._recent
+        self._recent = buffers, last
+        if not (buffers.keys().isdisjoint(last) and buffers.keys().isdisjoint(before_last)):
+            self._serial_calls_left = _SERIAL_CALLS
+        elif self._serial_calls_left > 0:
+            self._serial_calls_left -= 1
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         return copying_caller, (self._code,)
 
 
-_owners: weakref.WeakValueDictionary[int, CopyingCaller] = weakref.WeakValueDictionary()
+_callers: weakref.WeakValueDictionary[int, CopyingCaller] = weakref.WeakValueDictionary()
 
 
 def copying_caller(code: Any) -> CopyingCaller:
-    """Returns the one owner of a function or a sequence, however many loaders use it."""
-    return _owners.setdefault(id(code), CopyingCaller(code))
+    """Returns the one caller of a function or a sequence, however many loaders use it."""
+    return _callers.setdefault(id(code), CopyingCaller(code))
 
 
-def _place(value: Any) -> int:
+def _buffer_id(value: Any) -> int:
     """Returns a number that two objects share if they are one buffer."""
     if type(value) is dict:
         return id(value)
     if isinstance(value, np.ndarray):
         return id(value) if value.base is None else int(value.__array_interface__["data"][0])
     if isinstance(value, memoryview):
-        return _place(np.asarray(value))
-    return id(value.base if isinstance(value, np.void) and value.base is not None else value)
+        return _buffer_id(np.asarray(value))
+    if isinstance(value, np.void) and value.base is not None:
+        return id(value.base)
+    return id(value)

@@ -45,13 +45,22 @@ class Padding:
 
 
 def as_padding(padding: Any) -> Padding:
+    """Checks the argument `padding`, and returns the default rules for None."""
     if not isinstance(padding, Padding | None):
         raise ArgumentTypeError(f"padding must be a dethost.Padding or None, not {padding!r:.80}.")
     return padding or Padding()
 
 
 class PadRule(NamedTuple):
-    """How to pad one feature. `shape` is None if `Padding.shapes` gives it none."""
+    """How to pad one feature.
+
+    Attributes:
+        name: The feature's name in messages.
+        shape: Its entry of `Padding.shapes`, or None if it has none.
+        value: Its entry of `Padding.values`, or None if it has none.
+        value_is_shared: Whether `value` was given for several features at once. Then a string for
+            numbers, or a number for strings, is no error: the feature gets the default.
+    """
 
     name: str
     shape: Shape | None
@@ -60,40 +69,46 @@ class PadRule(NamedTuple):
 
     def target(self, shape: Shape | None) -> Shape | None:
         """Returns the shape after padding, given what is known of the shape before it."""
-        if self.shape is None or shape is None:
-            return shape if self.shape is None else self.shape
+        if self.shape is None:
+            return shape
+        if shape is None:
+            return self.shape
         if len(shape) != len(self.shape):
             raise ArgumentError(
                 f"Padding.shapes gives {self.name!r} the shape {list(self.shape)}, but the "
                 f"feature has the shape {list(shape)}. Give one length for each of its axes."
             )
-        return tuple(has if to is None else to for has, to in zip(shape, self.shape, strict=True))
+        axes = zip(shape, self.shape, strict=True)
+        return tuple(length if padded is None else padded for length, padded in axes)
 
     def refuse_too_long(self, shape: Shape | None) -> None:
         """Refuses padding that no example could fit, given the shape that all of them have."""
-        pairs = zip(shape or (), self.target(shape) or (), strict=False)
-        if any(has is not None and to is not None and has > to for has, to in pairs):
-            raise ArgumentError(
-                f"The feature {self.name!r} has the shape {list(shape or ())}, which does not fit "
-                f"Padding.shapes={list(self.shape or ())}. Raise that, or cut the feature in "
-                "preprocess_fn."
-            )
+        if shape is None or self.shape is None:
+            return
+        for length, padded in zip(shape, self.target(shape) or (), strict=True):
+            if length is not None and padded is not None and length > padded:
+                raise ArgumentError(
+                    f"The feature {self.name!r} has the shape {list(shape)}, which does not fit "
+                    f"Padding.shapes={list(self.shape)}. Raise that, or cut the feature in "
+                    "preprocess_fn."
+                )
 
     def fill(self, dtype: np.dtype[Any]) -> np.ndarray:
         """Returns the fill value as a scalar array. Strings have the dtype `object`."""
         is_text = dtype.kind == "O"
         value = np.asarray(self.value).item() if np.ndim(self.value) == 0 else self.value
-        suits = isinstance(value, str | bytes) == is_text
-        if value is None or (self.value_is_shared and not suits):
+        is_right_kind = isinstance(value, str | bytes) == is_text
+        if value is None or (self.value_is_shared and not is_right_kind):
             return np.array(b"", object) if is_text else np.zeros((), dtype)
-        if suits and np.ndim(value) == 0:
+        if is_right_kind and np.ndim(value) == 0:
             with np.errstate(all="ignore"):
                 fill = np.asarray(value, object if is_text else None).astype(dtype)
+            # A float may be rounded, but an integer or a bool must be exact.
             if dtype.kind not in "biu" or fill.item() == value:
                 return fill
         raise ArgumentError(
             f"Padding.values gives {self.name!r} the value {self.value!r}, which a feature of "
-            f"{'strings' if is_text else dtype} cannot hold. Give it one scalar of its own type."
+            f"{'strings' if is_text else dtype} cannot hold. Give it one scalar of that type."
         )
 
 
@@ -101,17 +116,26 @@ def rules_for(padding: Padding, structure: Tree) -> list[PadRule]:
     """Returns a rule for each leaf of an example."""
     shapes = _match("shapes", padding.shapes, structure, ())
     values = _match("values", padding.values, structure, ())
-    return [
-        PadRule(trees.name_of(path), _as_shape(trees.name_of(path), shape), value, shared)
-        for (path, shape, _), (_, value, shared) in zip(shapes, values, strict=True)
-    ]
+    rules = []
+    for shape, value in zip(shapes, values, strict=True):
+        name = trees.name_of(shape.path)
+        rules.append(PadRule(name, _as_shape(name, shape.given), value.given, value.is_shared))
+    return rules
 
 
-def _match(field: str, given: Any, node: Tree, path: Path) -> Iterator[tuple[Path, Any, bool]]:
-    """Yields each leaf's path, its entry of `given`, and whether that stands for a subtree."""
+class _Match(NamedTuple):
+    """What a field of `Padding` gives a leaf. It is shared if it was given for a whole subtree."""
+
+    path: Path
+    given: Any
+    is_shared: bool
+
+
+def _match(field: str, given: Any, node: Tree, path: Path) -> Iterator[_Match]:
+    """Walks `given`, which is part of a field of `Padding`, along the same part of an example."""
     branches = trees.children(node)
     if branches is None:
-        yield path, given, False
+        yield _Match(path, given, is_shared=False)
         return
     keys = [key for key, _ in branches]
     if isinstance(given, Mapping) and set(given) <= set(keys):
@@ -119,7 +143,8 @@ def _match(field: str, given: Any, node: Tree, path: Path) -> Iterator[tuple[Pat
     elif _is_sequence(given) and _is_sequence(node) and len(given) == len(keys):
         entries = list(given)
     elif given is None or node is None or (field == "values" and _is_scalar(given)):
-        yield from ((leaf, given, True) for leaf, _ in trees.flatten(node, path))
+        for leaf_path, _ in trees.flatten(node, path):
+            yield _Match(leaf_path, given, is_shared=True)
         return
     else:
         raise ArgumentError(
@@ -139,12 +164,15 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _as_shape(name: str, given: Any) -> Shape | None:
+    """Takes a sequence, a `TensorShape` or a single length. As in tf.data, -1 means None."""
     if given is None:
         return None
     dims = given.as_list() if hasattr(given, "as_list") else given
+    if not np.ndim(dims):
+        dims = [dims]
+    argument = f"Padding.shapes of {name!r}"
     shape = tuple(
-        None if dim is None or dim == -1 else arguments.integer(f"Padding.shapes of {name!r}", dim)
-        for dim in (dims if np.ndim(dims) else [dims])
+        None if dim is None or dim == -1 else arguments.integer(argument, dim) for dim in dims
     )
     size = math.prod(filter(None, shape))
     arguments.integer(f"The padded size of {name!r}", size, most=arguments.MAX_PADDED_SIZE)
@@ -154,8 +182,12 @@ def _as_shape(name: str, given: Any) -> Shape | None:
 def add_mask(batch: Tree, mask: Any, mask_key: str | None) -> Tree:
     """Puts the mask where consumers of this kind of batch look for it.
 
-    >>> add_mask({"x": 1}, True, "mask"), add_mask((1, 2), True, "mask"), add_mask(1, True, "mask")
-    ({'x': 1, 'mask': True}, (1, 2, True), {'example': 1, 'mask': True})
+    >>> add_mask({"x": 1}, True, "mask")
+    {'x': 1, 'mask': True}
+    >>> add_mask((1, 2), True, "mask")
+    (1, 2, True)
+    >>> add_mask(1, True, "mask")
+    {'example': 1, 'mask': True}
     """
     if mask_key is None:
         return batch

@@ -1,4 +1,4 @@
-"""How users' functions receive an example and its key."""
+"""Calling users' functions: `numpy_fn`, a `preprocess_fn` with its key, and a `batch_fn`."""
 
 import contextlib
 import copy
@@ -7,7 +7,7 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from dethost.batching.columns import as_array
@@ -20,6 +20,8 @@ Function = Callable[..., Any]
 
 
 class NumpyFunction:
+    """What `numpy_fn` returns. It calls, binds and pickles as the function inside it does."""
+
     def __init__(self, function: Function) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
@@ -28,10 +30,12 @@ class NumpyFunction:
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: Any, kind: type | None = None) -> Function:
-        # Any other function may be a class's attribute too, and takes no instance.
+        # A function that is no method may be a class's attribute too, and takes no instance.
         signature = signature_of(self.function)
-        is_method = signature and next(iter(signature.parameters), None) in ("self", "cls")
-        return types.MethodType(self, instance) if is_method and instance is not None else self
+        first_parameter = next(iter(signature.parameters), None) if signature else None
+        if instance is not None and first_parameter in ("self", "cls"):
+            return types.MethodType(self, instance)
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         with contextlib.suppress(AttributeError, KeyError):
@@ -75,10 +79,12 @@ def _layers(function: Any) -> Iterator[Any]:
 
 
 def is_numpy_fn(function: Function | None) -> bool:
+    """Whether a function is marked with `numpy_fn`, even inside partials and methods."""
     return any(isinstance(layer, NumpyFunction) for layer in _layers(function))
 
 
 def invoke(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Calls the function. It is the default wherever a caller can choose how to make a call."""
     return function(*args, **kwargs)
 
 
@@ -88,6 +94,7 @@ def unpacked(example: Tree) -> tuple[Any, ...]:
 
 
 def signature_of(function: Function) -> inspect.Signature | None:
+    """Returns None for a callable without a signature, such as some builtins."""
     try:
         return inspect.signature(function)
     except (TypeError, ValueError):
@@ -95,7 +102,7 @@ def signature_of(function: Function) -> inspect.Signature | None:
 
 
 def takes(function: Function, count: int) -> bool:
-    """Whether the function can be called with this many arguments, as far as can be told."""
+    """Whether the function can be called with this many arguments, as far as is known."""
     try:
         inspect.signature(function, follow_wrapped=is_numpy_fn(function)).bind(*range(count))
     except TypeError:
@@ -105,21 +112,70 @@ def takes(function: Function, count: int) -> bool:
     return True
 
 
-def refuse_key_for_batches(function: Function, count: int) -> None:
-    """Refuses a `batch_fn` that wants a key beside the `count` arguments of a batch."""
-    signature = signature_of(function)
-    if signature and "rng" in signature.parameters and not takes(function, count):
-        raise ArgumentError(
-            "batch_fn has a parameter `rng`, but batches have no key: a host's batch is other "
-            "rows on another host count. For mixup and the like, draw in the jitted step, on the "
-            "global batch, with jax.random.fold_in(key, step). Examples get keys in preprocess_fn."
-        )
-
-
 def code_of(function: Any) -> Any:
     """Returns what holds a function's state: the unwrapped function, or a method's object."""
-    layers = list(_layers(function))
-    return next((layer.__self__ for layer in layers if inspect.ismethod(layer)), layers[-1])
+    for layer in _layers(function):
+        if inspect.ismethod(layer):
+            return layer.__self__
+    return layer
+
+
+class Preprocess:
+    """A `preprocess_fn`, called with the example's key wherever the function expects it.
+
+    The key goes to a parameter `rng` if there is one that no partial has bound. Otherwise a dict
+    gets it as the feature `"rng"`, which is taken out of the result again.
+
+    Args:
+        function: The user's function.
+        seeded: Whether examples have keys at all.
+        like_clu: Follows CLU, where a function whose `rng` has a default gets the feature too, and
+            only the result's top level loses it.
+    """
+
+    def __init__(self, function: Function, *, seeded: bool, like_clu: bool = False) -> None:
+        self.function = function
+        self._like_clu = like_clu
+        signature = signature_of(function)
+        parameters = dict(signature.parameters) if signature else {}
+        rng = parameters.pop("rng", None)
+        requires_rng = rng is not None and rng.default is rng.empty
+        if requires_rng and not seeded:
+            raise ArgumentError(
+                "preprocess_fn has a parameter `rng`, but there is no seed to make keys from. "
+                "Pass `seed=` to the Loader, or `rng=` to create_dataset."
+            )
+        self._has_rng_parameter = rng is not None
+        self._key_as_parameter = seeded and self._has_rng_parameter and not _binds_rng(function)
+        wants_both = like_clu and not requires_rng
+        self._key_as_feature = seeded and (not self._key_as_parameter or wants_both)
+        self._unpacks_lists = _needs_several_arguments(parameters.values())
+
+    def __call__(self, example: Tree, make_key: Callable[[], Any], call: Function = invoke) -> Tree:
+        """Returns the function's result. `call` makes the call, and has `invoke`'s signature."""
+        if self._unpacks_lists and isinstance(example, list) and trees.children(example):
+            example = tuple(example)
+        keywords = {"rng": make_key()} if self._key_as_parameter else {}
+        if not self._key_as_feature or not isinstance(example, trees.MAPPINGS):
+            return call(self.function, *unpacked(example), **keywords)
+        if "rng" in example:
+            if self._has_rng_parameter:
+                return call(self.function, example, **keywords)
+            raise ArgumentError(
+                "The examples have a feature 'rng', which the example's key would replace. Give "
+                "preprocess_fn a parameter named `rng`, and the key arrives there instead."
+            )
+        # The feature is another object than the parameter, which may be returned on purpose.
+        key = copy.copy(keywords["rng"]) if keywords else make_key()
+        result = call(self.function, {**example, "rng": key}, **keywords)
+        if isinstance(result, trees.MAPPINGS):
+            returns_parameter = keywords and result.get("rng") is keywords["rng"]
+            if not returns_parameter:
+                result = dict(result)
+                result.pop("rng", None)
+        if self._like_clu or trees.is_flat_dict(result):
+            return result
+        return _without_key(result, key, example)
 
 
 def _binds_rng(function: Any) -> bool:
@@ -127,53 +183,16 @@ def _binds_rng(function: Any) -> bool:
     return any("rng" in partial.keywords for partial in partials)
 
 
-class Preprocess:
-    """A `preprocess_fn`, called with the example's key wherever the function expects it."""
-
-    def __init__(self, function: Function, *, seeded: bool, like_clu: bool = False) -> None:
-        """`like_clu` also gives the feature to a function whose `rng` has a default."""
-        self.function = function
-        self._like_clu = like_clu
-        signature = signature_of(function)
-        parameters = dict(signature.parameters) if signature else {}
-        rng = parameters.pop("rng", None)
-        is_required = rng is not None and rng.default is rng.empty
-        if is_required and not seeded:
-            raise ArgumentError(
-                "preprocess_fn has a parameter `rng`, but there is no seed to make keys from. "
-                "Pass `seed=` to the Loader, or `rng=` to create_dataset."
-            )
-        self._has_parameter = rng is not None
-        self._as_parameter = seeded and rng is not None and not _binds_rng(function)
-        self._as_feature = seeded and (not self._as_parameter or (like_clu and not is_required))
-        positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        self._spreads_lists = sum(p.default is p.empty for p in positional) > 1 or any(
-            p.kind is p.VAR_POSITIONAL for p in parameters.values()
-        )
-
-    def __call__(self, example: Tree, make_key: Callable[[], Any], call: Function = invoke) -> Tree:
-        if self._spreads_lists and isinstance(example, list) and trees.children(example):
-            example = tuple(example)
-        keywords = {"rng": make_key()} if self._as_parameter else {}
-        if not self._as_feature or not isinstance(example, trees.MAPPINGS):
-            return call(self.function, *unpacked(example), **keywords)
-        if "rng" in example and self._has_parameter:
-            return call(self.function, example, **keywords)
-        if "rng" in example:
-            raise ArgumentError(
-                "The examples have a feature 'rng', which the example's key would replace. Give "
-                "preprocess_fn a parameter named `rng`, and the key arrives there instead."
-            )
-        # Another object than the parameter, which the function may return on purpose.
-        key = copy.copy(keywords["rng"]) if keywords else make_key()
-        result = call(self.function, {**example, "rng": key}, **keywords)
-        is_mapping = isinstance(result, trees.MAPPINGS)
-        if is_mapping and not (keywords and result.get("rng") is keywords["rng"]):
-            result = dict(result)
-            result.pop("rng", None)
-        if self._like_clu or trees.is_flat_dict(result):
-            return result
-        return _without_key(result, key, example)
+def _needs_several_arguments(parameters: Iterable[inspect.Parameter]) -> bool:
+    """Whether there is a `*args`, or more than one required positional parameter."""
+    required = 0
+    for parameter in parameters:
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return True
+        is_positional = parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+        if is_positional and parameter.default is parameter.empty:
+            required += 1
+    return required > 1
 
 
 def _without_key(tree: Tree, key: Any, example: Mapping[Any, Any]) -> Tree:
@@ -189,34 +208,24 @@ def _without_key(tree: Tree, key: Any, example: Mapping[Any, Any]) -> Tree:
 
 
 class BatchFunction(Protocol):
+    """A `batch_fn`, whether it is plain Python or traced by TensorFlow."""
+
     def check(self, row: Tree, batch_size: int) -> None:
-        """Raises what every batch of such rows would, on any host count and `batch_dims`."""
+        """Raises any error that every batch of such rows would, whatever the hosts and dims."""
 
     def outline(self, batch: Tree) -> Tree | None:
-        """Returns a stand-in for the result, if its shapes are known without running."""
+        """Returns a stand-in for the result, if its shapes are known without running it."""
 
-    def __call__(self, batch: Tree) -> Tree: ...
-
-
-def check_parameters(function: Function, batch: Tree) -> None:
-    count = len(unpacked(batch))
-    refuse_key_for_batches(function, count)
-    if not takes(function, count):
-        raise ArgumentError(
-            f"batch_fn cannot be called with {count} argument{'s' * (count > 1)}. It gets the "
-            "batch, or, if that is a plain tuple, its items, the mask included."
-        )
-
-
-def as_batch(result: Tree) -> Tree:
-    if result is None:
-        raise ArgumentError("batch_fn returned None. It must return the batch.")
-    return trees.tupled(tuple(result) if isinstance(result, list) else result)
+    def __call__(self, batch: Tree) -> Tree:
+        """Returns the function's result for a batch, as NumPy arrays that no user code holds."""
 
 
 class PythonBatchFunction:
+    """The `BatchFunction` for a `batch_fn` that is marked with `numpy_fn`."""
+
     def __init__(self, function: Function) -> None:
-        self._function, self._owner = function, copying_caller(code_of(function))
+        self._function = function
+        self._caller = copying_caller(code_of(function))
 
     def check(self, row: Tree, batch_size: int) -> None:
         check_parameters(self._function, row)
@@ -225,5 +234,35 @@ class PythonBatchFunction:
         return None
 
     def __call__(self, batch: Tree) -> Tree:
-        result = self._owner.call(self._function, *unpacked(batch))
+        result = self._caller.call(self._function, *unpacked(batch))
         return trees.map_leaves(as_array, as_batch(result))
+
+
+def check_parameters(function: Function, batch: Tree) -> None:
+    """Refuses a `batch_fn` that cannot be called with such a batch."""
+    count = len(unpacked(batch))
+    refuse_key_for_batches(function, count)
+    if not takes(function, count):
+        noun = "arguments" if count > 1 else "argument"
+        raise ArgumentError(
+            f"batch_fn cannot be called with {count} {noun}. It gets the batch, or, if that is a "
+            "plain tuple, its items, the mask included."
+        )
+
+
+def refuse_key_for_batches(function: Function, count: int) -> None:
+    """Refuses a `batch_fn` that wants a key beside the `count` arguments of a batch."""
+    signature = signature_of(function)
+    if signature and "rng" in signature.parameters and not takes(function, count):
+        raise ArgumentError(
+            "batch_fn has a parameter `rng`, but batches have no key: a host's batch is other "
+            "rows on another host count. For mixup and the like, draw in the jitted step, on the "
+            "global batch, with jax.random.fold_in(key, step). Examples get keys in preprocess_fn."
+        )
+
+
+def as_batch(result: Tree) -> Tree:
+    """Returns a `batch_fn`'s result with tuples for lists, as tf.data would."""
+    if result is None:
+        raise ArgumentError("batch_fn returned None. It must return the batch.")
+    return trees.tupled(tuple(result) if isinstance(result, list) else result)

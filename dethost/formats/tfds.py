@@ -1,4 +1,7 @@
-"""Finding the latest version in a dataset's folder. A folder that fails is not an empty one."""
+"""The metadata of a prepared TFDS dataset: finding its latest version, and opening its builder.
+
+A folder that fails to list is never taken for an empty one, which would select an older version.
+"""
 
 import contextlib
 import dataclasses
@@ -27,116 +30,237 @@ from dethost.storage.store import (
 )
 from dethost.util.lazy import tfds
 
-INFO = "dataset_info.json"
-
-_VERSION = re.compile(r"\d+\.\d+\.\d+")
-_MOST_NAMED = 8
-
-
-def latest(store: Store, place: str) -> str:
-    """Returns the latest version of the one dataset that lies one or two folders below `place`."""
-    try:
-        children = store.children(place)
-    except MissingError:
-        children = {}
-    found = list(itertools.islice(_datasets(store, place, children), _MOST_NAMED))
-    if not found:
-        raise DataError(
-            f"{redact_url(place)} is no prepared TFDS dataset: {INFO} is missing. Give a "
-            "directory such as ~/tensorflow_datasets/mnist/3.0.1."
-        )
-    if len(found) > 1:
-        raise ArgumentError(
-            f"{redact_url(place)} holds several datasets or configs. Add one of: {', '.join(found)}."
-        )
-    return f"{place}/{found[0]}"
-
-
-def _datasets(store: Store, place: str, children: Mapping[str, bool]) -> Iterator[str]:
-    """Yields the latest version in `place` and in each of its folders, as relative paths."""
-    own = _latest_in(store, place, children)
-    if own:
-        yield own
-    for name in _folders(children):
-        # A config may be named like a version, but not beside real ones.
-        if own and _VERSION.fullmatch(name):
-            continue
-        try:
-            inner = store.children(f"{place}/{name}")
-        except (MissingError, ForbiddenError) as error:
-            logging.warning("Not looking for a dataset in the folder %r: %s", name, error)
-            continue
-        if version := _latest_in(store, f"{place}/{name}", inner):
-            yield f"{name}/{version}"
-
-
-def _latest_in(store: Store, place: str, children: Mapping[str, bool]) -> str | None:
-    versions = filter(_VERSION.fullmatch, _folders(children))
-    for name in sorted(versions, key=lambda name: list(map(int, name.split("."))), reverse=True):
-        (content,) = store.read_optional([f"{place}/{name}/{INFO}"])
-        # Only a folder that can be listed is passed over, and not a link to an absent disk.
-        if content is not None or INFO in store.children(f"{place}/{name}"):
-            return name
-    return None
-
-
-def _folders(children: Mapping[str, bool]) -> list[str]:
-    return sorted(name for name in children if children[name] and not name.startswith("."))
-
-
+_INFO = "dataset_info.json"
 _FEATURES = "features.json"
-_EXTRAS = "metadata.json"
-_WITHOUT_FEATURES = (
+_METADATA = "metadata.json"
+_VERSION = re.compile(r"\d+\.\d+\.\d+")
+_MAX_NAMED_DATASETS = 8
+_FEATURES_HINT = (
     f" If it only lacks {_FEATURES}, write that with `builder.info.features.save_config(folder)`."
 )
 
 
-def open_folder(place: str, root: str | None = None) -> tuple[Any, str]:
-    """Returns the builder of a version's folder, or of a dataset's latest, and that folder.
+@dataclasses.dataclass(frozen=True)
+class Catalog:
+    """A TFDS dataset's metadata, and where its shards are.
 
-    With `root`, which is TFDS's `data_dir`, a dataset whose files do not give its features, as
-    old ones do not, takes them from the class of its name.
+    Attributes:
+        builder: The dataset's TFDS builder.
+        url: The remote folder with the shards, if the builder was made from a temporary local copy
+            of the metadata. Then the builder's paths lead nowhere, and `shard_ranges` mends them.
     """
-    store = store_for(place)
-    (info,) = store.read_optional([f"{place}/{INFO}"])
+
+    builder: Any
+    url: str | None = None
+
+    @classmethod
+    def of(cls, dataset: Any) -> "Catalog":
+        """Opens a builder, a prepared directory or its URL."""
+        if isinstance(dataset, Catalog):
+            return dataset
+        if isinstance(dataset, str | os.PathLike):
+            return _open(_normalize(os.fspath(dataset)))
+        if not hasattr(getattr(dataset, "info", None), "splits"):
+            raise ArgumentTypeError(
+                f"Expected a TFDS builder or a prepared directory, not {dataset!r:.80}."
+            )
+        return cls(dataset)
+
+    @classmethod
+    def named(cls, name: str, data_dir: str) -> "Catalog":
+        """Opens `dataset`, `dataset/config` or either with `:version`, without TFDS's bucket."""
+        root = _normalize(data_dir)
+        folder = f"{root}/{name.replace(':', '/')}".rstrip("/")
+        return _open(folder, root)
+
+    @property
+    def info(self) -> Any:
+        return self.builder.info
+
+    @property
+    def file_format(self) -> str:
+        """The shards' format, by TFDS's name for it. Old datasets name none, and are TFRecord."""
+        return "tfrecord" if self.info.file_format is None else str(self.info.file_format.value)
+
+    def shard_ranges(self, parts: Sequence[Part]) -> list[ShardRange]:
+        """Returns where the examples of these ranges lie, in order."""
+        ranges = tfds_splits.shard_ranges(parts, self.info.splits)
+        if self.url is None:
+            return ranges
+        return [
+            shard._replace(path=f"{self.url}/{os.path.relpath(shard.path, self.builder.data_dir)}")
+            for shard in ranges
+        ]
+
+
+def overrides(builder: Any) -> list[str]:
+    """Names the methods by which a builder, or a mock, replaces TFDS's way of making examples."""
+    stock = tfds.core.DatasetBuilder.__module__
+    return [
+        name
+        for name in ("as_dataset", "_as_dataset")
+        if hasattr(builder, name) and getattr(getattr(builder, name), "__module__", None) != stock
+    ]
+
+
+def is_stock(builder: Any) -> bool:
+    """Whether the builder reads its files as TFDS does, with no override and no mock."""
+    return isinstance(builder, tfds.core.DatasetBuilder) and not overrides(builder)
+
+
+def _normalize(path: str) -> str:
+    path = path.removeprefix("file://")
+    return path.rstrip("/") if is_url(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def _open(folder: str, root: str | None = None) -> Catalog:
+    """Opens the folder of a version, or the latest version in the folder of a dataset.
+
+    `root` is TFDS's `data_dir`. With it, an old dataset whose files do not describe its features
+    takes them from the builder class of its name.
+    """
+    store = store_for(folder)
+    (info,) = store.read_optional([f"{folder}/{_INFO}"])
     if info is None:
-        place = latest(store, place)
-        (info,) = store.read_optional([f"{place}/{INFO}"])
+        folder = _find_latest(store, folder)
+        (info,) = store.read_optional([f"{folder}/{_INFO}"])
     if info is None:
-        raise MissingError(f"{redact_url(place)}/{INFO} is listed, but cannot be found.")
-    names = place.removeprefix(f"{root}/").split("/") if root else []
-    if not all(name and name[0] != "." for name in names):
-        names = []
+        raise MissingError(f"{redact_url(folder)}/{_INFO} is listed, but cannot be found.")
+    name_parts = _name_parts(folder, root)
     if not store.is_remote:
-        builder = _builder(place, place, names)
-        _feature_files(store, place, builder)  # TFDS does without those that it cannot read.
-        return builder, place
+        builder = _make_builder(folder, folder, name_parts)
+        # TFDS silently does without the files that it cannot read, so this reports them.
+        _fetch_feature_files(store, folder, builder)
+        return Catalog(builder)
     # With TensorFlow installed, TFDS would open the URL through it, and it does not know s3://.
     with tempfile.TemporaryDirectory() as temporary:
-        copy = pathlib.Path(temporary, *names)
+        copy = pathlib.Path(temporary, *name_parts)
         copy.mkdir(parents=True, exist_ok=True)
-        (copy / INFO).write_bytes(info)
-        return _from_copy(store, place, copy, names), place
+        (copy / _INFO).write_bytes(info)
+        return Catalog(_builder_from_copy(store, folder, copy, name_parts), folder)
 
 
-def _from_copy(store: Store, url: str, copy: pathlib.Path, names: list[str]) -> Any:
-    def open_with(files: dict[str, bytes]) -> Any:
+def _name_parts(folder: str, root: str | None) -> list[str]:
+    """Returns the dataset's name, its config if any, and its version, or nothing if unknown."""
+    if not root:
+        return []
+    parts = folder.removeprefix(f"{root}/").split("/")
+    # A part such as ".." would lead the local copy out of its temporary folder.
+    return parts if all(part and not part.startswith(".") for part in parts) else []
+
+
+def _find_latest(store: Store, folder: str) -> str:
+    """Returns the latest version of the one dataset that lies one or two levels below a folder."""
+    try:
+        children = store.children(folder)
+    except MissingError:
+        children = {}
+    found = list(itertools.islice(_find_datasets(store, folder, children), _MAX_NAMED_DATASETS))
+    if not found:
+        raise DataError(
+            f"{redact_url(folder)} is no prepared TFDS dataset: {_INFO} is missing. Give a "
+            "directory such as ~/tensorflow_datasets/mnist/3.0.1."
+        )
+    if len(found) > 1:
+        raise ArgumentError(
+            f"{redact_url(folder)} holds several datasets or configs. Add one of: "
+            f"{', '.join(found)}."
+        )
+    return f"{folder}/{found[0]}"
+
+
+def _find_datasets(store: Store, folder: str, children: Mapping[str, bool]) -> Iterator[str]:
+    """Yields the latest version in a folder and in each of its subfolders, as relative paths."""
+    top_version = _latest_version(store, folder, children)
+    if top_version:
+        yield top_version
+    for name in _subfolders(children):
+        # A config may be named like a version, but not beside real ones.
+        if top_version and _VERSION.fullmatch(name):
+            continue
+        try:
+            grandchildren = store.children(f"{folder}/{name}")
+        except (MissingError, ForbiddenError) as error:
+            logging.warning("Not looking for a dataset in the folder %r: %s", name, error)
+            continue
+        version = _latest_version(store, f"{folder}/{name}", grandchildren)
+        if version:
+            yield f"{name}/{version}"
+
+
+def _latest_version(store: Store, folder: str, children: Mapping[str, bool]) -> str | None:
+    versions = [name for name in _subfolders(children) if _VERSION.fullmatch(name)]
+    versions.sort(key=lambda name: [int(number) for number in name.split(".")], reverse=True)
+    for version in versions:
+        (info,) = store.read_optional([f"{folder}/{version}/{_INFO}"])
+        # A version is passed over only if a listing confirms that it has no metadata. Listing a
+        # link to an absent disk is an error.
+        if info is not None or _INFO in store.children(f"{folder}/{version}"):
+            return version
+    return None
+
+
+def _subfolders(children: Mapping[str, bool]) -> list[str]:
+    return sorted(name for name in children if children[name] and not name.startswith("."))
+
+
+def _make_builder(directory: str, origin: str, name_parts: list[str]) -> Any:
+    """Returns the builder for a local directory. Errors name `origin`, of which it is a copy."""
+    try:
+        try:
+            builder = tfds.builder_from_directory(directory)
+        except ValueError:
+            builder = _builder_from_class(directory, name_parts)
+            if builder is None:
+                raise
+        _ = builder.info
+    except Exception as error:  # TFDS passes on whatever JSON, protobuf or a feature raises.
+        lines = str(error).strip().splitlines()
+        reason = lines[-1] if lines else type(error).__name__
+        hint = "" if os.path.exists(os.path.join(directory, _FEATURES)) else _FEATURES_HINT
+        message = f"The metadata in {redact_url(origin)} cannot be read: {reason}{hint}"
+        raise DataError(message) from error
+    return builder
+
+
+def _builder_from_class(directory: str, name_parts: list[str]) -> Any:
+    """Returns a builder of the class that TFDS knows by this name, or None."""
+    if len(name_parts) < 2:
+        return None
+    name, *config, version = name_parts
+    try:
+        builder_class = tfds.builder_cls(name)
+    except (tfds.core.DatasetNotFoundError, ValueError):
+        return None
+    # A class that looked in another folder would find nothing, and ask TFDS's bucket instead.
+    if builder_class.name != name or bool(builder_class.BUILDER_CONFIGS) != bool(config):
+        return None
+    root = pathlib.Path(directory).parents[len(name_parts) - 1]
+    return builder_class(data_dir=str(root), config="/".join(config) or None, version=version)
+
+
+def _builder_from_copy(store: Store, url: str, copy: pathlib.Path, name_parts: list[str]) -> Any:
+    """Downloads the rest of a remote dataset's metadata to `copy`, and returns a builder for it."""
+
+    def build_with(files: dict[str, bytes]) -> Any:
         for name, content in files.items():
             (copy / name).write_bytes(content)
-        return _builder(str(copy), url, names)
+        return _make_builder(str(copy), url, name_parts)
 
     refusals: list[DataError] = []
-    files = _fetch(store, url, [_FEATURES, _EXTRAS], refusals.append)
+    files = _fetch(store, url, [_FEATURES, _METADATA], refusals.append)
     try:
-        builder = open_with(files)
+        builder = build_with(files)
     except DataError:
         # Only now does it matter whether a forbidden file is there.
-        if refusal := next((each for each in refusals if _FEATURES in str(each)), None):
-            raise refusal from None
+        for refusal in refusals:
+            if _FEATURES in str(refusal):
+                raise refusal from None
         raise
-    if files := _feature_files(store, url, builder):
-        builder = open_with(files)
-    # TFDS reads this file on first use, when the copy is gone. No example depends on it.
+    feature_files = _fetch_feature_files(store, url, builder)
+    if feature_files:
+        builder = build_with(feature_files)
+    # TFDS would read metadata.json on first use, when the copy is gone. No example depends on it.
     with contextlib.suppress(ValueError):
         builder.info.metadata.keys()
     return builder
@@ -145,35 +269,38 @@ def _from_copy(store: Store, url: str, copy: pathlib.Path, names: list[str]) -> 
 def _fetch(
     store: Store, folder: str, names: list[str], on_forbidden: OnForbidden
 ) -> dict[str, bytes]:
+    """Returns the contents of those of the named files that exist."""
     contents = store.read_optional([f"{folder}/{name}" for name in names], on_forbidden)
-    return {name: own for name, own in zip(names, contents, strict=True) if own is not None}
+    pairs = zip(names, contents, strict=True)
+    return {name: content for name, content in pairs if content is not None}
 
 
-def _feature_files(store: Store, folder: str, builder: Any) -> dict[str, bytes]:
+def _fetch_feature_files(store: Store, folder: str, builder: Any) -> dict[str, bytes]:
     """Returns the files that the features load, such as the names of classes."""
     names: list[str] = []
-    has_own_files = False
-    for name, feature in _features(builder.info.features, None):
+    has_custom_feature = False
+    for name, feature in _walk_features(builder.info.features, None):
         if isinstance(feature, tfds.features.ClassLabel | tfds.features.LabeledImage):
             names.append(f"{name}.labels.txt")
-        has_own_files |= not feature.load_metadata.__module__.startswith("tensorflow_datasets.")
-    if has_own_files and store.is_remote:
-        names = sorted({*names, *_beside_shards(store, folder, builder.name)})
+        if not feature.load_metadata.__module__.startswith("tensorflow_datasets."):
+            has_custom_feature = True
+    if has_custom_feature and store.is_remote:  # It may load any file.
+        names = sorted({*names, *_files_beside_shards(store, folder, builder.name)})
     return _fetch(store, folder, names, _warn_of_absence)
 
 
-def _features(feature: Any, name: str | None) -> Iterator[tuple[str | None, Any]]:
+def _walk_features(feature: Any, name: str | None) -> Iterator[tuple[str | None, Any]]:
     """Yields each feature in a tree, with the name that TFDS gives its files."""
     yield name, feature
     if isinstance(feature, tfds.features.Sequence):
-        yield from _features(feature.feature, name)
+        yield from _walk_features(feature.feature, name)
     elif isinstance(feature, tfds.features.FeaturesDict):
+        prefix = "" if name is None else f"{name}-"
         for key, child in feature.items():
-            own = key.replace("/", ".")
-            yield from _features(child, own if name is None else f"{name}-{own}")
+            yield from _walk_features(child, prefix + key.replace("/", "."))
 
 
-def _beside_shards(store: Store, folder: str, dataset: str) -> list[str]:
+def _files_beside_shards(store: Store, folder: str, dataset: str) -> list[str]:
     try:
         children = store.children(folder)
     except (MissingError, ForbiddenError) as error:
@@ -188,104 +315,3 @@ def _warn_of_absence(error: DataError) -> None:
         "whether it exists, dethost needs the rights to read it and to list its folder.",
         str(error).rstrip("."),
     )
-
-
-def _builder(directory: str, origin: str, names: list[str]) -> Any:
-    try:
-        try:
-            builder = tfds.builder_from_directory(directory)
-        except ValueError:
-            if (builder := _from_class(directory, names)) is None:
-                raise
-        _ = builder.info
-    except Exception as error:  # TFDS passes on whatever JSON, protobuf or a feature raises.
-        reason = str(error).strip().splitlines()[-1:] or [type(error).__name__]
-        hint = "" if os.path.exists(os.path.join(directory, _FEATURES)) else _WITHOUT_FEATURES
-        message = f"The metadata in {redact_url(origin)} cannot be read: {reason[0]}{hint}"
-        raise DataError(message) from error
-    return builder
-
-
-def _from_class(directory: str, names: list[str]) -> Any:
-    """Returns the builder of the class that TFDS knows by this name, or None."""
-    if len(names) < 2:
-        return None
-    name, *config, version = names
-    try:
-        kind = tfds.builder_cls(name)
-    except (tfds.core.DatasetNotFoundError, ValueError):
-        return None
-    # A class that looked in another folder would find nothing, and ask TFDS's bucket instead.
-    if (kind.name, bool(kind.BUILDER_CONFIGS)) != (name, bool(config)):
-        return None
-    root = pathlib.Path(directory).parents[len(names) - 1]
-    return kind(data_dir=str(root), config="/".join(config) or None, version=version)
-
-
-@dataclasses.dataclass(frozen=True)
-class Catalog:
-    """A builder, and the URL of its shards if it was made from a local copy of the metadata."""
-
-    builder: Any
-    url: str | None = None
-
-    @classmethod
-    def of(cls, dataset: Any) -> "Catalog":
-        """Opens a builder, a prepared directory or its URL."""
-        if isinstance(dataset, Catalog):
-            return dataset
-        if isinstance(dataset, str | os.PathLike):
-            return cls._at(_place(os.fspath(dataset)))
-        if not hasattr(getattr(dataset, "info", None), "splits"):
-            raise ArgumentTypeError(
-                f"Expected a TFDS builder or a prepared directory, not {dataset!r:.80}."
-            )
-        return cls(dataset)
-
-    @classmethod
-    def named(cls, name: str, data_dir: str) -> "Catalog":
-        """Opens `dataset`, `dataset/config` or either with `:version`, without the network."""
-        root = _place(data_dir)
-        return cls._at(f"{root}/{name.replace(':', '/')}".rstrip("/"), root)
-
-    @classmethod
-    def _at(cls, place: str, root: str | None = None) -> "Catalog":
-        builder, folder = open_folder(place, root)
-        return cls(builder, folder if is_url(folder) else None)
-
-    @property
-    def info(self) -> Any:
-        return self.builder.info
-
-    @property
-    def file_format(self) -> str:
-        return "tfrecord" if self.info.file_format is None else str(self.info.file_format.value)
-
-    def shard_ranges(self, parts: Sequence[Part]) -> list[ShardRange]:
-        ranges = tfds_splits.shard_ranges(parts, self.info.splits)
-        if self.url is None:
-            return ranges
-        return [
-            each._replace(path=f"{self.url}/{os.path.relpath(each.path, self.builder.data_dir)}")
-            for each in ranges
-        ]
-
-
-def _place(path: str) -> str:
-    path = path.removeprefix("file://")
-    return path.rstrip("/") if is_url(path) else os.path.abspath(os.path.expanduser(path))
-
-
-def overrides(builder: Any) -> list[str]:
-    """Names the methods by which a builder, or a mock, makes examples in a way of its own."""
-    stock = tfds.core.DatasetBuilder.__module__
-    return [
-        name
-        for name in ("as_dataset", "_as_dataset")
-        if hasattr(builder, name) and getattr(getattr(builder, name), "__module__", None) != stock
-    ]
-
-
-def is_stock(builder: Any) -> bool:
-    """Whether the builder reads its files as TFDS does, with no override and no mock."""
-    return isinstance(builder, tfds.core.DatasetBuilder) and not overrides(builder)

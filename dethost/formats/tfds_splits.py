@@ -23,7 +23,7 @@ class ShardRange(NamedTuple):
 
 
 class AnySplit(dict[str, Any]):
-    """The sizes of a lone split, which goes by whichever name the spec gives it."""
+    """Stands for a dataset's splits where only a size is known: every name has that size."""
 
     def __init__(self, size: int) -> None:
         self._info = types.SimpleNamespace(num_examples=size, shard_lengths=[size])
@@ -36,7 +36,7 @@ class AnySplit(dict[str, Any]):
         return self._info
 
 
-def parse(spec: Any) -> Any:
+def _parse(spec: Any) -> Any:
     """Returns TFDS's instruction for a spec. Spaces in a string do not matter."""
     if isinstance(spec, str):
         try:
@@ -55,7 +55,7 @@ def parse(spec: Any) -> Any:
 
 def resolve(spec: Any, splits: Mapping[str, Any]) -> tuple[Part, ...]:
     """Returns the ranges that a spec names, in its order, empty ones included."""
-    instruction = parse(spec)
+    instruction = _parse(spec)
     # `builder_from_directories` lists its splits in the order of a set, which "all" would follow.
     if any(hasattr(info, "split_infos") for info in splits.values()):
         splits = dict(sorted(splits.items()))
@@ -63,27 +63,30 @@ def resolve(spec: Any, splits: Mapping[str, Any]) -> tuple[Part, ...]:
         ranges = instruction.to_absolute(splits)
     except (ValueError, KeyError, AssertionError) as error:
         sizes = ", ".join(f"{name} ({info.num_examples})" for name, info in splits.items())
+        reason = str(error).split(". ")[0].strip(".")
         raise ArgumentError(
-            f"The split {spec!r} does not fit this dataset: {str(error).split('. ')[0].strip('.')}."
-            f" Its splits and their sizes are: {sizes or 'none, so prepare it first'}."
+            f"The split {spec!r} does not fit this dataset: {reason}. Its splits and their sizes "
+            f"are: {sizes or 'none, so prepare it first'}."
         ) from error
     parts = []
-    for each in ranges:
+    for span in ranges:
         # `to=0` is an empty range. Only None means the end.
-        stop = splits[each.splitname].num_examples if each.to is None else each.to
-        part = Part(str(each.splitname), int(each.from_ or 0), int(stop))
+        stop = splits[span.splitname].num_examples if span.to is None else span.to
+        part = Part(str(span.splitname), int(span.from_ or 0), int(stop))
         if part.size < 0:
             raise ArgumentError(f"The split {spec!r} starts after it ends, at {part}. Swap them.")
         parts.append(part)
-    arguments.integer("the split's size", sum(p.size for p in parts), most=arguments.MAX_SIZE)
+    arguments.integer("the split's size", sum(part.size for part in parts), most=arguments.MAX_SIZE)
     return tuple(parts)
 
 
 def instruction_for(part: Part) -> Any:
+    """Returns the TFDS instruction that reads just this range."""
     return tfds.core.ReadInstruction(part.split, from_=part.start, to=part.stop, unit="abs")
 
 
 def shard_ranges(parts: Sequence[Part], splits: Any) -> list[ShardRange]:
+    """Returns where the examples of these ranges lie, in order."""
     return [
         ShardRange(os.fspath(file.filename), file.examples_in_shard, file.skip, file.take)
         for part in parts
@@ -93,7 +96,9 @@ def shard_ranges(parts: Sequence[Part], splits: Any) -> list[ShardRange]:
 
 
 def warn_of_overlap(spec: Any, parts: Sequence[Part]) -> None:
-    if repeated := overlaps(parts):
+    """Warns if a spec, which resolves to `parts`, names some examples twice."""
+    repeated = overlaps(parts)
+    if repeated:
         logging.warning(
             "The parts of the split %r overlap in %s, so those examples are read more than "
             "once. Choose ranges that do not overlap.",

@@ -148,7 +148,7 @@ def large(tmp_path, monkeypatch):
     source = source_of(tmp_path, gzip.compress(lines(rows), 1), "a.jsonl.gz")
     made = []
     monkeypatch.setattr(jsonl, "Piece", lambda *args: made.append(0) or block_cache.Piece(*args))
-    monkeypatch.setattr(block_cache, "_account", block_cache._Account())
+    monkeypatch.setattr(block_cache, "_lru", block_cache._Lru())
     return source, made
 
 
@@ -156,12 +156,12 @@ def test_a_file_larger_than_the_cache_is_decoded_once_in_order(large, monkeypatc
     source, made = large
     monkeypatch.setenv("DETHOST_DECODED_CACHE_BYTES", str(5 << 20))
     assert [example["id"] for example in source] == list(range(8000))
-    assert len(made) == 8 and block_cache._account._held <= 5 << 20
+    assert len(made) == 8 and block_cache._lru._held_bytes <= 5 << 20
 
 
 def test_the_cache_grows_when_a_shuffle_needs_it(large, monkeypatch, warnings_logged):
     source, made = large
-    monkeypatch.setattr(block_cache, "_AT_FIRST", 4 << 20)
+    monkeypatch.setattr(block_cache, "_INITIAL_LIMIT", 4 << 20)
     loader = Loader(source, global_batch_size=10, seed=0, num_epochs=1)
     assert sorted(real(alone(loader))) == list(range(8000))
     assert len(made) < 40 and not warnings_logged()
