@@ -15,7 +15,7 @@ from dethost.loader.iterator import LoaderIterator
 
 __all__ = ["IteratorRestore", "IteratorSave"]
 
-_FILE = "metadata"  # Where `JsonCheckpointHandler` writes.
+_STATE_FILE = "metadata"  # Where `JsonCheckpointHandler` writes.
 
 
 class IteratorHandler(ocp.handlers.JsonCheckpointHandler):  # type: ignore[misc]
@@ -34,7 +34,7 @@ class IteratorHandler(ocp.handlers.JsonCheckpointHandler):  # type: ignore[misc]
         return args.iterator
 
 
-def _check(iterator: Any) -> None:
+def _check_iterator(iterator: Any) -> None:
     if not isinstance(iterator, LoaderIterator):
         raise ArgumentTypeError(f"Expected what loader.iterate() returns, not {iterator!r:.80}.")
 
@@ -47,7 +47,7 @@ class IteratorSave(ocp.args.CheckpointArgs):  # type: ignore[misc]
     iterator: LoaderIterator
 
     def __post_init__(self) -> None:
-        _check(self.iterator)
+        _check_iterator(self.iterator)
 
 
 @ocp.args.register_with_handler(IteratorHandler, for_restore=True)
@@ -62,22 +62,22 @@ class IteratorRestore(ocp.args.CheckpointArgs):  # type: ignore[misc]
 
     def __post_init__(self) -> None:
         if self.iterator is not None:
-            _check(self.iterator)
+            _check_iterator(self.iterator)
 
 
 @v1.handlers.register_handler
 class _V1Handler:
     """Reads and writes the files of `IteratorHandler` for Orbax's v1 API.
 
-    Orbax 0.11 hands an item of no known handler, such as a model from its older API, to the one
-    that was registered last. So this passes what is not its own on to Orbax's `PyTreeHandler`.
+    If Orbax 0.11 knows no handler for an item, such as a model saved by its older API, it uses the
+    handler that was registered last. So a directory without a state goes on to `PyTreeHandler`.
     """
 
-    # Orbax looks for the handler that has the name which the checkpoint gives.
+    # Orbax finds a handler by the class name that is stored in the checkpoint.
     __qualname__ = IteratorHandler.__qualname__
 
     def __init__(self) -> None:
-        self._json = v1.handlers.JsonHandler(filename=_FILE)
+        self._json = v1.handlers.JsonHandler(filename=_STATE_FILE)
 
     def is_handleable(self, item: Any) -> bool:
         return isinstance(item, IteratorSave)
@@ -89,16 +89,18 @@ class _V1Handler:
         return await self._json.save(directory, item.iterator.get_state())
 
     async def load(self, directory: Any, item: Any = None) -> Any:
-        if item is None and not (directory / _FILE).exists():
+        if item is None and not (directory / _STATE_FILE).exists():
             return await v1.handlers.PyTreeHandler().load(directory)
-        state = await (await self._json.load(directory))
+        loading = await self._json.load(directory)
+        state = await loading
         iterator = item.iterator if isinstance(item, IteratorRestore) else item
-        # Not in the background, where the hosts' agreement could cross another collective.
         if iterator is not None:
+            # Not in the background, where the hosts' agreement could cross another collective.
             iterator.set_state(state)
+        # Orbax expects an awaitable for the part that runs in the background.
         return asyncio.sleep(0, result=state if iterator is None else iterator)
 
     async def metadata(self, directory: Any) -> Any:
-        if (directory / _FILE).exists():
+        if (directory / _STATE_FILE).exists():
             return None
         return await v1.handlers.PyTreeHandler().metadata(directory)

@@ -34,6 +34,7 @@ class ForkError(ArgumentError):
 
     @classmethod
     def of(cls, what: str) -> "ForkError":
+        """Returns the error for an event before the fork, such as "JAX was started"."""
         return cls(
             f"{what} before this process was forked, and would hang here. Start processes with "
             "multiprocessing.get_context('spawn'), and make the loader inside them."

@@ -1,4 +1,4 @@
-"""Which host this is."""
+"""The hosts of a job: which one this is, and whether all of them mean the same batches."""
 
 import atexit
 import hashlib
@@ -17,6 +17,17 @@ from dethost.errors import AgreementError
 from dethost.util import arguments
 from dethost.util.lazy import jax
 
+TIMEOUT = 300
+
+# Each host sends a table with one entry for each field: a digest, and then the start of the text.
+# An allgather of unequal sizes aborts the process, so later versions must keep these.
+_MAX_FIELDS = 24
+_DIGEST_BYTES = 16
+_TEXT_BYTES = 176
+
+_MAX_LISTED_VALUES = 8
+_MAX_LISTED_HOSTS = 16
+
 
 def resolve_host(host_id: Any, host_count: Any) -> tuple[int, int]:
     """Returns the host id and count, asking JAX for whichever is None."""
@@ -26,39 +37,31 @@ def resolve_host(host_id: Any, host_count: Any) -> tuple[int, int]:
     )
 
 
-# Fixed, since an allgather of unequal lengths aborts the process. Later versions must keep them.
-_FIELDS, _DIGEST_BYTES, _TEXT_BYTES = 24, 16, 176
-TIMEOUT = 300
-
-
 def has_peers() -> bool:
+    """Whether the job has other hosts."""
     return bool(jax.process_count() > 1)
 
 
 def compare(fields: Mapping[str, Any], timeout: float = TIMEOUT) -> None:
-    """Raises the same error on every host, unless all of them pass the same values."""
-    gathered = _allgather(fields, timeout)
-    problems = []
+    """Raises the same `AgreementError` on every host, unless all of them pass the same values.
+
+    All hosts must call it, with the same names in the same order, and values that JSON can hold.
+    """
+    tables = _allgather(fields, timeout)
+    problems = {}
     for number, name in enumerate(fields):
-        holders: dict[bytes, list[int]] = {}
-        for host, own in enumerate(gathered):
-            holders.setdefault(own[number].tobytes(), []).append(host)
-        if len({_text(row) for row in holders}) == 1 < len(holders):
-            groups = " and ".join(map(_hosts, list(holders.values())[:8]))
-            problems.append(
-                f"{name} differs between {groups}, past the first {_TEXT_BYTES} bytes. To see "
-                "where, compare each host's loader.iterate(host_id=0, host_count=1).get_state()"
-            )
-        elif len(holders) > 1:
-            values = [f"{_text(row)} on {_hosts(hosts)}" for row, hosts in holders.items()]
-            problems.append(f"{name} is {', '.join(values[:8])}{', ...' * (len(values) > 8)}")
-    if problems:
-        is_of_seed = any(problem.startswith("seed ") for problem in problems)
-        hint = " In particular, do not fold the host id into the seed." * is_of_seed
-        raise AgreementError(
-            f"The hosts disagree, so their rows would not form one batch: {'; '.join(problems)}. "
-            f"Give every host the same values.{hint}"
-        )
+        hosts_by_entry: dict[bytes, list[int]] = {}
+        for host, table in enumerate(tables):
+            hosts_by_entry.setdefault(table[number].tobytes(), []).append(host)
+        if len(hosts_by_entry) > 1:
+            problems[name] = _describe_difference(name, hosts_by_entry)
+    if not problems:
+        return
+    hint = " In particular, do not fold the host id into the seed." if "seed" in problems else ""
+    raise AgreementError(
+        "The hosts disagree, so their rows would not form one batch: "
+        f"{'; '.join(problems.values())}. Give every host the same values.{hint}"
+    )
 
 
 def shared_seed() -> int:
@@ -72,33 +75,55 @@ def shared_seed() -> int:
     seed = secrets.randbits(32)
     if not has_peers():
         return seed
-    text = _text(_allgather({"seed": f"fresh seed {seed}"}, TIMEOUT)[0, 0].tobytes())
+    tables = _allgather({"seed": f"fresh seed {seed}"}, TIMEOUT)
+    text = _text_of(tables[0, 0].tobytes())
     if not text.startswith('"fresh seed '):
         raise AgreementError("Host 0 did not call shared_seed() here. All hosts must call it.")
     return int(text.strip('"').split()[-1])
 
 
-def _text(row: bytes) -> str:
-    return row[_DIGEST_BYTES:].rstrip(b"\0").decode(errors="replace")
+def _describe_difference(name: str, hosts_by_entry: dict[bytes, list[int]]) -> str:
+    listed = list(hosts_by_entry.items())[:_MAX_LISTED_VALUES]
+    if len({_text_of(entry) for entry in hosts_by_entry}) == 1:
+        groups = " and ".join(_describe_hosts(hosts) for _, hosts in listed)
+        return (
+            f"{name} differs between {groups}, past the first {_TEXT_BYTES} bytes. To see "
+            "where, compare each host's loader.iterate(host_id=0, host_count=1).get_state()"
+        )
+    values = [f"{_text_of(entry)} on {_describe_hosts(hosts)}" for entry, hosts in listed]
+    if len(hosts_by_entry) > len(listed):
+        values.append("...")
+    return f"{name} is {', '.join(values)}"
 
 
-def _hosts(hosts: list[int]) -> str:
-    listed = ", ".join(map(str, hosts[:16])) + f" and {len(hosts) - 16} more" * (len(hosts) > 16)
+def _describe_hosts(hosts: list[int]) -> str:
+    listed = ", ".join(map(str, hosts[:_MAX_LISTED_HOSTS]))
+    if len(hosts) > _MAX_LISTED_HOSTS:
+        listed += f" and {len(hosts) - _MAX_LISTED_HOSTS} more"
     return f"process {listed}" if len(hosts) == 1 else f"processes {listed}"
 
 
-def _allgather(fields: Mapping[str, Any], timeout: float) -> np.ndarray:
-    """Returns, for each host and field, a digest of the value and the beginning of its text."""
-    own = np.zeros((_FIELDS, _DIGEST_BYTES + _TEXT_BYTES), np.uint8)
-    for row, value in zip(own, fields.values(), strict=False):
+def _encode(fields: Mapping[str, Any]) -> np.ndarray:
+    table = np.zeros((_MAX_FIELDS, _DIGEST_BYTES + _TEXT_BYTES), np.uint8)
+    for row, value in zip(table, fields.values(), strict=False):
         text = json.dumps(value, sort_keys=True).encode()
-        content = hashlib.sha256(text).digest()[:_DIGEST_BYTES] + text[:_TEXT_BYTES]
-        row[: len(content)] = np.frombuffer(content, np.uint8)
+        entry = hashlib.sha256(text).digest()[:_DIGEST_BYTES] + text[:_TEXT_BYTES]
+        row[: len(entry)] = np.frombuffer(entry, np.uint8)
+    return table
+
+
+def _text_of(entry: bytes) -> str:
+    return entry[_DIGEST_BYTES:].rstrip(b"\0").decode(errors="replace")
+
+
+def _allgather(fields: Mapping[str, Any], timeout: float) -> np.ndarray:
+    """Returns every host's table, in the order of the hosts."""
+    table = _encode(fields)
     result: Future[np.ndarray] = Future()
 
     def gather() -> None:
         try:
-            result.set_result(_from_each_host(own))
+            result.set_result(_gather_through_devices(table))
         except Exception as error:
             result.set_exception(error)
 
@@ -110,28 +135,31 @@ def _allgather(fields: Mapping[str, Any], timeout: float) -> np.ndarray:
         return result.result()
     atexit.register(_exit_without_peers)
     failure = result.exception() if result.done() else None
-    what = f"failed ({failure})" if failure else f"timed out after {timeout:g} s"
+    outcome = f"failed ({failure})" if failure else f"timed out after {timeout:g} s"
     raise AgreementError(
         f"On process {jax.process_index()}, waiting for all {jax.process_count()} processes to "
-        f"compare their settings {what}: at least one never arrived. Every process must call "
+        f"compare their settings {outcome}: at least one never arrived. Every process must call "
         "iterate, set_state, to_global and shared_seed in the same order. To iterate on one alone, "
         "pass host_id and host_count. To wait longer, raise LoaderOptions.agreement_timeout."
     ) from failure
 
 
-def _from_each_host(own: np.ndarray) -> np.ndarray:
-    # Through every device, since JAX's own gathering needs as many of them on each host.
+def _gather_through_devices(table: np.ndarray) -> np.ndarray:
+    """Every device sends its host's table, since JAX's allgather needs equal device counts."""
     devices = jax.devices()
     mesh = jax.sharding.Mesh(np.array(devices), ["devices"])
-    apart, everywhere = (jax.NamedSharding(mesh, spec) for spec in (jax.P("devices"), jax.P()))
+    sharded = jax.NamedSharding(mesh, jax.P("devices"))
+    replicated = jax.NamedSharding(mesh, jax.P())
+    shape = (len(devices), *table.shape)
     with jax.transfer_guard("allow"):
-        array = jax.make_array_from_callback((len(devices), *own.shape), apart, lambda _: own[None])
-        gathered = np.asarray(jax.jit(_same, out_shardings=everywhere)(array).addressable_data(0))
-    _, firsts = np.unique([device.process_index for device in devices], return_index=True)
-    return gathered[firsts]
+        array = jax.make_array_from_callback(shape, sharded, lambda _: table[None])
+        array = jax.jit(_identity, out_shardings=replicated)(array)
+        tables = np.asarray(array.addressable_data(0))
+    _, first_devices = np.unique([device.process_index for device in devices], return_index=True)
+    return tables[first_devices]
 
 
-def _same(array: Any) -> Any:
+def _identity(array: Any) -> Any:
     return array
 
 

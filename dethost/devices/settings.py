@@ -1,4 +1,7 @@
-"""JAX's settings that are local to a thread and change values, carried to threads and workers."""
+"""Carrying JAX's settings to other threads and to worker processes.
+
+These settings change what a user's function computes, and can be set for one thread alone.
+"""
 
 import contextlib
 import importlib
@@ -12,7 +15,7 @@ _values_of = operator.attrgetter(*(f"jax_{name}" for name in _NAMES))
 
 
 def current() -> list[Any]:
-    """Returns this thread's settings, without importing JAX."""
+    """Returns this thread's settings, or an empty list if JAX has not been imported."""
     config = getattr(sys.modules.get("jax"), "config", None)
     return list(_values_of(config)) if config else []
 
@@ -25,10 +28,11 @@ def as_environment() -> dict[str, str]:
 
 @contextlib.contextmanager
 def applied(settings: list[Any]) -> Iterator[None]:
+    """Gives this thread, for a while, the settings that `current` returned in another."""
     with contextlib.ExitStack() as stack:
-        for name, wanted, here in zip(_NAMES, settings, current(), strict=False):
-            if wanted != here:
+        for name, wanted, actual in zip(_NAMES, settings, current(), strict=False):
+            if wanted != actual:
                 # Before JAX 0.8, `enable_x64` is experimental.
-                home = "jax" if hasattr(sys.modules["jax"], name) else "jax.experimental"
-                stack.enter_context(getattr(importlib.import_module(home), name)(wanted))
+                module = "jax" if hasattr(sys.modules["jax"], name) else "jax.experimental"
+                stack.enter_context(getattr(importlib.import_module(module), name)(wanted))
         yield
