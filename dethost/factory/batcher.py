@@ -1,4 +1,12 @@
-"""The seeds and example keys of `create_dataset`."""
+"""The last stages of `create_dataset`: give each example its key, preprocess, pad and batch.
+
+Examples take one of three routes, which give the same batches:
+
+- If elements can be stacked as they are and the result is dense, a whole batch is decoded and
+  preprocessed in one call.
+- Otherwise, if there is padding, examples are preprocessed one by one and batched as ragged.
+- Otherwise they are preprocessed one by one, and go through tf.data's `batch`.
+"""
 
 import dataclasses
 import math
@@ -13,15 +21,20 @@ from dethost.batching.user_functions import Function
 from dethost.errors import ArgumentError
 from dethost.factory import counts
 from dethost.graphs.decoders import TreeDecoder, is_fixed, static_shape
-from dethost.graphs.example_graph import ExampleGraph, fill_value
-from dethost.graphs.runtime import as_written
+from dethost.graphs.example_graph import ExampleGraph, fill_value, flatten_row
+from dethost.graphs.runtime import as_written, assert_that, parallel_map
 from dethost.planning.seeds import Seed, seed_words
 from dethost.util import trees
 from dethost.util.lazy import jax, tf
 
 
 class Keys:
-    """What one `rng` decides: the order of files, the shuffle buffer and each example's key."""
+    """What one `rng` decides: the order of files, the shuffle buffer and each example's key.
+
+    Attributes:
+        file_seed: The seed for the order of files.
+        buffer_seed: The seed of the shuffle buffer.
+    """
 
     def __init__(self, rng: Seed, *, shuffle: bool) -> None:
         first, second, third = _split_in_three(rng)
@@ -38,86 +51,81 @@ class Keys:
         positions = start + tf.range(tf.cast(count, tf.int64))
         highs = positions // 2**32
 
-        def far() -> Any:
-            first, last = highs[0], highs[-1]
-            return tf.where(highs == first, self._word(first), self._word(last))
+        def before_wrapping() -> Any:
+            return tf.fill([count], self._first_word(None))
 
-        words = tf.cond(highs[-1] == 0, lambda: tf.fill([count], self._word(None)), far)
-        return tf.stack([words, tf.cast(positions, tf.int32)], axis=1)
+        def after_wrapping() -> Any:
+            first = highs[0]
+            last = highs[-1]
+            return tf.where(highs == first, self._first_word(first), self._first_word(last))
 
-    def _word(self, high: Any) -> Any:
-        fold_in = tf.random.experimental.stateless_fold_in
+        first_words = tf.cond(highs[-1] == 0, before_wrapping, after_wrapping)
+        return tf.stack([first_words, tf.cast(positions, tf.int32)], axis=1)
+
+    def _first_word(self, high: Any) -> Any:
+        """Returns the word that keys begin with, given the high 32 bits of their positions."""
+        stateless_fold_in = tf.random.experimental.stateless_fold_in
         base = tf.constant(self._base)
         if high is not None:
             # An int32 position wraps at 2**32, and the keys would repeat from there on.
-            base = tf.where(high == 0, base, fold_in(base, high))
-        return fold_in(base, tf.constant(0))[0]
-
-
-def is_tensor(rng: Seed) -> bool:
-    return isinstance(rng, tf.Tensor | tf.Variable) and rng.shape == [2]
-
-
-def _jax_key(rng: Seed) -> Any:
-    words: Any = np.array(seed_words("rng", rng), np.uint32)
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
-
-
-def _split_in_three(rng: Seed) -> np.ndarray:
-    if is_tensor(rng) and rng.dtype.is_integer:
-        return np.asarray(tf.random.experimental.stateless_split(rng, 3))
-    with jax.transfer_guard("allow"):
-        return np.asarray(jax.random.key_data(jax.random.split(_jax_key(rng), 3)))
+            base = tf.where(high == 0, base, stateless_fold_in(base, high))
+        return stateless_fold_in(base, tf.constant(0))[0]
 
 
 def fold_in(rng: Seed, number: int) -> Any:
     """Returns TensorFlow's stateless fold-in of `number`, for a seed in any form."""
-    if not is_tensor(rng):
+    if not _is_tf_seed(rng):
         rng = tf.constant(seed_words("rng", rng), tf.int64)
     return tf.random.experimental.stateless_fold_in(rng, number)
 
 
+def _is_tf_seed(rng: Seed) -> bool:
+    return isinstance(rng, tf.Tensor | tf.Variable) and rng.shape == [2]
+
+
+def _split_in_three(rng: Seed) -> np.ndarray:
+    if _is_tf_seed(rng) and rng.dtype.is_integer:
+        return np.asarray(tf.random.experimental.stateless_split(rng, 3))
+    with jax.transfer_guard("allow"):
+        words: Any = np.array(seed_words("rng", rng), np.uint32)
+        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        return np.asarray(jax.random.key_data(jax.random.split(key, 3)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Fill:
-    """A request for a mask, and for filler up to `batches` unless the dataset is endless.
+    """A request for a mask, and for filler rows.
 
     Attributes:
-        may_overflow: Whether only reading tells if the examples fit.
-        first: Returns a dataset that begins with the first element of the whole source.
+        read_all: Returns a dataset that begins with the first element of the whole source.
+        batches: The batch count to fill up to. An endless dataset has None, and gets no filler.
+        may_overflow: Whether only reading shows if the examples fit into that count.
     """
 
-    batches: int | None
-    may_overflow: bool
-    first: Callable[[], Any]
-
-
-def _map(dataset: Any, function: Function) -> Any:
-    return dataset.map(as_written(function), tf.data.AUTOTUNE, deterministic=True)
-
-
-def element_of(arguments: tuple[Any, ...], element_spec: Any) -> Any:
-    """Undoes tf.data's unpacking of a plain tuple into arguments."""
-    return arguments if type(element_spec) is tuple else arguments[0]
+    read_all: Callable[[], Any]
+    batches: int | None = None
+    may_overflow: bool = False
 
 
 class Batcher:
-    """Turns a stream of elements into batches of preprocessed examples."""
+    """Turns a stream of elements into batches of preprocessed examples.
+
+    Without `padding`, a feature must have one shape throughout a batch.
+    """
 
     def __init__(self, graph: ExampleGraph, keys: Keys | None, padding: Padding | None) -> None:
         self._graph = graph
         self._keys = keys if graph.uses_key else None
         self._padding = padding
-        self._untouched = isinstance(graph.decoder, TreeDecoder) and graph.is_identity
-        # tf.data hands a row of a ragged tensor to functions as a dense one. Its spec remembers.
-        self._specs = [
-            before if self._untouched and rule.shape is None else after
-            for before, after, rule in zip(
-                graph.decoder.specs if self._untouched else graph.specs,
-                graph.specs,
-                graph.rules,
-                strict=True,
-            )
-        ]
+        self._stacks_first = graph.decoder.batchable and graph.is_dense
+        self._is_identity = isinstance(graph.decoder, TreeDecoder) and graph.is_identity
+        self._specs = list(graph.specs)
+        if self._is_identity:
+            # tf.data gives functions a ragged tensor's row as a dense tensor. Only the dataset's
+            # spec says that the rows are to be batched as ragged again.
+            for number, rule in enumerate(graph.rules):
+                if rule.shape is None:
+                    self._specs[number] = graph.decoder.specs[number]
         for spec, rule in zip(self._specs, graph.rules, strict=True):
             if padding and not isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec):
                 raise ArgumentError(
@@ -129,184 +137,198 @@ class Batcher:
         self, elements: Any, dims: Sequence[int], drop_remainder: bool, fill: Fill | None = None
     ) -> Any:
         """Returns batches of shape `dims`, or single examples if there are no `dims`."""
-        if self._padding is None and not (dims and self._is_fast):
+        if self._padding is None and not (dims and self._stacks_first):
             return self._plain_batches(elements, dims, drop_remainder)
         size = math.prod(dims)
-        whole = drop_remainder or fill is not None
+        all_full = drop_remainder or fill is not None
         if fill is None or fill.batches is None:
-            rows = self._rows(elements, size, whole, None)
+            flat = self._flat_batches(elements, size, all_full, filler=None)
         else:
-            rows = self._filled(elements, size, fill)
+            flat = self._filled_batches(elements, size, fill)
 
         def finish(leaves: tuple[Any, ...], mask: Any) -> Any:
-            shape = list(dims or [1]) if whole else _last_batch_shape(tf.size(mask), dims or [1])
-            batch = trees.unflatten(self._graph.structure, [_fold(x, shape) for x in leaves])
+            axes = list(dims or [1])
+            if not all_full:
+                axes = _partial_batch_axes(tf.size(mask), axes)
+            leaves = tuple(_split_first_axis(leaf, axes) for leaf in leaves)
+            batch = trees.unflatten(self._graph.structure, leaves)
             if fill is None or self._padding is None:
                 return batch
-            return add_mask(batch, _fold(mask, shape), self._padding.mask_key)
+            return add_mask(batch, _split_first_axis(mask, axes), self._padding.mask_key)
 
-        batches = rows.map(as_written(finish))
+        batches = flat.map(as_written(finish))
         return batches if dims else batches.unbatch()
-
-    @property
-    def _is_fast(self) -> bool:
-        return self._graph.decoder.batchable and self._graph.is_dense
 
     def _keys_at(self, start: Any, count: Any) -> Any:
         return self._keys.at(start, count) if self._keys else tf.zeros([count, 2], tf.int32)
 
-    def _examples(self, elements: Any, then: Function) -> Any:
-        def preprocess(position: Any, element: Any) -> Any:
-            return then(self._graph.one(element, tf.reshape(self._keys_at(position, 1), [2])))
+    def _preprocess_each(self, elements: Any, assemble: Function) -> Any:
+        """Returns a dataset with `assemble(leaves)` for each preprocessed example."""
 
-        return _map(elements.enumerate(), preprocess)
+        def preprocess(position: Any, element: Any) -> Any:
+            key = tf.reshape(self._keys_at(position, 1), [2])
+            return assemble(self._graph.one(element, key))
+
+        return parallel_map(elements.enumerate(), preprocess)
 
     def _plain_batches(self, elements: Any, dims: Sequence[int], drop_remainder: bool) -> Any:
-        if not self._untouched:
-            elements = self._examples(elements, lambda x: trees.unflatten(self._graph.structure, x))
+        if not self._is_identity:
+            structure = self._graph.structure
+            elements = self._preprocess_each(elements, lambda x: trees.unflatten(structure, x))
         for dim in reversed(dims):
             elements = elements.batch(dim, drop_remainder)
         return elements
 
-    def _rows(self, elements: Any, size: int, whole: bool, filler: list[Any] | None) -> Any:
-        """Returns batches as flat leaves and a mask. With `filler` rows, all of them are full."""
+    def _flat_batches(
+        self, elements: Any, size: int, all_full: bool, filler: list[Any] | None
+    ) -> Any:
+        """Returns batches with one leading axis, each as a tuple of leaves and a mask.
+
+        If `all_full`, a partial last batch is filled with the row `filler`, or dropped without one.
+        """
 
         def stack(columns: Sequence[Column], count: Any) -> Any:
             if filler is not None:
-                more = [
-                    copies(row, size - count, s) for row, s in zip(filler, self._specs, strict=True)
-                ]
-                columns = list(map(append, columns, more))
-            return self._stack(columns), tf.range(size if whole else count) < count
+                columns = list(map(_concatenate, columns, self._repeat(filler, size - count)))
+            leaves = self._stack(columns)
+            mask = tf.range(size if all_full else count) < count
+            return leaves, mask
 
-        def decode(number: Any, batch: Any, count: Any) -> Any:
+        def preprocess_and_stack(number: Any, batch: Any) -> Any:
+            count = tf.shape(trees.leaves(batch)[0])[0]
             keys = self._keys_at(number * size, count)
-            return stack(self._graph.many(self._graph.decoder.columns(batch), keys), count)
+            columns = self._graph.many(self._graph.decoder.columns(batch), keys)
+            return stack(columns, count)
 
-        drop = whole and filler is None
-        if self._is_fast:
-            batches = elements.batch(size, drop).enumerate()
-            return _map(batches, lambda n, x: decode(n, x, tf.shape(trees.leaves(x)[0])[0]))
-        examples = self._examples(elements, lambda x: (True, tuple(map(_wrap, x, self._specs))))
-        batches = examples.ragged_batch(size, drop)
-        return _map(batches, lambda real, x: stack(list(map(_unwrap, x)), tf.size(real)))
+        def for_ragged_batch(leaves: Sequence[Any]) -> Any:
+            # The constant becomes a vector, whose length is the batch's number of examples.
+            return True, tuple(map(_flatten_if_open, leaves, self._specs))
+
+        def stack_ragged(constants: Any, leaves: Sequence[Any]) -> Any:
+            return stack(list(map(_as_column, leaves)), tf.size(constants))
+
+        drop_remainder = all_full and filler is None
+        if self._stacks_first:
+            batches = elements.batch(size, drop_remainder)
+            return parallel_map(batches.enumerate(), preprocess_and_stack)
+        examples = self._preprocess_each(elements, for_ragged_batch)
+        return parallel_map(examples.ragged_batch(size, drop_remainder), stack_ragged)
 
     def _stack(self, columns: Sequence[Column]) -> tuple[Any, ...]:
-        stack = stack_equal if self._padding is None else pad
+        stack = _stack_unpadded if self._padding is None else _pad
         return tuple(map(stack, columns, self._specs, self._graph.rules))
 
-    def _filled(self, elements: Any, size: int, fill: Fill) -> Any:
-        beside_real, alone = self._filler_rows(fill)
+    def _repeat(self, row: Sequence[Any], count: Any) -> list[Column]:
+        pairs = zip(row, self._specs, strict=True)
+        return [_repeat_leaf(leaf, count, spec) for leaf, spec in pairs]
 
-        def all_filler(_: Any) -> Any:
-            columns = [copies(row, size, s) for row, s in zip(alone, self._specs, strict=True)]
-            return self._stack(columns), tf.zeros([size], tf.bool)
+    def _filled_batches(self, elements: Any, size: int, fill: Fill) -> Any:
+        """As `_flat_batches`, with batches of filler after them, up to the count of `fill`."""
+        assert fill.batches is not None
+        row_beside_real, row_alone = self._filler_rows(fill)
 
-        filler = tf.data.Dataset.range(1).map(as_written(all_filler))
-        rows = self._rows(elements, size, True, beside_real).concatenate(filler.repeat())
+        def filler_batch(_: Any) -> Any:
+            return self._stack(self._repeat(row_alone, size)), tf.zeros([size], tf.bool)
+
+        filler = tf.data.Dataset.range(1).map(as_written(filler_batch))
+        real = self._flat_batches(elements, size, all_full=True, filler=row_beside_real)
+        endless = real.concatenate(filler.repeat())
         if fill.may_overflow:
-            return _checked_ahead(rows, all_filler(None), fill.batches or 0, size)
-        return rows.take(fill.batches)
+            return _take_without_overflow(endless, filler_batch(None), fill.batches, size)
+        return endless.take(fill.batches)
 
     def _filler_rows(self, fill: Fill) -> tuple[list[Any], list[Any]]:
         """Returns the filler row for a batch with real rows, and that for a batch without."""
-        repeats = self._padding is not None and self._padding.filler == "repeat"
-        pairs = list(zip(self._specs, self._graph.rules, strict=True))
-        template: Sequence[Any] = [None] * len(pairs)
-        if repeats or any(_needs_template(spec, rule.shape) for spec, rule in pairs):
-            for first in self._examples(fill.first().take(1), tuple):
-                template = first
-                if repeats:
-                    return list(first), list(first)
-        alone = [blank_row(*pair, like) for pair, like in zip(pairs, template, strict=True)]
+        rules = self._graph.rules
+        repeats_first = self._padding is not None and self._padding.filler == "repeat"
+        first = None
+        if repeats_first or any(map(_needs_template, self._specs, rules)):
+            for leaves in self._preprocess_each(fill.read_all().take(1), tuple):
+                first = list(leaves)
+        if repeats_first and first is not None:
+            return first, first
+        templates = first or [None] * len(rules)
+        row_alone = list(map(_blank_leaf, self._specs, rules, templates))
         # Beside real rows, filler must not lengthen an axis that is padded to the longest.
-        return list(map(_shrink, alone, self._specs)), alone
+        return list(map(_empty_open_axes, row_alone, self._specs)), row_alone
 
 
-def _needs_template(spec: Any, padded: Sequence[int | None] | None) -> bool:
-    return isinstance(spec, tf.TensorSpec) and not is_fixed(spec) and None in (padded or [None])
-
-
-def _shrink(row: Any, spec: Any) -> Any:
-    if is_fixed(spec) or not isinstance(spec, tf.TensorSpec):
-        return row
-    shape = static_shape(spec) or [None] * row.shape.rank
-    return row[tuple(slice(dim or 0) for dim in shape)]
-
-
-def _wrap(leaf: Any, spec: Any) -> Any:
-    if is_fixed(spec) or not isinstance(spec, tf.TensorSpec):
-        return leaf
-    return Ragged(tf.reshape(leaf, [-1]), tf.shape(leaf, tf.int64))
-
-
-def _unwrap(batch: Any) -> Column:
-    if not isinstance(batch, Ragged):
-        return batch
-    values, shapes = batch
-    dense = shapes.to_tensor() if isinstance(shapes, tf.RaggedTensor) else shapes
-    return Ragged(values.flat_values, dense)
-
-
-def _checked_ahead(batches: Any, start: Any, count: int, size: int) -> Any:
+def _take_without_overflow(batches: Any, any_batch: Any, count: int, size: int) -> Any:
     """Returns the first `count` batches, and fails before the last if real rows come after it.
 
-    An error after the last batch would never reach a loop that counts its steps.
+    An error after the last batch would never reach a loop that counts its steps. So each batch is
+    held back until the next has been seen. `any_batch` is held at the start, and then skipped.
     """
 
     def hold_back(held: Any, numbered: Any) -> Any:
+        held_leaves, held_mask = held
         number, (leaves, mask) = numbered
-        with check(
+        with assert_that(
             (number < count) | ~mask[0],
             f"There are more examples than {count} batches of {size} hold. Raise cardinality or "
             "pad_up_to_batches.",
         ):
-            return (leaves, mask), (held[0], tf.identity(held[1]))
+            return (leaves, mask), (held_leaves, tf.identity(held_mask))
 
-    return counts.numbered(batches.take(count + 1)).scan(start, as_written(hold_back)).skip(1)
+    numbered = counts.enumerate_elements(batches.take(count + 1))
+    return numbered.scan(any_batch, as_written(hold_back)).skip(1)
 
 
-def _last_batch_shape(count: Any, dims: Sequence[int]) -> list[Any]:
-    shape: list[Any] = []
+def _partial_batch_axes(count: Any, dims: Sequence[int]) -> list[Any]:
+    """Returns the leading axes of a batch of `count` examples, which may be too few for `dims`."""
+    axes: list[Any] = []
     rows = count
     for dim in reversed(dims):
-        shape.insert(0, tf.minimum(rows, dim))
+        axes.insert(0, tf.minimum(rows, dim))
         rows = (rows + dim - 1) // dim
-    with check(
-        tf.reduce_prod(shape) == count,
+    with assert_that(
+        tf.reduce_prod(axes) == count,
         f"The last batch cannot be stacked into batch_dims={list(dims)}. Plan the split with "
         "remainder_options='pad'. Its number of examples is",
         count,
     ):
-        return list(map(tf.identity, shape))
+        return list(map(tf.identity, axes))
 
 
-def _fold(rows: Any, shape: Sequence[Any]) -> Any:
-    """Gives the first axis of `rows` the shape `shape`."""
+def _split_first_axis(rows: Any, axes: Sequence[Any]) -> Any:
     if isinstance(rows, tf.RaggedTensor):
-        for dim in reversed(shape[1:]):
-            rows = tf.RaggedTensor.from_uniform_row_length(
-                rows, tf.cast(dim, rows.row_splits.dtype)
-            )
+        for dim in reversed(axes[1:]):
+            length = tf.cast(dim, rows.row_splits.dtype)
+            rows = tf.RaggedTensor.from_uniform_row_length(rows, length)
         return rows
-    folded = tf.reshape(rows, tf.concat([shape, tf.shape(rows)[1:]], 0))
-    known = [dim if isinstance(dim, int) else None for dim in shape]
-    folded.set_shape(tf.TensorShape(known).concatenate(rows.shape[1:]))
-    return folded
+    result = tf.reshape(rows, tf.concat([axes, tf.shape(rows)[1:]], 0))
+    static_axes = [dim if isinstance(dim, int) else None for dim in axes]
+    result.set_shape(tf.TensorShape(static_axes).concatenate(rows.shape[1:]))
+    return result
 
 
-def check(condition: Any, *message: Any) -> Any:
-    """Returns a context whose ops run only if `condition` holds."""
-    data = [tf.convert_to_tensor(part) for part in message]
-    return tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=data, summarize=8)])
+# Stacking and padding one feature. In this file, `spec` is always the type of a single row.
 
 
-def stack_equal(column: Column, spec: Any, rule: PadRule) -> Any:
-    """Stacks a column that is not to be padded."""
+def _has_open_axes(spec: Any) -> bool:
+    return isinstance(spec, tf.TensorSpec) and not is_fixed(spec)
+
+
+def _flatten_if_open(leaf: Any, spec: Any) -> Any:
+    return flatten_row(leaf) if _has_open_axes(spec) else leaf
+
+
+def _as_column(batch: Any) -> Column:
+    """Makes a column of what `ragged_batch` has made of `_flatten_if_open`'s results."""
+    if not isinstance(batch, Ragged):
+        return batch
+    shapes = batch.shapes
+    if isinstance(shapes, tf.RaggedTensor):
+        shapes = shapes.to_tensor()
+    return Ragged(batch.values.flat_values, shapes)
+
+
+def _stack_unpadded(column: Column, spec: Any, rule: PadRule) -> Any:
     if not isinstance(column, Ragged):
         return column
-    shortest, longest = tf.reduce_min(column.shapes, 0), tf.reduce_max(column.shapes, 0)
-    with check(
+    shortest = tf.reduce_min(column.shapes, 0)
+    longest = tf.reduce_max(column.shapes, 0)
+    with assert_that(
         tf.reduce_all(shortest == longest),
         f"Cannot batch the feature `{rule.name}` without Padding.shapes. Its shape varies between",
         shortest,
@@ -318,7 +340,7 @@ def stack_equal(column: Column, spec: Any, rule: PadRule) -> Any:
     return stacked
 
 
-def pad(column: Column, spec: Any, rule: PadRule) -> Any:
+def _pad(column: Column, spec: Any, rule: PadRule) -> Any:
     """Pads each row to the rule's shape, and open axes to the longest row."""
     if isinstance(column, tf.RaggedTensor):
         return column
@@ -326,28 +348,29 @@ def pad(column: Column, spec: Any, rule: PadRule) -> Any:
     after = rule.target(before)
     if not isinstance(column, Ragged):
         return column if after == before else _pad_dense(column, before or (), after or (), rule)
-    target = longest = tf.reduce_max(column.shapes, 0)
+    longest = tf.reduce_max(column.shapes, 0)
+    target = longest
     if after:
         given = tf.constant([-1 if dim is None else dim for dim in after], tf.int64)
         target = tf.where(given < 0, longest, given)
-    with check(
+    with assert_that(
         tf.reduce_all(longest <= target),
         f"The feature `{rule.name}` does not fit Padding.shapes={list(rule.shape or ())}. Raise "
         "that, or cut or filter long examples. The longest has the shape",
         longest,
     ):
-        padded = _pad_uneven(column, tf.identity(target), fill_value(rule, spec.dtype))
+        padded = _pad_ragged(column, tf.identity(target), fill_value(rule, spec.dtype))
     padded.set_shape(None if after is None else [None, *after])
     return padded
 
 
 def _pad_dense(column: Any, before: Shape, after: Sequence[Any], rule: PadRule) -> Any:
     rule.refuse_too_long(before)
-    paddings = [[0, 0], *([0, to - has] for has, to in zip(before, after, strict=True))]
-    return tf.pad(column, paddings, constant_values=fill_value(rule, column.dtype))
+    paddings = [[0, new - old] for old, new in zip(before, after, strict=True)]
+    return tf.pad(column, [[0, 0], *paddings], constant_values=fill_value(rule, column.dtype))
 
 
-def _pad_uneven(column: Ragged, target: Any, value: Any) -> Any:
+def _pad_ragged(column: Ragged, target: Any, value: Any) -> Any:
     sizes = tf.reduce_prod(column.shapes, axis=1)
     rows = tf.RaggedTensor.from_row_lengths(column.values, sizes, validate=False)
     if column.shapes.shape[1] == 1:
@@ -356,16 +379,23 @@ def _pad_uneven(column: Ragged, target: Any, value: Any) -> Any:
     def pad_row(row: Any) -> Any:
         shape = column.shapes[row]
         paddings = tf.stack([tf.zeros_like(shape), target - shape], axis=1)
-        return tf.reshape(
-            tf.pad(tf.reshape(rows[row], shape), paddings, constant_values=value), [-1]
-        )
+        padded = tf.pad(tf.reshape(rows[row], shape), paddings, constant_values=value)
+        return tf.reshape(padded, [-1])
 
     flat = tf.map_fn(pad_row, tf.range(rows.nrows()), fn_output_signature=value.dtype)
     return tf.reshape(flat, tf.concat([[rows.nrows()], target], 0))
 
 
-def blank_row(spec: Any, rule: PadRule, template: Any) -> Any:
-    """Returns a filler row, shaped like `template` on the axes that `spec` leaves open."""
+# Filler for one feature.
+
+
+def _needs_template(spec: Any, rule: PadRule) -> bool:
+    """Whether neither the spec nor the rule gives a filler row its whole shape."""
+    return _has_open_axes(spec) and (not rule.shape or None in rule.shape)
+
+
+def _blank_leaf(spec: Any, rule: PadRule, template: Any) -> Any:
+    """Returns a filler row's leaf. Its open axes are as long as in `template`, or else empty."""
     shape = [dim or 0 for dim in static_shape(spec) or ()]
     value = fill_value(rule, spec.dtype)
     if isinstance(spec, tf.TensorSpec):
@@ -377,18 +407,28 @@ def blank_row(spec: Any, rule: PadRule, template: Any) -> Any:
     )
 
 
-def copies(row: Any, count: Any, spec: Any) -> Column:
-    """Returns a column of `count` times `row`."""
+def _empty_open_axes(leaf: Any, spec: Any) -> Any:
+    if not _has_open_axes(spec):
+        return leaf
+    shape = static_shape(spec) or [None] * leaf.shape.rank
+    return leaf[tuple(slice(dim or 0) for dim in shape)]
+
+
+def _repeat_leaf(leaf: Any, count: Any, spec: Any) -> Column:
     if isinstance(spec, tf.RaggedTensorSpec):
-        rows = tf.gather(tf.ragged.stack([row]), tf.zeros([count], tf.int32))
+        rows = tf.gather(tf.ragged.stack([leaf]), tf.zeros([count], tf.int32))
         return rows.with_row_splits_dtype(spec.row_splits_dtype)
-    rows = tf.gather(row[tf.newaxis], tf.zeros([count], tf.int32))
+    rows = tf.gather(leaf[tf.newaxis], tf.zeros([count], tf.int32))
     if spec.shape.is_fully_defined():
         return rows
-    return Ragged(tf.reshape(rows, [-1]), tf.tile(tf.shape(row, tf.int64)[tf.newaxis], [count, 1]))
+    values = tf.reshape(rows, [-1])
+    shapes = tf.tile(tf.shape(leaf, tf.int64)[tf.newaxis], [count, 1])
+    return Ragged(values, shapes)
 
 
-def append(column: Column, more: Column) -> Column:
-    if isinstance(column, Ragged):
-        return Ragged(*(tf.concat(pair, 0) for pair in zip(column, more, strict=True)))
-    return tf.concat([column, more], 0)
+def _concatenate(column: Column, more: Column) -> Column:
+    if not isinstance(column, Ragged):
+        return tf.concat([column, more], 0)
+    values = tf.concat([column.values, more.values], 0)
+    shapes = tf.concat([column.shapes, more.shapes], 0)
+    return Ragged(values, shapes)

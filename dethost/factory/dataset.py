@@ -1,4 +1,8 @@
-"""The dataset factory."""
+"""`create_dataset` and its two relatives, which chain the stages of a host's tf.data pipeline.
+
+A `tf.train.Checkpoint` of an iterator names every stage, so the chain is a stored format: no stage
+may be added, removed or moved. See "The stages of create_dataset" in docs/formats.md.
+"""
 
 import dataclasses
 import math
@@ -16,20 +20,18 @@ from dethost.batching.user_functions import (
     unpacked,
 )
 from dethost.errors import ArgumentError
-from dethost.factory import counts
-from dethost.factory.batcher import Batcher, Fill, Keys, element_of, fold_in
-from dethost.factory.counts import checked, repeated
+from dethost.factory import counts, reading
+from dethost.factory.batcher import Batcher, Fill, Keys, fold_in
 from dethost.graphs import purity
 from dethost.graphs.decoders import RecordDecoder, TreeDecoder
 from dethost.graphs.example_graph import ExampleGraph
-from dethost.graphs.runtime import as_written, on_cpu, with_autograph
+from dethost.graphs.runtime import as_written, on_cpu, parallel_map, with_autograph
 from dethost.planning.seeds import Seed
-from dethost.planning.shares import batch_count
 from dethost.util import arguments
 from dethost.util.lazy import tf
 
 if TYPE_CHECKING:
-    from dethost.factory.reading import Stream
+    from dethost.factory.instruction import SplitPlan
 
 
 def create_dataset(
@@ -94,81 +96,80 @@ def create_dataset(
         batch_fn: Transforms a whole batch, mask included, after it has its `batch_dims`.
         padding: Shapes for variable-length features, and the form of filler and mask.
     """
-    # These two import TFDS.
-    from dethost.factory import reading
-    from dethost.factory.instruction import Planned
-
     dims = arguments.batch_dims(batch_dims)
     epochs = arguments.optional_integer("num_epochs", num_epochs, least=-1)
-    epochs = None if epochs == -1 else epochs
+    if epochs == -1:  # tf.data's spelling of "without end".
+        epochs = None
     prefetch = arguments.optional_integer(
         "prefetch_size", prefetch_size, least=-1, most=arguments.MAX_SIZE
     )
     target = counts.as_batch_target(pad_up_to_batches)
     bound = counts.as_cardinality(cardinality)
     _check_functions(filter_fn=filter_fn, preprocess_fn=preprocess_fn, batch_fn=batch_fn)
+    shuffle = bool(shuffle)
     if shuffle:
         shuffle_buffer_size = arguments.integer(
             "shuffle_buffer_size", shuffle_buffer_size, least=1, most=arguments.MAX_BUFFER_SIZE
         )
         if rng is None:
             raise ArgumentError("Shuffling needs a seed. Pass rng=, or shuffle=False.")
-    planned = Planned.of(split)
-    padded = planned.pads or target is not None
-    if planned.pads and not planned.cuts and not isinstance(target, int):
+    plan = _plan_of(split)
+    if plan.pads and not plan.cuts and not isinstance(target, int):
         raise ArgumentError(
             f"The split {split!r} adds a padded share to something else, so the other hosts' "
             "sizes are unknown. Give the whole sum to get_read_instruction_for_host."
         )
+    has_mask = plan.pads or target is not None
+    if has_mask:
+        padding = as_padding(padding)
 
     with on_cpu():
-        keys = None if rng is None else Keys(rng, shuffle=bool(shuffle))
+        keys = None if rng is None else Keys(rng, shuffle=shuffle)
         file_seed = keys.file_seed if keys else None
-        request = reading.Request(split, planned, decoders, as_supervised, bool(shuffle), file_seed)
+        request = reading.Request(split, plan, decoders, as_supervised, shuffle, file_seed)
         stream = reading.read(dataset_builder, request)
-        per_epoch = stream.size
-        sizes = planned.sizes or [(range(1), per_epoch)]
-        if epochs is not None:
-            counts.check_countable(sizes, epochs)
-        elif stream.follows_plan:
-            counts.check_endless(sizes)
-        unfiltered = repeated(per_epoch, epochs)
-        supply = counts.Supply(
-            own=unfiltered if unfiltered >= 0 else None,
-            planned=[(hosts, size * (epochs or 0)) for hosts, size in planned.sizes],
-            follows_plan=stream.follows_plan,
-            filtered=filter_fn is not None,
-            cardinality=bound,
-        )
+        _check_epochs(stream, plan, epochs)
+        stream = _filter_and_cache(stream, filter_fn, cache)
 
-        stream = _select(stream, filter_fn, cache)
         elements = stream.dataset
         if shuffle and keys and epochs != 0:  # tf.data cannot fuse a shuffle with `repeat(0)`.
-            slots = _usable_slots(shuffle_buffer_size, per_epoch)
+            slots = _usable_slots(shuffle_buffer_size, stream.size)
             elements = elements.shuffle(slots, seed=keys.buffer_seed)
         elements = elements.repeat(epochs)
 
         preprocess = None
         if preprocess_fn is not None:
-            preprocess = Preprocess(preprocess_fn, seeded=bool(keys), like_clu=True)
+            preprocess = Preprocess(preprocess_fn, seeded=keys is not None, like_clu=True)
         graph = ExampleGraph(stream.decoder, preprocess, as_padding(padding))
         _warn_of_state(graph.function.graph, "preprocess_fn")
 
-        fill = None
+        unfiltered = counts.cardinality_after_repeat(stream.size, epochs)
+        supply = counts.Supply(
+            unfiltered if unfiltered >= 0 else None,
+            planned=[(hosts, size * (epochs or 0)) for hosts, size in plan.sizes],
+            follows_plan=stream.follows_plan,
+            filtered=filter_fn is not None,
+            cardinality=bound,
+        )
+        count: int | None
         if unfiltered == tf.data.INFINITE_CARDINALITY:
-            count: int | None = unfiltered
-            fill = Fill(None, False, stream.whole) if padded else None
-        elif padded:
+            count = unfiltered
+            fill = Fill(stream.read_all) if has_mask else None
+        elif has_mask:
             count = counts.padded_count(supply, math.prod(dims), target)
-            fill = Fill(count, supply.exact is None, stream.whole)
+            fill = Fill(stream.read_all, count, may_overflow=supply.exact is None)
         else:
-            count = _unpadded_count(supply, dims, drop_remainder)
+            count = counts.unpadded_count(supply, dims, drop_remainder)
+            fill = None
 
-        batcher = Batcher(graph, keys, as_padding(padding) if padded else padding)
-        dataset = _with_count(batcher.batches(elements, dims, drop_remainder, fill), count)
+        dataset = Batcher(graph, keys, padding).batches(elements, dims, drop_remainder, fill)
+        if count is not None:
+            dataset = counts.assert_count(dataset, count)
         if batch_fn is not None:
             dataset = _map_batches(dataset, batch_fn)
-        return _with_options(dataset.prefetch(prefetch) if prefetch else dataset, graph)
+        if prefetch:
+            dataset = dataset.prefetch(prefetch)
+        return dataset.with_options(_options_for(graph))
 
 
 def pad_dataset(
@@ -192,113 +193,24 @@ def pad_dataset(
         cardinality: An upper bound on the number of examples, where tf.data does not know it.
         padding: Shapes for variable-length features, and the form of filler and mask.
     """
-    size = math.prod(arguments.batch_dims(batch_dims))
+    batch_size = math.prod(arguments.batch_dims(batch_dims))
     target = counts.as_batch_target(pad_up_to_batches)
+    bound = counts.as_cardinality(cardinality)
+    padding = as_padding(padding)
     with on_cpu():
-        count = known = int(dataset.cardinality())
-        supply = counts.Supply(
-            known if known >= 0 else None, cardinality=counts.as_cardinality(cardinality)
-        )
-        fill = Fill(None, False, lambda: dataset)
-        if known != tf.data.INFINITE_CARDINALITY:
-            count = counts.padded_count(supply, size, target) * size
-            fill = Fill(count, known < 0, lambda: dataset)
-        graph = ExampleGraph(TreeDecoder(dataset.element_spec), None, as_padding(padding))
-        batcher = Batcher(graph, None, as_padding(padding))
-        return _with_count(batcher.batches(dataset, (), True, fill), count)
-
-
-def _check_functions(**functions: Function | None) -> None:
-    for name, function in functions.items():
-        arguments.function(name, function)
-        if is_numpy_fn(function):
-            raise ArgumentError(
-                f"{name} is a numpy_fn, which only the Loader takes. In create_dataset, call it "
-                "through tf.numpy_function."
-            )
-
-
-def _warn_of_state(graph: Any, role: str) -> None:
-    for message in filter(None, purity.judge(graph, role)):
-        logging.warning("%s", message)
-
-
-def _map_batches(dataset: Any, batch_fn: Function) -> Any:
-    refuse_key_for_batches(batch_fn, len(unpacked(dataset.element_spec)))
-    graphs = []
-
-    def call(*batch: Any) -> Any:
-        graphs.append(tf.compat.v1.get_default_graph())
-        return with_autograph(batch_fn, *batch)
-
-    mapped = dataset.map(as_written(call), tf.data.AUTOTUNE, deterministic=True)
-    _warn_of_state(graphs[-1], "batch_fn")
-    return mapped
-
-
-def _usable_slots(buffer_size: int, per_epoch: int) -> int:
-    """tf.data allocates every slot at once, but never holds more than 3 epochs and 1 element."""
-    return min(buffer_size, 4 * per_epoch) if per_epoch > 0 else buffer_size
-
-
-def _unpadded_count(supply: counts.Supply, dims: Sequence[int], drop_remainder: bool) -> int | None:
-    size = math.prod(dims)
-    counts.warn_of_unequal_counts(supply, size, drop_remainder)
-    if not drop_remainder:
-        counts.check_last_batch(supply, dims)
-    if supply.exact is None:
-        return None
-    return batch_count(supply.exact, size, whole_only=drop_remainder)
-
-
-def _select(stream: "Stream", filter_fn: Function | None, cache: bool) -> "Stream":
-    """Applies the filter and the cache."""
-    decoder = stream.decoder
-    spec = stream.dataset.element_spec
-    graphs: list[Any] = []
-
-    def decode(*element: Any) -> Any:
-        return decoder.example(decoder.fields(element_of(element, spec)))
-
-    def keep(*element: Any) -> Any:
-        assert filter_fn is not None
-        graphs.append(tf.compat.v1.get_default_graph())
-        return with_autograph(filter_fn, *unpacked(decode(*element)))
-
-    # A cache is there to spare the decoding, so it holds records only where there is none.
-    decodes = cache and isinstance(decoder, RecordDecoder)
-    decodes = decodes and not ExampleGraph(decoder, None, Padding()).is_identity
-
-    def select(dataset: Any) -> Any:
-        if filter_fn is not None:
-            dataset = dataset.filter(as_written(keep))
-        if decodes:
-            dataset = dataset.map(as_written(decode), tf.data.AUTOTUNE, deterministic=True)
-        return dataset
-
-    dataset = select(stream.dataset)
-    if graphs:
-        _warn_of_state(graphs[-1], "filter_fn")
-    return dataclasses.replace(
-        stream,
-        dataset=dataset.cache() if cache else dataset,
-        decoder=TreeDecoder(dataset.element_spec) if decodes else decoder,
-        whole=lambda: select(stream.whole()),
-    )
-
-
-def _with_count(dataset: Any, count: int | None) -> Any:
-    return dataset if count is None else checked(dataset, count)
-
-
-def _with_options(dataset: Any, graph: ExampleGraph) -> Any:
-    options = tf.data.Options()
-    # A sum that is split among threads depends on their number in its last bits.
-    options.threading.max_intra_op_parallelism = 1
-    if purity.state_is_only_assertions(graph.function.graph):
-        # tf.data takes an assertion in a nested function for state, and refuses to checkpoint.
-        options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
-    return dataset.with_options(options)
+        size = int(dataset.cardinality())
+        if size == tf.data.INFINITE_CARDINALITY:
+            count = size
+            fill = Fill(lambda: dataset)
+        else:
+            supply = counts.Supply(size if size >= 0 else None, cardinality=bound)
+            # The result is unbatched, so each of its examples counts as a batch.
+            count = counts.padded_count(supply, batch_size, target) * batch_size
+            fill = Fill(lambda: dataset, count, may_overflow=supply.exact is None)
+        graph = ExampleGraph(TreeDecoder(dataset.element_spec), None, padding)
+        batcher = Batcher(graph, None, padding)
+        examples = batcher.batches(dataset, dims=(), drop_remainder=True, fill=fill)
+        return counts.assert_count(examples, count)
 
 
 def create_distributed_dataset(
@@ -334,23 +246,22 @@ def create_distributed_dataset(
         global_batch_size: The examples in one step, over all replicas.
         strategy: The strategy whose replicas are fed.
     """
-    from dethost.factory.instruction import Planned  # It imports TFDS.
-
     size = arguments.integer("global_batch_size", global_batch_size, least=1)
     replicas = strategy.num_replicas_in_sync
     if size % replicas:
         raise ArgumentError(arguments.indivisible(size, replicas, "replicas"))
 
-    def make(context: Any) -> Any:
-        pipeline, pipelines = context.input_pipeline_id, context.num_input_pipelines
-        own = split(pipeline, pipelines) if callable(split) else split
+    def create_pipeline(context: Any) -> Any:
+        pipeline_id = context.input_pipeline_id
+        pipeline_count = context.num_input_pipelines
+        share = split(pipeline_id, pipeline_count) if callable(split) else split
 
         def create(batches: int | str | None) -> Any:
             return create_dataset(
                 dataset_builder,
-                split=own,
+                split=share,
                 batch_dims=[size // replicas],
-                rng=None if rng is None else fold_in(rng, pipeline),
+                rng=None if rng is None else fold_in(rng, pipeline_id),
                 filter_fn=filter_fn,
                 preprocess_fn=preprocess_fn,
                 decoders=decoders,
@@ -368,10 +279,113 @@ def create_distributed_dataset(
             )
 
         dataset = create(pad_up_to_batches)
-        count, local = int(dataset.cardinality()), math.ceil(replicas / pipelines)
+        is_padded = pad_up_to_batches is not None or _plan_of(share).pads
+        count = int(dataset.cardinality())
+        local_replicas = math.ceil(replicas / pipeline_count)
         # tf.distribute leaves out a last step in which only some replicas have a batch.
-        if (pad_up_to_batches is not None or Planned.of(own).pads) and count > 0 and count % local:
-            return create(count + -count % local)
+        missing = -count % local_replicas
+        if is_padded and count > 0 and missing:
+            return create(count + missing)
         return dataset
 
-    return strategy.distribute_datasets_from_function(make)
+    return strategy.distribute_datasets_from_function(create_pipeline)
+
+
+def _plan_of(split: Any) -> "SplitPlan":
+    from dethost.factory.instruction import SplitPlan  # It imports TFDS.
+
+    return SplitPlan.of(split)
+
+
+def _check_functions(**functions: Function | None) -> None:
+    for name, function in functions.items():
+        arguments.function(name, function)
+        if is_numpy_fn(function):
+            raise ArgumentError(
+                f"{name} is a numpy_fn, which only the Loader takes. In create_dataset, call it "
+                "through tf.numpy_function."
+            )
+
+
+def _check_epochs(stream: reading.Stream, plan: "SplitPlan", epochs: int | None) -> None:
+    sizes = plan.sizes or [(range(1), stream.size)]
+    if epochs is not None:
+        counts.check_countable(sizes, epochs)
+    elif stream.follows_plan:
+        counts.check_endless(sizes)
+
+
+def _filter_and_cache(
+    stream: reading.Stream, filter_fn: Function | None, cache: bool
+) -> reading.Stream:
+    decoder = stream.decoder
+    is_tuple = type(stream.dataset.element_spec) is tuple
+    filter_graphs = []
+
+    def decode(*args: Any) -> Any:
+        element = args if is_tuple else args[0]  # tf.data unpacks a plain tuple into arguments.
+        return decoder.example(decoder.fields(element))
+
+    def keep(*args: Any) -> Any:
+        assert filter_fn is not None
+        filter_graphs.append(tf.compat.v1.get_default_graph())
+        return with_autograph(filter_fn, *unpacked(decode(*args)))
+
+    # A cache is there to spare the decoding, so it holds records only if they need no decoding.
+    caches_decoded = (
+        cache
+        and isinstance(decoder, RecordDecoder)
+        and not ExampleGraph(decoder, None, Padding()).is_identity
+    )
+
+    def filter_and_decode(dataset: Any) -> Any:
+        if filter_fn is not None:
+            dataset = dataset.filter(as_written(keep))
+        if caches_decoded:
+            dataset = parallel_map(dataset, decode)
+        return dataset
+
+    dataset = filter_and_decode(stream.dataset)
+    if filter_graphs:
+        _warn_of_state(filter_graphs[-1], "filter_fn")
+    return dataclasses.replace(
+        stream,
+        dataset=dataset.cache() if cache else dataset,
+        decoder=TreeDecoder(dataset.element_spec) if caches_decoded else decoder,
+        read_all=lambda: filter_and_decode(stream.read_all()),
+    )
+
+
+def _usable_slots(buffer_size: int, per_epoch: int) -> int:
+    """tf.data allocates every slot at once, but never holds more than 3 epochs and 1 element."""
+    return min(buffer_size, 4 * per_epoch) if per_epoch > 0 else buffer_size
+
+
+def _map_batches(dataset: Any, batch_fn: Function) -> Any:
+    refuse_key_for_batches(batch_fn, len(unpacked(dataset.element_spec)))
+    graphs = []
+
+    def call(*batch: Any) -> Any:
+        graphs.append(tf.compat.v1.get_default_graph())
+        return with_autograph(batch_fn, *batch)
+
+    mapped = parallel_map(dataset, call)
+    _warn_of_state(graphs[-1], "batch_fn")
+    return mapped
+
+
+def _warn_of_state(graph: Any, role: str) -> None:
+    verdict = purity.judge(graph, role)
+    message = verdict.problem or verdict.doubt
+    if message:
+        logging.warning("%s", message)
+
+
+def _options_for(graph: ExampleGraph) -> Any:
+    options = tf.data.Options()
+    # A sum that is split among threads depends on their number in its last bits.
+    options.threading.max_intra_op_parallelism = 1
+    if purity.state_is_only_assertions(graph.function.graph):
+        # tf.data takes an assertion in a nested function for state, and refuses to checkpoint.
+        options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    return options

@@ -1,4 +1,4 @@
-"""Read instructions that remember every host's share."""
+"""Read instructions that remember every host's share. Importing this module imports TFDS."""
 
 import dataclasses
 import functools
@@ -13,7 +13,11 @@ from dethost.planning.shares import Cut, Part, RemainderOptions, share_sizes
 
 
 class HostShare(core_splits.AbstractSplit):  # type: ignore[misc]
-    """One host's share, as an instruction that TFDS accepts."""
+    """One host's share, as an instruction that TFDS accepts.
+
+    It acts and compares as the plain instruction does, and also carries the `cut` of the split
+    into all hosts' shares.
+    """
 
     cut: Cut
     host_id: int
@@ -24,6 +28,7 @@ class HostShare(core_splits.AbstractSplit):  # type: ignore[misc]
 
     @property
     def plain(self) -> Any:
+        """The same ranges as an ordinary TFDS instruction."""
         return plain_instruction(self.cut.share(self.host_id))
 
     def to_absolute(self, split_infos: Any) -> Any:
@@ -33,7 +38,9 @@ class HostShare(core_splits.AbstractSplit):  # type: ignore[misc]
         return repr(self.plain)
 
     def __eq__(self, other: object) -> bool:
-        return bool(self.plain == (other.plain if isinstance(other, HostShare) else other))
+        if isinstance(other, HostShare):
+            other = other.plain
+        return bool(self.plain == other)
 
     def __hash__(self) -> int:
         return hash(self.plain)
@@ -48,20 +55,25 @@ class _SingleRange(HostShare, core_splits.ReadInstruction):  # type: ignore[misc
 
 
 def host_share(cut: Cut, host_id: int) -> HostShare:
-    return (_SingleRange if len(cut.share(host_id)) == 1 else HostShare)(cut, host_id)
+    """Returns the instruction for one host's share of a cut."""
+    if len(cut.share(host_id)) == 1:
+        return _SingleRange(cut, host_id)
+    return HostShare(cut, host_id)
 
 
 def plain_instruction(parts: Sequence[Part]) -> Any:
+    """Returns the ordinary TFDS instruction that reads these parts in order."""
     return functools.reduce(operator.add, map(tfds_splits.instruction_for, parts))
 
 
 @dataclasses.dataclass(frozen=True)
-class Planned:
+class SplitPlan:
     """What a split says about the shares of all hosts.
 
     Attributes:
         cuts: The cuts behind the split. Empty unless the planner made every term of it, for
             one and the same host.
+        host_id: The host that they were made for.
         pads: Whether any term was planned under the pad policy.
     """
 
@@ -70,7 +82,8 @@ class Planned:
     pads: bool = False
 
     @classmethod
-    def of(cls, split: Any) -> "Planned":
+    def of(cls, split: Any) -> "SplitPlan":
+        """Reads the plan from any split, which may be a sum of several."""
         terms = list(_terms(split))
         shares = [term for term in terms if isinstance(term, HostShare)]
         pads = any(share.cut.policy is RemainderOptions.PAD for share in shares)
@@ -80,27 +93,28 @@ class Planned:
         return cls(tuple(share.cut for share in shares), shares[0].host_id, pads)
 
     @property
-    def host_count(self) -> int:
-        return self.cuts[0].host_count if self.cuts else 1
-
-    @property
     def sizes(self) -> list[tuple[range, int]]:
+        """Runs of hosts, with the number of examples that each host of the run has."""
         return share_sizes(self.cuts) if self.cuts else []
 
     @property
-    def own_parts(self) -> list[Part]:
+    def host_parts(self) -> list[Part]:
+        """What this host reads."""
         return [part for cut in self.cuts for part in cut.share(self.host_id)]
 
     @property
     def all_parts(self) -> list[Part]:
+        """What was divided among the hosts."""
         return [part for cut in self.cuts for part in cut.parts]
 
     @property
     def whole_split(self) -> Any:
+        """`all_parts` as a TFDS instruction."""
         return plain_instruction(self.all_parts)
 
 
 def _terms(split: Any) -> Iterator[Any]:
+    """Yields the terms of a sum of splits."""
     if isinstance(split, core_splits.AbstractSplit) and hasattr(split, "left"):
         yield from _terms(split.left)
         yield from _terms(split.right)

@@ -1,4 +1,4 @@
-"""The read-instruction planner."""
+"""`get_read_instruction_for_host`, which divides a TFDS split among hosts."""
 
 import re
 import types
@@ -48,8 +48,9 @@ def get_read_instruction_for_host(
     """
     from dethost.factory.instruction import host_share  # It imports TFDS.
 
-    policy = _policy(drop_remainder, remainder_options)
-    parts = tfds_splits.resolve(split, _splits(split, num_examples, dataset_info))
+    policy = _choose_policy(drop_remainder, remainder_options)
+    split_infos = _split_infos(split, num_examples, dataset_info)
+    parts = tfds_splits.resolve(split, split_infos)
     host_id, host_count = resolve_host(host_id, host_count)
     tfds_splits.warn_of_overlap(split, parts)
     dropped = sum(part.size % host_count for part in parts)
@@ -58,7 +59,7 @@ def get_read_instruction_for_host(
     return host_share(Cut(parts, host_count, policy), host_id)
 
 
-def _policy(drop_remainder: bool | None, remainder_options: Any) -> RemainderOptions:
+def _choose_policy(drop_remainder: bool | None, remainder_options: Any) -> RemainderOptions:
     policy = as_policy(remainder_options)
     if drop_remainder is None:
         return policy
@@ -71,7 +72,8 @@ def _policy(drop_remainder: bool | None, remainder_options: Any) -> RemainderOpt
     return policy
 
 
-def _splits(split: Any, num_examples: int | None, dataset_info: Any) -> Mapping[str, Any]:
+def _split_infos(split: Any, num_examples: int | None, dataset_info: Any) -> Mapping[str, Any]:
+    """Returns, by the names of splits, objects that have their `num_examples`."""
     size = arguments.optional_integer("num_examples", num_examples, most=arguments.MAX_SIZE)
     if dataset_info is not None:
         splits: Mapping[str, Any] | None = getattr(dataset_info, "splits", None)
@@ -82,7 +84,8 @@ def _splits(split: Any, num_examples: int | None, dataset_info: Any) -> Mapping[
             )
         return splits
     name = split.strip() if isinstance(split, str) else ""
-    if size is None or name == "all" or not re.fullmatch(r"[\w-]+", name):
+    is_bare_name = name != "all" and re.fullmatch(r"[\w-]+", name)
+    if size is None or not is_bare_name:
         raise ArgumentError(
             f"Planning the split {split!r} needs the sizes of the dataset's splits. Pass "
             "`dataset_info=builder.info`. (`num_examples` serves only for one split's bare name.)"

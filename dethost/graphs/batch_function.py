@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,79 +11,94 @@ from dethost.batching.user_functions import Function, as_batch, check_parameters
 from dethost.errors import ArgumentError
 from dethost.graphs.decoders import is_fixed
 from dethost.graphs.example_graph import as_tensors
-from dethost.graphs.runtime import on_cpu, with_autograph
+from dethost.graphs.runtime import on_cpu, trace_function, with_autograph
 from dethost.graphs.tracing import ProcessOptions, tensor_spec, to_numpy
 from dethost.util import trees
 from dethost.util.lazy import tf
 from dethost.util.trees import Tree
 
 # Tracing raises these whatever the batch's leading axes are.
-_OF_ANY_SHAPE = (AttributeError, KeyError, NameError, NotImplementedError, TypeError, ArgumentError)
+_ERRORS_OF_ANY_SHAPE = (
+    AttributeError,
+    KeyError,
+    NameError,
+    NotImplementedError,
+    TypeError,
+    ArgumentError,
+)
+
+
+class _Trace(NamedTuple):
+    """A concrete function from leaves to leaves, and the structure of its result."""
+
+    function: Any
+    structure: Tree
 
 
 class TracedBatchFunction:
-    """Traces the function once for each shape."""
+    """The `BatchFunction` for TensorFlow code. It is traced once for each shape of batch."""
 
     def __init__(self, function: Function, allow_stateful: bool) -> None:
         self._function = function
-        self._settings = ProcessOptions("batch_fn", allow_stateful=allow_stateful)
+        self._options = ProcessOptions("batch_fn", allow_stateful=allow_stateful)
         self._lock = threading.Lock()
-        self._traces: dict[tuple[ArraySpec, ...], tuple[Any, Tree]] = {}
-
-    def _trace(self, structure: Tree, specs: Sequence[ArraySpec]) -> tuple[Any, Tree]:
-        """Returns the function from leaves to leaves, and the structure of its result."""
-        structures = []
-
-        def call(*leaves: Any) -> list[Any]:
-            batch = trees.unflatten(structure, leaves)
-            result = as_tensors(as_batch(with_autograph(self._function, *unpacked(batch))))
-            structures.append(trees.structure_of(result))
-            return trees.leaves(result)
-
-        function = self._settings.trace(
-            lambda: tf.function(call, autograph=False).get_concrete_function(
-                *map(tensor_spec, specs)
-            )
-        )
-        return function, structures[-1]
+        self._traces: dict[tuple[ArraySpec, ...], _Trace] = {}
 
     def check(self, row: Tree, batch_size: int) -> None:
+        """Raises what every batch of such rows would, on any host count and `batch_dims`."""
         check_parameters(self._function, row)
-        refusals = []
+        errors = {}
         for axes in [(None,), (batch_size,), (1, batch_size)]:
             specs = [ArraySpec((*axes, *leaf.shape[1:]), leaf.dtype) for leaf in trees.leaves(row)]
             try:
-                function, _ = self._trace(trees.structure_of(row), specs)
+                trace = self._trace(trees.structure_of(row), specs)
             except ArgumentError as error:
-                refusals.append(error)
+                errors[axes] = error
             else:
-                self._settings.refuse_stateful(function)
+                self._options.refuse_stateful(trace.function)
                 return
-        # Otherwise it may fit a host's own axes, on which `iterate` tries it.
-        if all(isinstance(error.__cause__ or error, _OF_ANY_SHAPE) for error in refusals):
-            raise refusals[1]
-
-    def _traced(self, batch: Tree) -> tuple[Any, Tree]:
-        specs = tuple(ArraySpec(leaf.shape, leaf.dtype) for leaf in trees.leaves(batch))
-        with self._lock:
-            if specs not in self._traces:
-                function, structure = self._trace(trees.structure_of(batch), specs)
-                self._settings.refuse_stateful(function)
-                self._traces[specs] = function, structure
-            return self._traces[specs]
+        # After any other error it may still fit a host's axes, on which `iterate` tries it.
+        causes = [error.__cause__ or error for error in errors.values()]
+        if all(isinstance(cause, _ERRORS_OF_ANY_SHAPE) for cause in causes):
+            raise errors[(batch_size,)]
 
     def outline(self, batch: Tree) -> Tree | None:
+        """Returns zeros in the form of the result, if its shapes are known without running."""
         with on_cpu():
-            function, structure = self._traced(batch)
-        specs = list(map(tf.type_spec_from_value, function.structured_outputs))
+            trace = self._trace_for(batch)
+        specs = list(map(tf.type_spec_from_value, trace.function.structured_outputs))
         if not all(map(is_fixed, specs)):
             return None
-        zeros = (np.zeros((), spec.dtype.as_numpy_dtype) for spec in specs)
-        return trees.unflatten(structure, map(np.broadcast_to, zeros, (s.shape for s in specs)))
+        zeros = [
+            np.broadcast_to(np.zeros((), spec.dtype.as_numpy_dtype), spec.shape) for spec in specs
+        ]
+        return trees.unflatten(trace.structure, zeros)
 
     def __call__(self, batch: Tree) -> Tree:
         with on_cpu():
-            function, structure = self._traced(batch)
+            function, structure = self._trace_for(batch)
             dtypes = (spec.dtype for spec in function.structured_input_signature[0])
             results = function(*map(tf.constant, trees.leaves(batch), dtypes))
             return trees.unflatten(structure, map(to_numpy, results))
+
+    def _trace_for(self, batch: Tree) -> _Trace:
+        specs = tuple(ArraySpec(leaf.shape, leaf.dtype) for leaf in trees.leaves(batch))
+        with self._lock:
+            if specs not in self._traces:
+                trace = self._trace(trees.structure_of(batch), specs)
+                self._options.refuse_stateful(trace.function)
+                self._traces[specs] = trace
+            return self._traces[specs]
+
+    def _trace(self, structure: Tree, specs: Sequence[ArraySpec]) -> _Trace:
+        result_structures = []
+
+        def call(*leaves: Any) -> list[Any]:
+            batch = trees.unflatten(structure, leaves)
+            result = with_autograph(self._function, *unpacked(batch))
+            result = as_tensors(as_batch(result))
+            result_structures.append(trees.structure_of(result))
+            return trees.leaves(result)
+
+        function = self._options.trace(lambda: trace_function(call, *map(tensor_spec, specs)))
+        return _Trace(function, result_structures[-1])

@@ -19,6 +19,10 @@ from dethost.util.trees import Tree
 class Decoder(abc.ABC):
     """Turns elements into fields, and one element's fields into an example.
 
+    An element is what a stream holds for one example, such as a serialized record. Its fields are
+    a flat list of tensors. Getting them, as by parsing, can be done for a whole batch at once, and
+    `example`, which decodes images and the like, runs for each row. All methods build ops.
+
     Attributes:
         specs: The type of each field of one element.
         batchable: Whether elements can be stacked before they are decoded.
@@ -29,14 +33,15 @@ class Decoder(abc.ABC):
 
     @abc.abstractmethod
     def columns(self, elements: Any) -> list[Column]:
-        """Returns the fields of stacked elements."""
+        """Returns a column for each field, from elements that are stacked on a first axis."""
 
     @abc.abstractmethod
     def fields(self, element: Any) -> list[Any]:
         """Returns the fields of one element."""
 
     @abc.abstractmethod
-    def example(self, fields: Sequence[Any]) -> Tree: ...
+    def example(self, fields: Sequence[Any]) -> Tree:
+        """Returns the example that one element's fields stand for."""
 
 
 def is_fixed(spec: Any) -> bool:
@@ -45,6 +50,7 @@ def is_fixed(spec: Any) -> bool:
 
 
 def static_shape(spec: Any) -> tuple[int | None, ...] | None:
+    """Returns the shape with None for each open axis, or None if even the rank is unknown."""
     return None if spec.shape.rank is None else tuple(spec.shape.as_list())
 
 
@@ -73,7 +79,7 @@ def _none_if_absent(spec: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class WithAbsent:
-    """As `decoders`, it makes a `Maybe` of each feature that a sound record can lack.
+    """Passed as `decoders`, it makes a `Maybe` of each feature that a valid record can lack.
 
     Attributes:
         decoders: TFDS's decoders.
@@ -92,11 +98,13 @@ class Maybe(NamedTuple):
 
 
 def map_maybes(function: Callable[[Maybe], Any], tree: Tree) -> Tree:
+    """Replaces each `Maybe` in a tree by what `function` returns for it."""
     if isinstance(tree, Maybe):
         return function(tree)
     if not isinstance(tree, dict | tuple):
         return tree
-    return trees.rebuild(tree, [map_maybes(function, x) for _, x in trees.children(tree) or ()])
+    children = [map_maybes(function, child) for _, child in trees.children(tree) or ()]
+    return trees.rebuild(tree, children)
 
 
 def chosen_features(info: Any, decoders: Any) -> tuple[Any, Any]:
@@ -110,10 +118,12 @@ def chosen_features(info: Any, decoders: Any) -> tuple[Any, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class TfdsSpec:
-    """One array of TFDS's serialized records.
+    """Says that raw rows are TFDS's serialized records, and how to decode them.
 
     Attributes:
         info: Has the dataset's `name`, `features` and `supervised_keys`.
+        decoders: TFDS's decoders, or a `WithAbsent`.
+        as_supervised: Whether examples are TFDS's `(input, target)` pairs.
     """
 
     info: Any
@@ -127,18 +137,21 @@ class ParsingDecoder(Decoder):
     batchable = True
 
     def fields(self, element: Any) -> list[Any]:
-        return [
-            tf.ensure_shape(tf.reshape(column.values, column.shapes[0]), spec.shape)
-            if isinstance(column, Ragged)
-            else column[0]
-            for column, spec in zip(self.columns(element[tf.newaxis]), self.specs, strict=True)
-        ]
+        columns = self.columns(element[tf.newaxis])
+        return list(map(_only_row, columns, self.specs))
+
+
+def _only_row(column: Column, spec: Any) -> Any:
+    if not isinstance(column, Ragged):
+        return column[0]
+    return tf.ensure_shape(tf.reshape(column.values, column.shapes[0]), spec.shape)
 
 
 class RecordDecoder(ParsingDecoder):
     """For TFDS's serialized examples. It gives what `builder.as_dataset` does.
 
     It also reads nested sequences of fixed length and empty tensors, which TFDS only writes.
+    Under `WithAbsent`, the fields end with a flag for each feature that can be absent.
     """
 
     def __init__(self, info: Any, decoders: Any, as_supervised: bool) -> None:
@@ -150,8 +163,8 @@ class RecordDecoder(ParsingDecoder):
                 f"as_supervised=True, but the dataset {info.name!r} has no supervised keys. "
                 "Make the pair in preprocess_fn."
             )
-        self._stored = self._features.get_serialized_info()
-        self._fields = parsing.fields_of(self._stored)
+        self._serialized_info = self._features.get_serialized_info()
+        self._fields = parsing.fields_of(self._serialized_info)
         self._stand_ins: dict[str, bytes] = {}
         if isinstance(decoders, WithAbsent):
             self._stand_ins = parsing.stand_ins(self._features)
@@ -166,32 +179,35 @@ class RecordDecoder(ParsingDecoder):
     def example(self, fields: Sequence[Any]) -> Tree:
         count = len(self._fields)
         by_key = dict(zip(self._fields, fields[:count], strict=True))
-        example = parsing.assemble(self._stored, by_key)
+        example = parsing.assemble(self._serialized_info, by_key)
         if self._decodes:
             example = self._features.decode_example(example, decoders=self._decoders)
-        if any(map(parsing.is_rectangular_nest, trees.leaves(self._stored))):
+        if any(map(parsing.is_rectangular_nest, trees.leaves(self._serialized_info))):
             example = tf.nest.map_structure(parsing.dense_if_uniform, example)
         if self._stand_ins:
-            example = _marked(example, dict(zip(self._stand_ins, fields[count:], strict=True)))
+            is_present = dict(zip(self._stand_ins, fields[count:], strict=True))
+            example = _wrap_in_maybes(example, is_present, ())
         if self._supervised_keys is None:
             return example
         return tf.nest.map_structure(example.__getitem__, self._supervised_keys)
 
 
-def _marked(tree: Tree, is_present: dict[str, Any], path: trees.Path = ()) -> Tree:
-    if (key := parsing.key_of(path)) in is_present:
+def _wrap_in_maybes(tree: Tree, is_present: dict[str, Any], path: trees.Path) -> Tree:
+    key = parsing.key_of(path)
+    if key in is_present:
         return Maybe(tree, is_present[key])
     if not isinstance(tree, dict):
         return tree
-    return {name: _marked(child, is_present, (*path, name)) for name, child in tree.items()}
+    return {name: _wrap_in_maybes(child, is_present, (*path, name)) for name, child in tree.items()}
 
 
 @dataclasses.dataclass(frozen=True)
 class FeatureSpec:
-    """One array of serialized examples.
+    """Says that raw rows are serialized `tf.train.Example`s, and which features to parse.
 
     Attributes:
         keys: For each feature of an example, its key in the record.
+        fields: What to parse, by those keys.
     """
 
     keys: dict[str, str]
@@ -199,6 +215,7 @@ class FeatureSpec:
 
     @classmethod
     def of(cls, features: Any) -> "FeatureSpec":
+        """Checks and reads a dict of features, as `tf.io.parse_example` takes it."""
         if not isinstance(features, Mapping) or not features:
             raise ArgumentTypeError(
                 "features must be a dict such as {'text': tf.io.FixedLenFeature([], tf.string)}, "
@@ -207,13 +224,13 @@ class FeatureSpec:
         keys = {name: getattr(spec, "value_key", None) or name for name, spec in features.items()}
         if len(set(keys.values())) < len(keys):
             raise ArgumentError(f"features reads one key twice: {keys}. Copy it in preprocess_fn.")
-        form = cls(keys, {keys[name]: _field(name, spec) for name, spec in features.items()})
+        fields = {keys[name]: _field_for(name, spec) for name, spec in features.items()}
         try:
             with on_cpu():
                 tf.io.parse_example(tf.constant([], tf.string), features)
         except (ValueError, TypeError, tf.errors.OpError) as error:
             raise ArgumentError(f"TensorFlow refuses features: {gist(error)}") from error
-        return form
+        return cls(keys, fields)
 
     def blame(self, row: int, record: bytes) -> None:
         """Raises a `RowError`, if the record cannot be parsed."""
@@ -221,20 +238,21 @@ class FeatureSpec:
             with on_cpu():
                 parsing.parse(tf.constant([record]), self.fields)
         except failures() as error:
-            held = keys_in(record)
-            has = "It is no tf.train.Example." if held is None else f"It has the keys {held}."
-            cause = re.sub(r"{{.*?}} *| *\[Op:.*", "", gist(error))
-            raise RowError(row, f"its record does not fit features: {cause} {has}") from error
+            keys = keys_in(record)
+            found = "It is no tf.train.Example." if keys is None else f"It has the keys {keys}."
+            cause = re.sub(r"{{.*?}} *| *\[Op:.*", "", gist(error))  # Without the op's names.
+            raise RowError(row, f"its record does not fit features: {cause} {found}") from error
 
 
 def keys_in(record: bytes) -> list[str] | None:
+    """Returns a record's keys in order, or None if it is no `tf.train.Example`."""
     try:
         return sorted(tf.train.Example.FromString(record).features.feature)
     except Exception:  # Protobuf's DecodeError.
         return None
 
 
-def _field(name: str, spec: Any) -> parsing.Field:
+def _field_for(name: str, spec: Any) -> parsing.Field:
     if isinstance(spec, tf.io.FixedLenFeature):
         shape = tuple(tf.TensorShape(spec.shape).as_list())
         return parsing.Field(shape, tf.as_dtype(spec.dtype), spec.default_value)
@@ -252,12 +270,14 @@ def _field(name: str, spec: Any) -> parsing.Field:
 
 
 class FeatureDecoder(ParsingDecoder):
-    def __init__(self, form: FeatureSpec) -> None:
-        self._form = form
-        self.specs = [tf.TensorSpec(field.shape, field.dtype) for field in form.fields.values()]
+    """For serialized examples whose features the user has listed."""
+
+    def __init__(self, spec: FeatureSpec) -> None:
+        self._spec = spec
+        self.specs = [tf.TensorSpec(field.shape, field.dtype) for field in spec.fields.values()]
 
     def columns(self, elements: Any) -> list[Column]:
-        return parsing.parse(elements, self._form.fields)
+        return parsing.parse(elements, self._spec.fields)
 
     def example(self, fields: Sequence[Any]) -> Tree:
-        return dict(zip(self._form.keys, fields, strict=True))
+        return dict(zip(self._spec.keys, fields, strict=True))

@@ -1,7 +1,11 @@
-"""The function from stored elements to preprocessed columns, as one TensorFlow graph."""
+"""The function from stored elements to preprocessed columns, as one TensorFlow graph.
+
+The decoder and `preprocess_fn` are traced once, for a single example. A batch runs that trace in a
+loop over its rows. It is vectorized instead only if every op is on a list of those that give the
+same bits either way.
+"""
 
 from collections.abc import Callable, Sequence
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -9,27 +13,32 @@ import numpy as np
 from dethost.batching.columns import Column, Ragged
 from dethost.batching.padding import Padding, PadRule, rules_for
 from dethost.batching.user_functions import Preprocess
-from dethost.graphs import inspection
 from dethost.graphs.decoders import Decoder, is_fixed
-from dethost.graphs.runtime import with_autograph
+from dethost.graphs.runtime import trace_function, with_autograph
 from dethost.util import trees
 from dethost.util.lazy import tf
 from dethost.util.trees import Tree
 
-_ROWS_A_TURN = 4
+_PARALLEL_ROWS = 16
+# An iteration of a loop costs as much as a small image does, so it takes several rows if it can.
+_UNROLLED_ROWS = 4
+_MAX_UNROLLED_OPS = 150
 
-
-def as_tensors(result: Any) -> Tree:
-    """Converts what a user's function returned, as tf.data would."""
-    tree = trees.tupled(tuple(result) if isinstance(result, list) else result)
-    return trees.map_leaves(
-        lambda leaf: leaf if _is_composite(leaf) else tf.convert_to_tensor(leaf), tree
-    )
-
-
-def _is_composite(leaf: Any) -> bool:
-    kinds = (tf.RaggedTensor, tf.SparseTensor, tf.data.Dataset, tf.experimental.ExtensionType)
-    return isinstance(leaf, kinds)
+# These only move data, so a batch gives the bits that its rows give one by one.
+_MOVING_OPS = frozenset("Const Identity NoOp Pack Placeholder ZerosLike OnesLike".split())
+# So do these, if the inputs that say where to move it are constant. The slices select those inputs.
+_INDEX_INPUTS = {
+    **dict.fromkeys("ExpandDims Pad PadV2 Reshape ReverseV2 Transpose".split(), slice(1, None)),
+    **dict.fromkeys("Slice StridedSlice".split(), slice(1, None)),
+    "ConcatV2": slice(-1, None),
+    "Fill": slice(None),
+}
+_LOGICAL_OPS = frozenset(
+    "Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot "
+    "SelectV2".split()
+)
+# Exact on integers. On floats, TensorFlow's optimizer may regroup them.
+_ARITHMETIC_OPS = frozenset("AddV2 Sub Mul Neg Minimum Maximum".split())
 
 
 class ExampleGraph:
@@ -38,9 +47,14 @@ class ExampleGraph:
     A row of a batch has the bits that the example has alone, whatever else the batch holds.
 
     Attributes:
+        decoder: What makes an example of an element.
+        function: The trace, from one element's fields and its key to the leaves of the result.
         structure: The structure of a preprocessed example.
         specs: The type of each of its leaves.
         rules: How each leaf is padded.
+        uses_key: Whether any op takes the example's key.
+        is_identity: Whether examples come out as the decoder's fields went in.
+        is_dense: Whether every leaf is a dense tensor, as `many` requires.
     """
 
     structure: Tree
@@ -51,8 +65,14 @@ class ExampleGraph:
         self.decoder = decoder
         self._preprocess = preprocess
         self._padding = padding
-        traced = tf.function(self._trace, autograph=False)
-        self.function = traced.get_concrete_function(decoder.specs, tf.TensorSpec([2], tf.int32))
+        self.function = trace_function(self._trace, decoder.specs, tf.TensorSpec([2], tf.int32))
+
+        op_types = _op_types(self.function)
+        self._only_passes_through = op_types <= {"Placeholder", "Identity", "NoOp"}
+        self._calls_python = any("PyFunc" in op_type for op_type in op_types)
+        self.uses_key = bool(self._key.consumers())
+        self.is_identity = preprocess is None and self._only_passes_through
+        self.is_dense = all(isinstance(spec, tf.TensorSpec) for spec in self.specs)
 
     def _trace(self, fields: Sequence[Any], key: Any) -> list[Any]:
         self._key = key
@@ -62,22 +82,9 @@ class ExampleGraph:
         example = as_tensors(example)
         self.structure = trees.structure_of(example)
         self.rules = rules_for(self._padding, self.structure)
-        leaves = list(map(_densify, trees.leaves(example), self.rules))
+        leaves = list(map(_dense_if_padded, trees.leaves(example), self.rules))
         self.specs = list(map(tf.type_spec_from_value, leaves))
         return leaves
-
-    @property
-    def uses_key(self) -> bool:
-        return bool(self._key.consumers())
-
-    @property
-    def is_identity(self) -> bool:
-        """Whether examples come out as the decoder's fields went in."""
-        return self._preprocess is None and inspection.only_passes_through(self.function)
-
-    @property
-    def is_dense(self) -> bool:
-        return all(isinstance(spec, tf.TensorSpec) for spec in self.specs)
 
     def one(self, element: Any, key: Any) -> list[Any]:
         """Returns the leaves of one preprocessed example."""
@@ -89,65 +96,98 @@ class ExampleGraph:
 
     def many(self, columns: Sequence[Column], keys: Any) -> list[Column]:
         """Returns the columns of preprocessed examples, from `decoder.columns` and their keys."""
-        sources = inspection.passed_through(self.function, len(columns))
-        wanted = [number for number, source in enumerate(sources) if source is None]
-        computed: Sequence[Column] = []
-        if not inspection.only_passes_through(self.function) or wanted:
-            computed = self._vectorized(columns, keys, wanted) or self._loop(columns, keys, wanted)
+        sources = _passed_through(self.function, len(columns))
+        outputs = [number for number, source in enumerate(sources) if source is None]
+        computed: list[Column] = []
+        # The function runs even if no output needs it, since it may hold an assertion.
+        if outputs or not self._only_passes_through:
+            computed = self._vectorize(columns, keys, outputs) or self._loop(columns, keys, outputs)
         remaining = iter(computed)
         return [next(remaining) if source is None else columns[source] for source in sources]
 
-    def _vectorized(self, columns: Sequence[Column], keys: Any, wanted: list[int]) -> list[Column]:
-        if not inspection.is_exact_on_batches(self.function):
+    def _vectorize(self, columns: Sequence[Column], keys: Any, outputs: list[int]) -> list[Column]:
+        """Computes these outputs for all rows at once. It returns none if that is not exact."""
+        if not _is_exact_on_batches(self.function):
             return []
         if not all(map(is_fixed, [*self.decoder.specs, *self.specs])):
             return []
 
-        def row(inputs: tuple[list[Any], Any]) -> list[Any]:
+        def compute_row(inputs: tuple[list[Any], Any]) -> list[Any]:
             leaves = self.function(*inputs)
-            return [leaves[number] for number in wanted]
+            return [leaves[number] for number in outputs]
 
+        inputs = (list(columns), keys)
         try:
-            stacked = tf.vectorized_map(row, (list(columns), keys), fallback_to_while_loop=False)
+            stacked = tf.vectorized_map(compute_row, inputs, fallback_to_while_loop=False)
         except ValueError:  # TensorFlow has no batched form of one of the ops.
             return []
-        return [_with_shape(x, self.specs[n]) for x, n in zip(stacked, wanted, strict=True)]
+        specs = [self.specs[number] for number in outputs]
+        return list(map(_with_row_shape, stacked, specs))
 
-    def _loop(self, columns: Sequence[Column], keys: Any, wanted: list[int]) -> list[Column]:
+    def _loop(self, columns: Sequence[Column], keys: Any, outputs: list[int]) -> list[Column]:
+        """Computes these outputs row by row."""
         count = tf.shape(keys)[0]
         readers = list(map(_row_reader, columns, self.decoder.specs))
-        specs = [self.specs[number] for number in wanted]
-        # TensorFlow takes over an array from Python without a copy, and Python may fill it again.
-        calls_python = inspection.calls_python(self.function)
+        specs = [self.specs[number] for number in outputs]
 
-        def loop(first: Any, arrays: list[Any], width: int) -> Any:
-            def turn(start: Any, arrays: list[Any]) -> tuple[Any, list[Any]]:
-                for row in [start, *(start + n for n in range(1, width))]:
-                    leaves = self.function([read(row) for read in readers], tf.gather(keys, row))
-                    own = (_copied(leaves[n]) if calls_python else leaves[n] for n in wanted)
-                    arrays = list(map(_write, arrays, repeat(row), own))
-                return start + width, arrays
+        def compute_row(row: Any, arrays: list[Any]) -> list[Any]:
+            leaves = self.function([read(row) for read in readers], tf.gather(keys, row))
+            written = []
+            for array, number in zip(arrays, outputs, strict=True):
+                # TensorFlow does not copy an array from Python, and Python may fill it again.
+                leaf = _copy(leaves[number]) if self._calls_python else leaves[number]
+                written.append(_write_row(array, row, leaf))
+            return written
 
-            last = count - width
+        def loop(first_row: Any, arrays: list[Any], step: int) -> Any:
+            """Goes on while `step` more rows are left. Returns the next row and the arrays."""
+
+            def body(start: Any, arrays: list[Any]) -> tuple[Any, list[Any]]:
+                rows = [start, *(start + offset for offset in range(1, step))]
+                for row in rows:
+                    arrays = compute_row(row, arrays)
+                return start + step, arrays
+
+            last_start = count - step
             return tf.while_loop(
-                lambda start, _: start <= last,
-                turn,
-                (first, arrays),
-                parallel_iterations=1 if calls_python else 16 // width,
+                lambda start, _: start <= last_start,
+                body,
+                (first_row, arrays),
+                parallel_iterations=1 if self._calls_python else _PARALLEL_ROWS // step,
             )
 
-        done = 0, [_new_array(spec, count) for spec in specs]
-        # A turn costs as much as a small image does, so it takes several rows where it can.
-        if inspection.is_small_and_stateless(self.function) and not calls_python:
-            done = loop(*done, _ROWS_A_TURN)
-        return list(map(_stack, loop(*done, 1)[1], specs))
+        next_row = 0
+        arrays = [_new_array(spec, count) for spec in specs]
+        if _can_unroll(self.function) and not self._calls_python:
+            next_row, arrays = loop(next_row, arrays, _UNROLLED_ROWS)
+        _, arrays = loop(next_row, arrays, 1)
+        return list(map(_stack_rows, arrays, specs))
 
 
-def _copied(leaf: Any) -> Any:
-    return leaf if leaf.dtype == tf.string else tf.raw_ops.Snapshot(input=leaf)
+def as_tensors(result: Any) -> Tree:
+    """Converts what a user's function returned, as tf.data would."""
+    composite = (tf.RaggedTensor, tf.SparseTensor, tf.data.Dataset, tf.experimental.ExtensionType)
+
+    def convert(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, composite) else tf.convert_to_tensor(leaf)
+
+    if isinstance(result, list):
+        result = tuple(result)
+    return trees.map_leaves(convert, trees.tupled(result))
 
 
-def _densify(leaf: Any, rule: PadRule) -> Any:
+def fill_value(rule: PadRule, dtype: Any) -> Any:
+    """Returns the scalar tensor with which a feature is padded."""
+    return tf.constant(rule.fill(np.dtype(dtype.as_numpy_dtype)), dtype)
+
+
+def flatten_row(leaf: Any) -> Ragged:
+    """Returns a tensor's values and its shape, as one row of a ragged column holds them."""
+    return Ragged(tf.reshape(leaf, [-1]), tf.shape(leaf, tf.int64))
+
+
+def _dense_if_padded(leaf: Any, rule: PadRule) -> Any:
+    """Makes a dense tensor of known rank of a leaf to which `Padding.shapes` gives a shape."""
     if rule.shape is None:
         return leaf
     if isinstance(leaf, tf.RaggedTensor):
@@ -157,8 +197,7 @@ def _densify(leaf: Any, rule: PadRule) -> Any:
     return leaf
 
 
-def fill_value(rule: PadRule, dtype: Any) -> Any:
-    return tf.constant(rule.fill(np.dtype(dtype.as_numpy_dtype)), dtype)
+# Reading and writing rows in a loop. A leaf with open axes is written to a pair of `TensorArray`s.
 
 
 def _row_reader(column: Column, spec: Any) -> Callable[[Any], Any]:
@@ -176,26 +215,85 @@ def _row_reader(column: Column, spec: Any) -> Callable[[Any], Any]:
     return read
 
 
+def _copy(leaf: Any) -> Any:
+    return leaf if leaf.dtype == tf.string else tf.raw_ops.Snapshot(input=leaf)
+
+
 def _new_array(spec: Any, count: Any) -> Any:
     if is_fixed(spec):
         return tf.TensorArray(spec.dtype, count, element_shape=spec.shape)
     values = tf.TensorArray(spec.dtype, count, element_shape=[None], infer_shape=False)
-    return Ragged(values, tf.TensorArray(tf.int64, count, element_shape=[spec.shape.rank]))
+    shapes = tf.TensorArray(tf.int64, count, element_shape=[spec.shape.rank])
+    return Ragged(values, shapes)
 
 
-def _write(array: Any, row: Any, leaf: Any) -> Any:
+def _write_row(array: Any, row: Any, leaf: Any) -> Any:
     if not isinstance(array, Ragged):
         return array.write(row, leaf)
-    values = array.values.write(row, tf.reshape(leaf, [-1]))
-    return Ragged(values, array.shapes.write(row, tf.shape(leaf, tf.int64)))
+    values, shape = flatten_row(leaf)
+    return Ragged(array.values.write(row, values), array.shapes.write(row, shape))
 
 
-def _stack(array: Any, spec: Any) -> Column:
+def _stack_rows(array: Any, spec: Any) -> Column:
     if isinstance(array, Ragged):
         return Ragged(array.values.concat(), array.shapes.stack())
-    return _with_shape(array.stack(), spec)
+    return _with_row_shape(array.stack(), spec)
 
 
-def _with_shape(column: Any, spec: Any) -> Any:
+def _with_row_shape(column: Any, spec: Any) -> Any:
     column.set_shape([None, *spec.shape])
     return column
+
+
+# What the graph of a traced function shows.
+
+
+def _op_types(function: Any) -> set[str]:
+    """Returns the types of the function's ops, those of nested functions included."""
+    graph = function.graph.as_graph_def()
+    op_types = {node.op for node in graph.node}
+    for nested in graph.library.function:
+        op_types.update(node.op for node in nested.node_def)
+    return op_types
+
+
+def _can_unroll(function: Any) -> bool:
+    """Whether copies of the function are cheap and hold no state.
+
+    Copies of a random op with a seed would each draw the same numbers.
+    """
+    ops = function.graph.get_operations()
+    has_state = any(op.op_def.is_stateful and op.type != "Assert" for op in ops)
+    return len(ops) <= _MAX_UNROLLED_OPS and not has_state
+
+
+def _passed_through(function: Any, count: int) -> list[int | None]:
+    """For each output, which of the first `count` inputs it is, or None if it is computed."""
+    inputs = {tensor.name: number for number, tensor in enumerate(function.inputs[:count])}
+    sources = []
+    for tensor in function.outputs:
+        while tensor.op.type == "Identity":
+            tensor = tensor.op.inputs[0]
+        sources.append(inputs.get(tensor.name))
+    return sources
+
+
+def _is_exact_on_batches(function: Any) -> bool:
+    """Whether vectorizing the function provably changes no bit of its result."""
+    return not function.captured_inputs and all(map(_is_exact, function.graph.get_operations()))
+
+
+def _is_exact(op: Any) -> bool:
+    if not all(tensor.shape.is_fully_defined() for tensor in op.outputs):
+        return False
+    if op.type == "Squeeze":  # With no axes named, it would also squeeze a batch of one row.
+        return bool(op.get_attr("squeeze_dims"))
+    if op.type in _INDEX_INPUTS:
+        indices = list(op.inputs)[_INDEX_INPUTS[op.type]]
+        return all(tf.get_static_value(tensor) is not None for tensor in indices)
+    if op.type == "Cast":
+        # Out of range, vector and scalar instructions turn a float into different integers.
+        return not op.inputs[0].dtype.is_floating
+    if op.type in _ARITHMETIC_OPS:
+        return op.outputs[0].dtype in (tf.int32, tf.int64)
+    return op.type in _MOVING_OPS or op.type in _LOGICAL_OPS

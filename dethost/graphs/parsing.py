@@ -1,4 +1,8 @@
-"""How TFDS lays features out in a `tf.train.Example`, and parsing a batch of those."""
+"""How TFDS lays features out in a `tf.train.Example`, and parsing a batch of those.
+
+`serialized_info` is what TFDS's `features.get_serialized_info()` returns: a tree that has a
+`TensorInfo`, called `stored` here, for each feature.
+"""
 
 import functools
 import math
@@ -9,6 +13,7 @@ import numpy as np
 
 from dethost.batching.columns import Column, Ragged
 from dethost.errors import ArgumentError
+from dethost.graphs.runtime import assert_that
 from dethost.util import trees
 from dethost.util.lazy import tf, tfds
 from dethost.util.trees import Path, Tree
@@ -23,6 +28,7 @@ class Field(NamedTuple):
 
 
 def key_of(path: Path) -> str:
+    """Returns the key in a record of the feature at this path."""
     return "/".join(map(str, path))
 
 
@@ -36,14 +42,17 @@ def keys_of(serialized_info: Tree) -> set[str]:
     """Returns every key that a record of these features can have."""
     keys = set()
     for path, stored in trees.flatten(serialized_info):
-        keys.update([key_of(path), *_nested_keys(key_of(path), stored)])
+        key = key_of(path)
+        keys.update([key, *_nested_keys(key, stored)])
     return keys
 
 
 def fields_of(serialized_info: Tree) -> dict[str, Field]:
+    """Returns, by their keys, the fields to parse for these features."""
     fields = {}
     for path, stored in trees.flatten(serialized_info):
-        key, shape = key_of(path), tuple(stored.shape)
+        key = key_of(path)
+        shape = tuple(stored.shape)
         # TFDS writes these keys for all nested sequences, though it reads them only for some.
         if stored.sequence_rank > 1:
             _check_lengths_are_stored(key, shape[stored.sequence_rank :])
@@ -66,13 +75,14 @@ def _check_lengths_are_stored(key: str, shape: tuple[int | None, ...]) -> None:
 
 
 def _default(stored: Any) -> Any:
-    """Returns what `as_dataset` gives for None. An element's default is not its container's."""
-    default = np.asarray(stored.default_value)
+    """Returns what `as_dataset` gives for a feature that is None, or None if it fails."""
     if stored.default_value is None or None in stored.shape:
         return None
-    is_of_its_type = (default.dtype.kind in "OSU") == (stored.tf_dtype == tf.string)
-    fits = is_of_its_type and default.size == math.prod(stored.shape)
-    return stored.default_value if fits else None
+    # A container inherits the default of its elements, which need not fit it.
+    default = np.asarray(stored.default_value)
+    type_fits = (default.dtype.kind in "OSU") == (stored.tf_dtype == tf.string)
+    size_fits = default.size == math.prod(stored.shape)
+    return stored.default_value if type_fits and size_fits else None
 
 
 def stand_ins(features: Any) -> dict[str, bytes]:
@@ -97,9 +107,11 @@ def _child(feature: Any, name: str) -> Any:
 
 
 def parse(records: Any, fields: Mapping[str, Field]) -> list[Column]:
+    """Returns a column for each field, from a vector of serialized records."""
     if not fields:
         return []
-    parsed = tf.io.parse_example(records, {key: _parse_spec(f) for key, f in fields.items()})
+    specs = {key: _parse_spec(field) for key, field in fields.items()}
+    parsed = tf.io.parse_example(records, specs)
     return [_as_column(key, parsed[key], field) for key, field in fields.items()]
 
 
@@ -112,9 +124,13 @@ def presence(records: Any, keys: Collection[str]) -> list[Column]:
 
 
 def _parse_spec(field: Field) -> Any:
-    dtype = tf.float32 if field.dtype.is_floating else tf.int64
+    # A record holds only these three types.
     if field.dtype == tf.string:
         dtype = tf.string
+    elif field.dtype.is_floating:
+        dtype = tf.float32
+    else:
+        dtype = tf.int64
     # Parsed as a batch, TFDS's own spec pads variable lengths to the longest, silently.
     if None in field.shape or 0 in field.shape:
         return tf.io.RaggedFeature(dtype, row_splits_dtype=tf.int64)
@@ -127,49 +143,52 @@ def _as_column(key: str, parsed: Any, field: Field) -> Column:
     values = tf.cast(parsed.values, field.dtype)
     if None not in field.shape:
         return tf.reshape(values, [parsed.nrows(), *field.shape])
-    each = math.prod(dim for dim in field.shape if dim is not None)
-    lengths = parsed.row_lengths() // each
-    if each > 1:
+    item_size = math.prod(dim for dim in field.shape if dim is not None)
+    lengths = parsed.row_lengths() // item_size
+    if item_size > 1:
         # Values left over in one record would shift those of the later ones.
-        fits = tf.reduce_sum(lengths) * each == tf.size(values, tf.int64)
-        problem = tf.constant(f"The values of {key} do not fill the shape {list(field.shape)}.")
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=fits, data=[problem])]):
+        fits = tf.reduce_sum(lengths) * item_size == tf.size(values, tf.int64)
+        with assert_that(fits, f"The values of {key} do not fill the shape {list(field.shape)}."):
             lengths = tf.identity(lengths)
     dims = [lengths if dim is None else tf.zeros_like(lengths) + dim for dim in field.shape]
     return Ragged(values, tf.stack(dims, axis=1))
 
 
 def assemble(serialized_info: Tree, fields: Mapping[str, Any]) -> Tree:
-    """Returns one record's fields as TFDS's features decode them."""
+    """Returns one record's fields in the tree that TFDS's `decode_example` takes."""
     leaves = []
     for path, stored in trees.flatten(serialized_info):
         if stored.sequence_rank > 1:
             values, *lengths = (fields[key] for key in _nested_keys(key_of(path), stored))
-            leaves.append(_nested(stored, values, lengths))
+            leaves.append(_nested_sequence(stored, values, lengths))
         else:
             leaves.append(fields[key_of(path)])
     return trees.unflatten(serialized_info, leaves)
 
 
 def is_rectangular_nest(stored: Any) -> bool:
+    """Whether a feature is a sequence of sequences, of which all inner ones have fixed lengths."""
     return stored.sequence_rank > 1 and None not in stored.shape[1 : stored.sequence_rank]
 
 
-def _nested(stored: Any, values: Any, lengths: list[Any]) -> Any:
+def _nested_sequence(stored: Any, values: Any, lengths: list[Any]) -> Any:
     rank = stored.sequence_rank
     inner = [-1 if dim is None else dim for dim in stored.shape[rank:]]
-    nest = tf.reshape(values, [tf.reduce_sum(lengths[-1]), *inner])
+    result = tf.reshape(values, [tf.reduce_sum(lengths[-1]), *inner])
     if not is_rectangular_nest(stored):
-        return tf.RaggedTensor.from_nested_row_lengths(nest, lengths)
+        return tf.RaggedTensor.from_nested_row_lengths(result, lengths)
     outermost = tf.size(lengths[0], tf.int64) if stored.shape[0] is None else stored.shape[0]
     for level in reversed(range(1, rank)):
         rows = outermost * math.prod(stored.shape[1:level])
-        nest = tf.RaggedTensor.from_uniform_row_length(nest, stored.shape[level], nrows=rows)
-    return nest
+        result = tf.RaggedTensor.from_uniform_row_length(result, stored.shape[level], nrows=rows)
+    return result
 
 
 def dense_if_uniform(leaf: Any) -> Any:
-    """TFDS decodes nested sequences only as ragged tensors, also where no row differs."""
+    """Makes a ragged tensor dense if its inner lengths are fixed.
+
+    TFDS decodes nested sequences only as ragged tensors, also where no row can differ.
+    """
     if not isinstance(leaf, tf.RaggedTensor):
         return leaf
     outer = leaf.shape.as_list()[: leaf.ragged_rank + 1]

@@ -14,15 +14,15 @@ from dethost.graphs.tracing import to_numpy
 from dethost.util.threads import stop_if_cancelled
 
 _PORTION_BYTES = 8 << 20
-_FEWEST_ROWS = 16
+_MIN_ROWS = 16
 # Parsing makes 8 bytes of each integer, where a record stores a token in about 2.
 _PARSED_GROWTH = 4
-_RECORDS_SAMPLED = 64
+_SAMPLE_SIZE = 64
 
 
 def parsed_bytes(records: np.ndarray) -> float:
-    """Estimates what one of these serialized examples takes once it is parsed."""
-    sample = records[:_RECORDS_SAMPLED]
+    """Estimates the bytes that one of these serialized examples takes once it is parsed."""
+    sample = records[:_SAMPLE_SIZE]
     return _PARSED_GROWTH * sum(map(len, sample)) / len(sample)
 
 
@@ -30,27 +30,34 @@ def in_portions(
     process: Callable[[slice], list[Column]], count: int, row_bytes: float
 ) -> list[Column]:
     """Returns the tensors of `process(slice(0, count))` as arrays. Rows must be independent."""
-    rows = max(_FEWEST_ROWS, int(_PORTION_BYTES / max(row_bytes, 1)))
-    if count <= 2 * rows:
+    portion_size = max(_MIN_ROWS, int(_PORTION_BYTES / max(row_bytes, 1)))
+    if count <= 2 * portion_size:
         return list(map(to_numpy, process(slice(0, count))))
-    wholes: list[Any] = []
-    for start in range(0, count, rows):
+    buffers: list[Any] = []
+    for start in range(0, count, portion_size):
         stop_if_cancelled()
-        own = slice(start, start + rows)
-        columns = process(own)
-        wholes = wholes or [_room_for(column, count) for column in columns]
-        for whole, column in zip(wholes, columns, strict=True):
+        rows = slice(start, start + portion_size)
+        columns = process(rows)
+        if not buffers:
+            buffers = [_new_buffer(column, count) for column in columns]
+        for buffer, column in zip(buffers, columns, strict=True):
             if isinstance(column, Ragged):
-                whole.append(to_numpy(column))
+                buffer.append(to_numpy(column))
             else:
-                whole[own] = np.asarray(column)  # A view, where `.numpy()` would copy.
-    return [
-        Ragged(*map(np.concatenate, zip(*whole, strict=True))) if isinstance(whole, list) else whole
-        for whole in wholes
-    ]
+                buffer[rows] = np.asarray(column)  # A view, where `.numpy()` would copy.
+    return list(map(_as_column, buffers))
 
 
-def _room_for(column: Any, count: int) -> np.ndarray | list[Ragged]:
+def _new_buffer(column: Any, count: int) -> np.ndarray | list[Ragged]:
+    """Returns an array for all rows, or a list for the portions of a ragged column."""
     if isinstance(column, Ragged):
         return []
     return np.empty((count, *column.shape[1:]), column.dtype.as_numpy_dtype)
+
+
+def _as_column(buffer: np.ndarray | list[Ragged]) -> Column:
+    if not isinstance(buffer, list):
+        return buffer
+    values = np.concatenate([portion.values for portion in buffer])
+    shapes = np.concatenate([portion.shapes for portion in buffer])
+    return Ragged(values, shapes)

@@ -1,4 +1,4 @@
-"""Running and tracing TensorFlow code."""
+"""How dethost runs TensorFlow: on the CPU, with AutoGraph only for users, and safely at exit."""
 
 import atexit
 import contextlib
@@ -18,17 +18,22 @@ from dethost.errors import ForkError
 from dethost.util import threads
 from dethost.util.lazy import tf
 
+# At exit, how long no callback must have run, and how long to wait for that at most.
+_QUIET_SECONDS = 0.1
+_MAX_WAIT_SECONDS = 5.0
+
 
 def on_cpu() -> Any:
     """Returns a context in which TensorFlow works on the CPU. All use of it begins here."""
-    if _first_process() != os.getpid():
+    if _first_pid() != os.getpid():
         raise ForkError.of("TensorFlow was started")
     _keep_off_gpus()
     return tf.device("/device:CPU:0")
 
 
 @functools.cache
-def _first_process() -> int:
+def _first_pid() -> int:
+    """Returns the id of the process in which this was first called. A fork inherits the answer."""
     return os.getpid()
 
 
@@ -52,9 +57,9 @@ def _keep_off_gpus() -> None:
 
 
 def as_written(function: Function) -> Function:
-    """Spares dethost's own code from AutoGraph, which is slow and noisy, and needless there."""
-    spared: Function = tf.autograph.experimental.do_not_convert(function)
-    return spared
+    """Keeps AutoGraph off one of dethost's functions, where it is slow, noisy and needless."""
+    unconverted: Function = tf.autograph.experimental.do_not_convert(function)
+    return unconverted
 
 
 def with_autograph(function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -67,16 +72,33 @@ def _converted_invoke() -> Any:
     return tf.autograph.to_graph(invoke)
 
 
-_QUIET_SECONDS = 0.1
-_PATIENCE_SECONDS = 5.0
+def trace_function(function: Function, *specs: Any) -> Any:
+    """Returns the concrete function for arguments of these types, traced without AutoGraph."""
+    return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
-class _Gate:
+def parallel_map(dataset: Any, function: Function) -> Any:
+    """Maps one of dethost's functions over a dataset, in several threads but in order."""
+    return dataset.map(as_written(function), tf.data.AUTOTUNE, deterministic=True)
+
+
+def assert_that(condition: Any, *message: Any) -> Any:
+    """Returns a context whose ops run only if `condition` holds, and else fail with `message`."""
+    data = [tf.convert_to_tensor(part) for part in message]
+    return tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=data, summarize=8)])
+
+
+class _ExitGate:
+    """Ends the calls from TensorFlow's threads into Python before the interpreter shuts down.
+
+    A dataset that is still prefetching would otherwise call into an interpreter that is gone.
+    """
+
     def __init__(self) -> None:
         self._closed = threading.Event()
         self._lock = threading.Lock()
         self._in_flight = 0
-        self._last_left = time.monotonic()
+        self._last_return = time.monotonic()
 
     def call(self, function: Function, *args: Any) -> Any:
         with self._lock:
@@ -91,35 +113,38 @@ class _Gate:
         finally:
             with self._lock:
                 self._in_flight -= 1
-                self._last_left = time.monotonic()
+                self._last_return = time.monotonic()
 
     def close(self) -> None:
+        """Cancels the calls in flight, turns new ones away, and waits until none come."""
         self._closed.set()
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _MAX_WAIT_SECONDS
         while time.monotonic() < deadline:
-            if not self._in_flight and time.monotonic() - self._last_left > _QUIET_SECONDS:
+            is_quiet = time.monotonic() - self._last_return > _QUIET_SECONDS
+            if is_quiet and not self._in_flight:
                 return
             time.sleep(0.02)
 
 
 @functools.cache
-def _gate() -> _Gate:
-    gate = _Gate()
+def _exit_gate() -> _ExitGate:
+    gate = _ExitGate()
     atexit.register(gate.close)
     return gate
 
 
 def guarded(function: Function) -> Function:
-    return functools.partial(_gate().call, function)
+    """Wraps a callback for TensorFlow's threads, so that the program can exit while they run."""
+    return functools.partial(_exit_gate().call, function)
 
 
-class _Guarded:
+class _GuardedIterator:
     """Unlike a generator, it does not end after an error, which would look like the data's end."""
 
     def __init__(self, iterator: Iterator[Any]) -> None:
         self._next = guarded(iterator.__next__)
 
-    def __iter__(self) -> "_Guarded":
+    def __iter__(self) -> "_GuardedIterator":
         return self
 
     def __next__(self) -> Any:
@@ -127,7 +152,8 @@ class _Guarded:
 
 
 def from_iterators(make_iterator: Callable[[], Iterator[Any]], signature: Any) -> Any:
-    _gate()
+    """Returns a dataset that reads a fresh Python iterator on each pass, through `guarded`."""
+    _exit_gate()  # Registers the exit handler now, and not from one of TensorFlow's threads.
     return tf.data.Dataset.from_generator(
-        lambda: _Guarded(make_iterator()), output_signature=signature
+        lambda: _GuardedIterator(make_iterator()), output_signature=signature
     )

@@ -18,6 +18,12 @@ from dethost.graphs import purity
 from dethost.graphs.runtime import on_cpu
 from dethost.util.lazy import tf
 
+_NUMPY_FN_HINT = "If it is plain Python, wrap it in dethost.numpy_fn."
+# AutoGraph's messages for a function that returns a value in only one branch.
+_MISSING_RETURN = re.compile("return statement|'retval_")
+# What `str` and `repr` make of a symbolic tensor.
+_FORMATTED_TENSOR = re.compile(rb"""Tensor\("[\w/.-]+:\d+", |<tf\.Tensor '[\w/.-]+:\d+' """)
+
 
 @dataclasses.dataclass(frozen=True)
 class ProcessOptions:
@@ -25,6 +31,10 @@ class ProcessOptions:
 
     Attributes:
         role: Names the function in messages.
+        preprocess: The function. With None, examples are only decoded.
+        padding: The shapes that the results will be padded to.
+        allow_stateful: Whether to accept a function whose results cannot be repeated.
+        doubts: The warnings about state that have been logged, so that each is logged once.
         excluded: The indices that must not be read, not even to learn the examples' types.
     """
 
@@ -36,22 +46,22 @@ class ProcessOptions:
     excluded: np.ndarray | None = None
 
     def trace(self, make: Callable[[], Any]) -> Any:
-        """Returns what `make` traces, and names the way out if a user's function cannot be."""
+        """Returns `make()`, which traces. If that fails, it raises an error with a hint."""
         try:
             with on_cpu():
                 return make()
         except Error:
             raise
         except Exception as error:
-            hint = "If it is plain Python, wrap it in dethost.numpy_fn."
-            # AutoGraph's words for a function that returns a value in only one branch.
-            if self.role == "preprocess_fn" and re.search("return statement|'retval_", str(error)):
+            hint = _NUMPY_FN_HINT
+            if self.role == "preprocess_fn" and _MISSING_RETURN.search(str(error)):
                 hint = NOTHING_RETURNED
             raise ArgumentError(
                 f"TensorFlow cannot trace {self.role}: {gist(error)}\n{hint}"
             ) from error
 
     def refuse_stateful(self, function: Any) -> None:
+        """Raises if a traced function holds state, and warns if that cannot be ruled out."""
         if self.allow_stateful:
             return
         problem, doubt = purity.judge(function.graph, self.role)
@@ -66,11 +76,13 @@ class ProcessOptions:
 
 
 def failures() -> tuple[type[Exception], ...]:
+    """Returns the types of the errors that running a graph raises."""
     # TensorFlow fails to decode its own message when that quotes a binary record.
     return tf.errors.OpError, UnicodeDecodeError
 
 
 def gist(error: Exception) -> str:
+    """Returns the one line of a TensorFlow error that gives its cause."""
     if isinstance(error, UnicodeDecodeError):
         return ascii(error.object[:200].decode(errors="replace"))
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
@@ -81,10 +93,12 @@ def gist(error: Exception) -> str:
 
 
 def tensor_spec(spec: ArraySpec) -> Any:
+    """Returns the `tf.TensorSpec` for an array. Objects are taken for strings."""
     return tf.TensorSpec(spec.shape, tf.string if spec.dtype == object else spec.dtype)
 
 
 def to_numpy(value: Any) -> Any:
+    """Converts an eager tensor or column. A ragged tensor or a dataset becomes a list."""
     if isinstance(value, Ragged):
         return Ragged(*map(to_numpy, value))
     if isinstance(value, tf.data.Dataset):
@@ -94,33 +108,35 @@ def to_numpy(value: Any) -> Any:
     return np.asarray(value.numpy(), value.dtype.as_numpy_dtype)
 
 
-_FORMATTED = re.compile(rb"""Tensor\("[\w/.-]+:\d+", |<tf\.Tensor '[\w/.-]+:\d+' """)
-_HINT = "If it is plain Python, wrap it in dethost.numpy_fn."
-
-
-def _behind_outputs(graph: Any) -> Iterator[Any]:
-    seen, waiting = set(), [tensor.op for tensor in graph.outputs]
-    while waiting:
-        if (op := waiting.pop()) not in seen:
-            seen.add(op)
-            waiting += [tensor.op for tensor in op.inputs]
-            yield op
-
-
 def check_traced(graph: Any, function: Function, role: str) -> None:
-    ops = list(_behind_outputs(graph))
-    for op in ops:
-        texts = op.get_attr("value").string_val if op.type == "Const" else ()
-        if text := next(filter(_FORMATTED.search, texts), None):
+    """Catches plain Python that was traced without an error, but saw tensors for values."""
+    ops = list(_ops_behind_outputs(graph))
+    constants = (op.get_attr("value") for op in ops if op.type == "Const")
+    for text in (text for constant in constants for text in constant.string_val):
+        if _FORMATTED_TENSOR.search(text):
             raise ArgumentError(
                 f"{role} has formatted a tensor that stands for all examples, so each would get "
-                f"the text {text!r:.120}. {_HINT} In TensorFlow, use tf.strings.join."
+                f"the text {text!r:.120}. {_NUMPY_FN_HINT} In TensorFlow, use tf.strings.join."
             )
-    names = getattr(getattr(code_of(function), "__code__", None), "co_names", ())
-    asks_python = not {"isinstance", "str", "type", "repr"}.isdisjoint(names)
-    if asks_python and ops and all(op.type != "Placeholder" for op in ops):
+    code = getattr(code_of(function), "__code__", None)
+    names = set(getattr(code, "co_names", ()))
+    inspects_values = names & {"isinstance", "str", "type", "repr"}
+    ignores_input = ops and all(op.type != "Placeholder" for op in ops)
+    if inspects_values and ignores_input:
         logging.warning(
             "%s gives the same result for every example. TensorFlow has traced it, so isinstance "
             "and str saw a tensor, and no value. %s",
-            *(role, _HINT),
+            role,
+            _NUMPY_FN_HINT,
         )
+
+
+def _ops_behind_outputs(graph: Any) -> Iterator[Any]:
+    seen = set()
+    waiting = [tensor.op for tensor in graph.outputs]
+    while waiting:
+        op = waiting.pop()
+        if op not in seen:
+            seen.add(op)
+            waiting += [tensor.op for tensor in op.inputs]
+            yield op

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dethost
-from dethost.factory.instruction import Planned
+from dethost.factory.instruction import SplitPlan
 from dethost.testing import FakeBuilder, strategies
 
 plan = dethost.get_read_instruction_for_host
@@ -92,7 +92,7 @@ def test_each_policy_keeps_its_laws(data, topology, option):
         spread = {"drop": 0, "balance": len(sizes), "pad": 1}[policy]
         assert max(lengths) - min(lengths) <= spread
     for instruction in instructions:
-        remembered = [size for hosts, size in Planned.of(instruction).sizes for _ in hosts]
+        remembered = [size for hosts, size in SplitPlan.of(instruction).sizes for _ in hosts]
         assert remembered == lengths
 
 
@@ -127,10 +127,10 @@ def test_instructions_load_add_and_pickle(small):
     assert len(loaded) == 8
     assert len(small.as_dataset(split=one + "validation")) == 11
     assert len(small.as_dataset(split=tfds.core.ReadInstruction("validation") + both)) == 512
-    assert Planned.of(one + both).sizes == [(range(1), 520), (range(1, 2), 517)]
+    assert SplitPlan.of(one + both).sizes == [(range(1), 520), (range(1, 2), 517)]
     for instruction in (one, both, one + both):
         copy = pickle.loads(pickle.dumps(instruction))
-        assert (copy, Planned.of(copy)) == (instruction, Planned.of(instruction))
+        assert (copy, SplitPlan.of(copy)) == (instruction, SplitPlan.of(instruction))
 
 
 def test_older_call_forms_work_without_nagging(warnings_logged):

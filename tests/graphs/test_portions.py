@@ -31,8 +31,8 @@ def test_portions_change_no_batch(count, rows, seed):
     padding = Padding(shapes={"uneven": [3]})
     loader = in_order(ArraySource(values), count, preprocess_fn=every_kind, padding=padding)
     whole = loader.batch(0)
-    spy = mock.Mock(wraps=portions._room_for)
-    with mock.patch.multiple(portions, _PORTION_BYTES=0, _FEWEST_ROWS=rows, _room_for=spy):
+    spy = mock.Mock(wraps=portions._new_buffer)
+    with mock.patch.multiple(portions, _PORTION_BYTES=0, _MIN_ROWS=rows, _new_buffer=spy):
         portioned = loader.batch(0)
     assert spy.called
     assert_identical([portioned], [whole])
@@ -40,10 +40,10 @@ def test_portions_change_no_batch(count, rows, seed):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "most"),
+    ("shape", "dtype", "limit"),
     [((2,), np.int32, 600), ((1024,), np.int32, 512), ((None,), np.int32, 256), ((), np.str_, 256)],
 )
-def test_a_numpy_fn_gets_many_decoded_at_once_only_if_all_are_small(shape, dtype, most, tmp_path):
+def test_a_numpy_fn_gets_many_decoded_at_once_only_if_all_are_small(shape, dtype, limit, tmp_path):
     value = np.ones(shape[0] or 2, dtype) if shape else "text"
     features = {"id": np.int64, "x": tfds.features.Tensor(shape=shape, dtype=dtype)}
     rows = [{"id": n, "x": value} for n in range(600)]
@@ -53,4 +53,4 @@ def test_a_numpy_fn_gets_many_decoded_at_once_only_if_all_are_small(shape, dtype
         GraphProcessor, "run", autospec=True, side_effect=GraphProcessor.run
     ) as run:
         assert loader.batch(0)["id"].tolist() == list(range(600))
-    assert 0.8 * most < max(len(call.args[2]) for call in run.call_args_list) <= most
+    assert 0.8 * limit < max(len(call.args[2]) for call in run.call_args_list) <= limit
