@@ -1,4 +1,8 @@
-"""The `dethost` command."""
+"""The `dethost` command.
+
+Each subcommand is a module of this package with `add_arguments(parser)`, and `run(options)`, which
+returns the exit status. The module's docstring is its help text.
+"""
 
 import argparse
 import os
@@ -6,15 +10,15 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn, TextIO
 
-from dethost.cli import demo_command, index_command, locate_command, plan_command, verify_command
+from dethost.cli import demo, index, locate, plan, verify
 from dethost.errors import Error
 
 _COMMANDS = {
-    "demo": demo_command,
-    "plan": plan_command,
-    "verify": verify_command,
-    "locate": locate_command,
-    "index": index_command,
+    "demo": demo,
+    "plan": plan,
+    "verify": verify,
+    "locate": locate,
+    "index": index,
 }
 
 
@@ -29,14 +33,12 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> _Parser:
     parser = _Parser(prog="dethost", description="Deterministic multi-host data loading for JAX.")
-    parser.add_argument(
-        "--version", action="version", version=f"dethost {sys.modules['dethost'].__version__}"
-    )
+    version = sys.modules["dethost"].__version__
+    parser.add_argument("--version", action="version", version=f"dethost {version}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        )
+        subparser = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(subparser)
     return parser
 
 
@@ -55,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As in `dethost locate ... | head`.
-        _finish(sys.stdout)
+        _flush_or_drop(sys.stdout)
         return 141
     except OSError as error:  # As on a full disk.
         return _fail(name, f"Reading or writing failed, so the output is not complete: {error}.")
@@ -63,13 +65,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(name: str, message: str) -> int:
-    _finish(sys.stdout)
-    _finish(sys.stderr, f"{name}: error: {' '.join(message.split())}\n")
+    one_line = " ".join(message.split())
+    _flush_or_drop(sys.stdout)
+    _flush_or_drop(sys.stderr, f"{name}: error: {one_line}\n")
     return 2
 
 
-def _finish(stream: TextIO | None, text: str = "") -> None:
-    """Writes the last of a stream, or drops it, lest Python try again at exit and fail there."""
+def _flush_or_drop(stream: TextIO | None, text: str = "") -> None:
+    """Writes the last of a stream, or drops it, so that Python does not fail on it at exit."""
     if stream is None:
         return
     try:

@@ -1,8 +1,9 @@
-"""The options that the commands share."""
+"""The flags that the commands share: declaring them, reading them, and refusing bad mixes."""
 
 import argparse
 import os
 import re
+from collections.abc import Iterable
 
 from dethost.errors import ArgumentError
 from dethost.formats import tfds_splits
@@ -14,7 +15,12 @@ from dethost.storage.store import is_url
 from dethost.util import arguments
 from dethost.verify.job import Job
 
-MOST_HOSTS = 2**20
+_MAX_HOSTS = 2**20
+# The options that say what the job is, which with `--loader` the user's function does.
+_JOB_OPTIONS = (
+    "dataset data_dir split size batch_size seed remainder last_batch block_shuffle block_size "
+    "window lanes index_dir pipeline read"
+).split()
 
 
 class _Default(int):
@@ -31,10 +37,12 @@ def number(text: str) -> int:
 
 
 def word(text: str) -> str:
+    """Reads one of a flag's choices, in any case."""
     return text.strip().lower()
 
 
 def add_dataset(parser: argparse.ArgumentParser, *, required: bool = False, also: str = "") -> None:
+    """Adds the flags that `open_dataset` reads, `--split` and `--json`. `also` leads the help."""
     parser.add_argument(
         "dataset",
         metavar="DATASET",
@@ -47,6 +55,7 @@ def add_dataset(parser: argparse.ArgumentParser, *, required: bool = False, also
 
 
 def add_job(parser: argparse.ArgumentParser, hosts_help: str = "the number of hosts") -> None:
+    """Adds the flags that `job_of` reads, `--hosts` and `--loader`."""
     add_dataset(parser)
     add = parser.add_argument
     add("--loader", metavar="MODULE:FUNCTION", help="the Loader that your function returns")
@@ -68,7 +77,18 @@ def add_job(parser: argparse.ArgumentParser, hosts_help: str = "the number of ho
     add("--index-dir", help="a folder with indexes")
 
 
+def given_flags(options: argparse.Namespace, names: Iterable[str]) -> list[str]:
+    """Returns, as the user types them, those of these options that the user has given."""
+    given = []
+    for name in names:
+        value = getattr(options, name, None)
+        if value is not None and value is not False:
+            given.append("DATASET" if name == "dataset" else f"--{name.replace('_', '-')}")
+    return given
+
+
 def given_epochs(options: argparse.Namespace) -> int | None:
+    """Returns `--epochs`, or None if the user has left it out."""
     if isinstance(options.epochs, _Default):
         return None
     return arguments.integer("--epochs", options.epochs, least=1)
@@ -79,16 +99,28 @@ def refuse_epochs(options: argparse.Namespace) -> None:
         raise ArgumentError("With --loader, the function sets num_epochs. Leave --epochs out.")
 
 
+def refuse_job_flags(options: argparse.Namespace) -> None:
+    """Refuses the flags that do not go with `--loader`."""
+    given = given_flags(options, _JOB_OPTIONS)
+    if given:
+        raise ArgumentError(
+            f"{given[0]} does not go with --loader, whose function says what the job is. Leave "
+            "one out."
+        )
+
+
 def refuse_without_loader(options: argparse.Namespace, *names: str) -> None:
-    for name in names:
-        if getattr(options, name) is not None:
-            raise ArgumentError(f"--{name.replace('_', '-')} needs --loader MODULE:FUNCTION.")
+    """Refuses these options, which go only with `--loader`."""
+    given = given_flags(options, names)
+    if given:
+        raise ArgumentError(f"{given[0]} needs --loader MODULE:FUNCTION.")
 
 
 def open_dataset(options: argparse.Namespace) -> Catalog:
+    """Opens DATASET, which is a folder, a URL or a TFDS name."""
     name: str = options.dataset
-    is_place = is_url(name) or name.startswith(("/", ".", "~"))
-    if is_place or (options.data_dir is None and os.path.exists(name)):
+    is_path = is_url(name) or name.startswith(("/", ".", "~"))
+    if is_path or (options.data_dir is None and os.path.exists(name)):
         return Catalog.of(name)
     root = options.data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
     return Catalog.named(name, root)
@@ -99,7 +131,39 @@ def default_split(catalog: Catalog) -> str:
     return "train" if "train" in names or not names else str(names[0])
 
 
-def _parts(options: argparse.Namespace) -> tuple[Catalog | None, tuple[Part, ...]]:
+def job_of(options: argparse.Namespace, batch_size: int) -> Job:
+    """Returns the job that the flags describe, with this global batch size."""
+    block_settings = (options.block_size, options.window, options.lanes)
+    in_blocks = options.block_shuffle or any(value is not None for value in block_settings)
+    if options.remainder and (options.last_batch or in_blocks):
+        raise ArgumentError(
+            "--remainder means host shares, while --last-batch and --block-shuffle are the "
+            "Loader's. Leave one out."
+        )
+    if in_blocks and options.seed is None:
+        raise ArgumentError("--block-shuffle needs a --seed.")
+    catalog, parts = _catalog_and_parts(options)
+    return Job(
+        catalog,
+        parts,
+        arguments.integer("--batch-size", batch_size, least=1, most=arguments.MAX_BATCH_SIZE),
+        seed=arguments.optional_integer("--seed", options.seed, most=2**32 - 1),
+        epochs=arguments.integer("--epochs", options.epochs, least=1),
+        policy=as_policy(options.remainder) if options.remainder else None,
+        last_batch=options.last_batch or "carry",
+        block_shuffle=BlockShuffle(*block_settings) if in_blocks else None,
+        index_dir=options.index_dir,
+    )
+
+
+def job_and_host_count(options: argparse.Namespace) -> tuple[Job, int]:
+    """For the commands that take one host count. By default, each host has one row a step."""
+    count = host_count(options)
+    batch_size = count if options.batch_size is None else options.batch_size
+    return job_of(options, batch_size), count
+
+
+def _catalog_and_parts(options: argparse.Namespace) -> tuple[Catalog | None, tuple[Part, ...]]:
     if (options.dataset is None) == (options.size is None):
         raise ArgumentError("Give either a DATASET or --size N, or else --loader MODULE:FUNCTION.")
     if options.dataset is not None:
@@ -115,63 +179,38 @@ def _parts(options: argparse.Namespace) -> tuple[Catalog | None, tuple[Part, ...
     return None, parts
 
 
-def job_of(options: argparse.Namespace, batch_size: int) -> Job:
-    blocks = options.block_size, options.window, options.lanes
-    in_blocks = options.block_shuffle or blocks != (None, None, None)
-    if options.remainder and (options.last_batch or in_blocks):
-        raise ArgumentError(
-            "--remainder means host shares, while --last-batch and --block-shuffle are the "
-            "Loader's. Leave one out."
-        )
-    if in_blocks and options.seed is None:
-        raise ArgumentError("--block-shuffle needs a --seed.")
-    return Job(
-        *_parts(options),
-        batch_size=arguments.integer(
-            "--batch-size", batch_size, least=1, most=arguments.MAX_BATCH_SIZE
-        ),
-        seed=arguments.optional_integer("--seed", options.seed, most=2**32 - 1),
-        epochs=arguments.integer("--epochs", options.epochs, least=1),
-        policy=options.remainder and as_policy(options.remainder),
-        last_batch=options.last_batch or "carry",
-        block_shuffle=BlockShuffle(*blocks) if in_blocks else None,
-        index_dir=options.index_dir,
-    )
-
-
 def host_counts(text: str) -> dict[int, bool]:
-    """Reads a list such as `1,2,8-64`, and says of each count whether only a range named it."""
-    counts: dict[int, bool] = {}
-    for item in re.sub(r"\s*-\s*", "-", text).replace(",", " ").split() or [text]:
+    """Reads `--hosts`, and says of each count whether it may be skipped, as only a range named it.
+
+    >>> host_counts("1,3-5,4")
+    {1: False, 3: True, 4: False, 5: True}
+    """
+    items = re.sub(r"\s*-\s*", "-", text).replace(",", " ").split()
+    may_skip: dict[int, bool] = {}
+    for item in items or [text]:
         bounds = item.split("-")
-        if len(bounds) > 2 or not all(
-            re.fullmatch(r"[1-9](_?[0-9]){0,17}", each) for each in bounds
-        ):
+        are_numbers = all(re.fullmatch(r"[1-9](_?[0-9]){0,17}", bound) for bound in bounds)
+        if len(bounds) > 2 or not are_numbers:
             raise ArgumentError(
                 f"--hosts {text!r} must be host counts from 1 up, such as 4 or 1,2,8-64."
             )
-        first, last = (
-            arguments.integer("--hosts", int(bounds[n]), most=MOST_HOSTS) for n in (0, -1)
-        )
+        first = arguments.integer("--hosts", int(bounds[0]), most=_MAX_HOSTS)
+        last = arguments.integer("--hosts", int(bounds[-1]), most=_MAX_HOSTS)
         if first > last:
             raise ArgumentError(
                 f"The range {item} of --hosts runs backwards. Write {last}-{first}."
             )
+        is_range = len(bounds) == 2
         for count in range(first, last + 1):
-            counts[count] = counts.get(count, True) and len(bounds) == 2
-    return dict(sorted(counts.items()))
+            may_skip[count] = is_range and may_skip.get(count, True)
+    return dict(sorted(may_skip.items()))
 
 
 def host_count(options: argparse.Namespace) -> int:
-    """For the commands that take only one."""
+    """Reads `--hosts` for the commands that take only one count."""
     count, *others = host_counts(options.hosts)
     if others:
         raise ArgumentError(
             f"--hosts {options.hosts} names several counts, which only verify takes."
         )
     return count
-
-
-def job_on_hosts(options: argparse.Namespace) -> tuple[Job, int]:
-    count = host_count(options)
-    return job_of(options, count if options.batch_size is None else options.batch_size), count

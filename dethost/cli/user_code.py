@@ -1,6 +1,5 @@
-"""Running the function that an option names as MODULE:FUNCTION."""
+"""Running the function that a flag names as MODULE:FUNCTION."""
 
-import argparse
 import contextlib
 import dataclasses
 import functools
@@ -15,17 +14,17 @@ from typing import Any
 import absl.logging
 
 from dethost.batching.user_functions import takes
+from dethost.cli import output
 from dethost.errors import ArgumentError
 from dethost.loader.loader import Loader
-from dethost.verify.reproducing import as_loader
-
-_FLAGS_OF_A_JOB = (
-    "dataset data_dir split size batch_size seed remainder last_batch block_shuffle block_size "
-    "window lanes index_dir pipeline read"
-).split()
+from dethost.sources.mixture import sources_by_name
+from dethost.sources.reader import Reader
+from dethost.sources.source import reader_of
+from dethost.verify.reproducibility import as_loader
 
 
-def imported(flag: str, spec: str) -> Callable[..., Any]:
+def import_function(flag: str, spec: str) -> Callable[..., Any]:
+    """Returns the function of `module:function` or `file.py:function`. `flag` is for messages."""
     module, _, name = spec.strip().rpartition(":")
     if not module or not name:
         raise ArgumentError(f"{flag} {spec!r} must be MODULE:FUNCTION, such as data:train.")
@@ -34,27 +33,31 @@ def imported(flag: str, spec: str) -> Callable[..., Any]:
     if is_file:  # For the modules beside it.
         sys.path.append(os.path.dirname(os.path.abspath(module)))
     try:
-        names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
+        namespace = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
     except (Exception, SystemExit) as error:
         raise ArgumentError(f"{flag} cannot import {module!r}: {error!r}") from error
-    if not callable(function := names.get(name)):
+    function: Callable[..., Any] | None = namespace.get(name)
+    if not callable(function):
         raise ArgumentError(f"{flag} finds no function {name!r} in {module!r}.")
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 @dataclasses.dataclass
-class NamedLoader:
-    """Makes the loader of `--loader`. A copy in another process imports the module anew."""
+class LoaderMaker:
+    """Makes a new Loader with the function of `--loader` each time that it is called.
+
+    A pickled copy imports the module anew, as a fresh process must.
+    """
 
     spec: str
-    folder: str = dataclasses.field(default_factory=os.getcwd)
+    working_directory: str = dataclasses.field(default_factory=os.getcwd)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return NamedLoader, (self.spec, self.folder)
+        return LoaderMaker, (self.spec, self.working_directory)
 
     @functools.cached_property
     def _function(self) -> Callable[..., Any]:
-        function = imported("--loader", self.spec)
+        function = import_function("--loader", self.spec)
         if not takes(function, 0):
             raise ArgumentError(
                 f"--loader calls {self.spec} without arguments, but it needs some. Name a function "
@@ -63,44 +66,56 @@ class NamedLoader:
         return function
 
     def __call__(self) -> Loader:
-        os.chdir(self.folder)  # An earlier call may have left it.
+        os.chdir(self.working_directory)  # An earlier call may have left it.
         function = self._function
         try:
-            made = function()
+            result = function()
         except (Exception, SystemExit) as error:
             raise ArgumentError(f"--loader {self.spec} raised {error!r}") from error
-        return as_loader(made, f"--loader {self.spec}")
+        return as_loader(result, f"--loader {self.spec}")
 
 
-def refuse_flags_of_a_job(options: argparse.Namespace) -> None:
-    for name in _FLAGS_OF_A_JOB:
-        if (value := getattr(options, name, None)) is not None and value is not False:
-            flag = "DATASET" if name == "dataset" else f"--{name.replace('_', '-')}"
-            raise ArgumentError(
-                f"{flag} does not go with --loader, whose function says what the job is. Leave "
-                "one out."
-            )
+def readers_by_name(loader: Loader) -> dict[str, Reader]:
+    """Returns a reader for each name in the order's `sizes`, also those never drawn from."""
+    return {name: reader_of(source) for name, source in sources_by_name(loader.source).items()}
 
 
 @contextlib.contextmanager
 def running() -> Iterator[None]:
-    """Keeps what users' code prints out of the result, and lets each warning through once."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # The accelerators may belong to a job that is running.
-    os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    said: set[str] = set()
+    """Runs a user's code on the CPU, with its prints on stderr and no warning repeated."""
+    output.silence_tensorflow()
+    output.keep_jax_on_cpu()
+    with _each_warning_once(), _stdout_to_stderr():
+        yield
+
+
+@contextlib.contextmanager
+def _each_warning_once() -> Iterator[None]:
+    seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        count = len(said)
-        said.add(record.getMessage())
-        return len(said) > count
+        message = record.getMessage()
+        if message in seen:
+            return False
+        seen.add(message)
+        return True
 
-    with contextlib.ExitStack() as stack:
-        absl.logging.get_absl_logger().addFilter(is_new)
-        stack.callback(absl.logging.get_absl_logger().removeFilter, is_new)
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-        # For workers, which inherit the descriptor.
-        stack.callback(os.close, stdout := os.dup(1))
-        stack.callback(os.dup2, stdout, 1)
-        os.dup2(2, 1)
+    logger = absl.logging.get_absl_logger()
+    logger.addFilter(is_new)
+    try:
         yield
+    finally:
+        logger.removeFilter(is_new)
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    with contextlib.redirect_stdout(sys.stderr):
+        # The descriptor is redirected too, since workers inherit it.
+        stdout = os.dup(1)
+        try:
+            os.dup2(2, 1)
+            yield
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)

@@ -6,14 +6,13 @@ from typing import Any
 from dethost.errors import ArgumentTypeError
 from dethost.loader.loader import Loader
 from dethost.util import arguments
-from dethost.verify import sharding, streams
-from dethost.verify.batches import MakeBatches, unless_it_exits
+from dethost.verify import pipeline_checks, reproducibility
 from dethost.verify.findings import Finding
-from dethost.verify.host_counts import usable_counts
-from dethost.verify.reproducing import Reproduction, as_loader
+from dethost.verify.pipeline_checks import Key, MakeBatches
 
 
 def fail_on(findings: Sequence[Finding]) -> None:
+    """Raises an `AssertionError` that lists the findings, if there are any."""
     if findings:
         raise AssertionError("\n".join(map(str, findings)))
 
@@ -22,11 +21,11 @@ def assert_sharded(
     make_batches: MakeBatches,
     *,
     host_count: int,
-    key: sharding.Key,
+    key: Key,
     expected: Iterable[Any] | None = None,
     mask_key: str | None = "mask",
 ) -> None:
-    """Plays every host twice, and fails if the examples are not divided soundly.
+    """Plays every host twice, and fails unless the hosts divide the examples correctly.
 
     It finds unequal batch counts, shapes or dtypes that differ between hosts, an example seen
     twice or never, and a second run that differs from the first. A pipeline without examples
@@ -48,8 +47,7 @@ def assert_sharded(
         mask_key: The key or attribute that is False in filler rows, if the batches have it. In a
             plain tuple or list of three, a boolean third element is the mask.
     """
-    check = sharding.check_sharded
-    fail_on(unless_it_exits(check, make_batches, host_count, key, expected, mask_key))
+    fail_on(pipeline_checks.check_sharded(make_batches, host_count, key, expected, mask_key))
 
 
 def assert_topology_independent(
@@ -65,8 +63,8 @@ def assert_topology_independent(
         host_counts: The host counts to compare.
         steps: How many steps to compare. An endless pipeline needs it.
     """
-    limit = arguments.optional_integer("steps", steps, least=1)
-    fail_on(unless_it_exits(streams.check_topology_independent, make_batches, host_counts, limit))
+    steps = arguments.optional_integer("steps", steps, least=1)
+    fail_on(pipeline_checks.check_topology_independent(make_batches, host_counts, steps))
 
 
 def assert_resumable(
@@ -89,14 +87,14 @@ def assert_resumable(
     """
     before = arguments.integer("host_count", host_count, least=1)
     after = arguments.optional_integer("resume_host_count", resume_host_count, least=1) or before
-    limit = arguments.optional_integer("steps", steps, least=1)
-    fail_on(unless_it_exits(streams.check_resumable, make_batches, before, after, limit))
+    steps = arguments.optional_integer("steps", steps, least=1)
+    fail_on(pipeline_checks.check_resumable(make_batches, before, after, steps))
 
 
 def assert_reproducible(
     make_loader: Callable[[], Loader], *, host_counts: Iterable[int] = (1,), steps: int = 5
 ) -> None:
-    """Fails unless your own Loader gives the same batches, however it is run.
+    """Fails unless your Loader gives the same batches, however it is run.
 
     As `dethost verify --loader` does, it compares every feature when a step is made twice, on a
     second loader, across host counts, across two resumes, and in fresh processes with other hash
@@ -115,8 +113,9 @@ def assert_reproducible(
             "assert_reproducible needs a function that makes the Loader anew, and a list of host "
             f"counts, not {make_loader!r:.80} and {host_counts!r:.80}."
         )
-    named = {arguments.integer("A host count", count, least=1): False for count in host_counts}
-    steps = arguments.integer("steps", steps, least=1, most=2**20)
-    loader = as_loader(make_loader(), "make_loader")
-    counts, _ = usable_counts(loader.plan.schedule.sizes, named)
-    fail_on(Reproduction(loader, make_loader, counts, steps).check().findings)
+    may_skip = {arguments.integer("A host count", count, least=1): False for count in host_counts}
+    steps = arguments.integer("steps", steps, least=1, most=reproducibility.MAX_FIRST_STEPS)
+    loader = reproducibility.as_loader(make_loader(), "make_loader")
+    counts, _ = reproducibility.usable_host_counts(loader.plan.batch_sizes(), may_skip)
+    check = reproducibility.ReproducibilityCheck(loader, make_loader, counts, steps)
+    fail_on(check.run().findings)

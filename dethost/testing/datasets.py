@@ -59,12 +59,10 @@ def write_dataset(
         disable_shuffling=ordered,
     )
     info.set_file_format(file_format)
-    written = [
-        _write_split(
-            info, split, examples, shards[split] if isinstance(shards, Mapping) else shards
-        )
-        for split, examples in splits.items()
-    ]
+    written = []
+    for split, examples in splits.items():
+        split_shards = shards[split] if isinstance(shards, Mapping) else shards
+        written.append(_write_split(info, split, examples, split_shards))
     info.set_splits(tfds.core.SplitDict(written))
     info.write_to_directory(directory)
     return tfds.builder_from_directory(directory)
@@ -113,19 +111,17 @@ class FakeBuilder:
     """
 
     def __init__(self, splits: Mapping[str, int | Sequence[int]]) -> None:
-        lengths = {name: [n] if np.ndim(n) == 0 else n for name, n in splits.items()}
-        self.info = types.SimpleNamespace(
-            splits={name: tfds.core.SplitInfo(name, own, 0) for name, own in lengths.items()}
-        )
+        infos = {}
+        for name, layout in splits.items():
+            shard_lengths = [layout] if np.ndim(layout) == 0 else layout
+            infos[name] = tfds.core.SplitInfo(name, shard_lengths, 0)
+        self.info = types.SimpleNamespace(splits=infos)
 
     def as_dataset(
         self, split: Any, shuffle_files: bool = False, read_config: Any = None, decoders: Any = None
     ) -> Any:
         """Returns the split's examples in stored order."""
         parts = tfds_splits.resolve(split, self.info.splits)
-        return tf.data.Dataset.from_tensor_slices(
-            {
-                "id": np.concatenate([np.arange(part.start, part.stop) for part in parts]),
-                "split": tf.constant([p.split for p in parts for _ in range(p.size)], tf.string),
-            }
-        )
+        ids = np.concatenate([np.arange(part.start, part.stop) for part in parts])
+        names = tf.constant([part.split for part in parts for _ in range(part.size)], tf.string)
+        return tf.data.Dataset.from_tensor_slices({"id": ids, "split": names})

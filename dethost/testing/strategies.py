@@ -1,7 +1,7 @@
 """Hypothesis strategies that favour the edges of sharding, and a check of remainder policies."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 try:
     import hypothesis
@@ -14,8 +14,8 @@ from dethost.planning.order import LAST_BATCH_MODES
 from dethost.planning.plan import Plan
 from dethost.planning.shares import Part, RemainderOptions
 from dethost.testing.assertions import fail_on
-from dethost.verify.findings import Finding, listed
-from dethost.verify.share_checks import check_coverage
+from dethost.verify.findings import Finding, format_list
+from dethost.verify.plan_checks import check_coverage
 
 __all__ = [
     "Topology",
@@ -29,6 +29,10 @@ __all__ = [
     "topologies",
 ]
 
+# Functions of `(size, host_count)`: to each host's indices, and to a number of examples.
+Policy: TypeAlias = Callable[[int, int], Iterable[Iterable[int]]]
+Bound: TypeAlias = int | Callable[[int, int], int]
+
 
 class Topology(NamedTuple):
     """A job's hosts and devices."""
@@ -41,12 +45,13 @@ def split_sizes(
     *, around: int = 8, min_size: int = 0, max_size: int = 1000
 ) -> st.SearchStrategy[int]:
     """Numbers of examples: often none, fewer than `around`, or within one of a multiple of it."""
-    near = st.builds(
-        lambda times, off: times * around + off,
+    near_multiple = st.builds(
+        lambda times, offset: times * around + offset,
         st.integers(0, max_size // around),
         st.sampled_from([0, 1, -1]),
     )
-    edges = st.one_of(st.integers(0, around), near).map(lambda n: min(max(n, min_size), max_size))
+    edges = st.one_of(st.integers(0, around), near_multiple)
+    edges = edges.map(lambda size: min(max(size, min_size), max_size))
     return st.one_of(st.integers(min_size, max_size), edges, edges)
 
 
@@ -71,11 +76,11 @@ def split_specs(
 
 @st.composite
 def _slices(draw: st.DrawFn, layout: int | Sequence[int]) -> str:
-    units = (
-        {"": sum(layout), "%": 100, "shard": len(layout)}
-        if isinstance(layout, Sequence)
-        else {"": layout, "%": 100}
-    )
+    # The length of the split in each unit that a slice may use.
+    if isinstance(layout, Sequence):
+        units = {"": sum(layout), "%": 100, "shard": len(layout)}
+    else:
+        units = {"": layout, "%": 100}
     unit = draw(st.sampled_from([None, *units]))
     if unit is None:
         return ""
@@ -86,7 +91,7 @@ def _slices(draw: st.DrawFn, layout: int | Sequence[int]) -> str:
         stop -= whole
     if unit == "shard" and stop == 0:  # TFDS reads `0shard` at the end of a slice as the end.
         stop = whole
-    return f"[{f'{start}{unit}' if start else ''}:{stop}{unit}]"
+    return f"[{start}{unit}:{stop}{unit}]" if start else f"[:{stop}{unit}]"
 
 
 def topologies(*, max_hosts: int = 16, max_devices: int = 8) -> st.SearchStrategy[Topology]:
@@ -114,9 +119,8 @@ def plans(draw: st.DrawFn, *, max_size: int = 300, max_batch_size: int = 24) -> 
     last_batch = draw(st.sampled_from(LAST_BATCH_MODES))
     schedule = {0: batch_size}
     if last_batch == "carry" and isinstance(shuffle, bool):
-        schedule |= draw(
-            st.dictionaries(st.integers(1, 9), st.integers(1, max_batch_size), max_size=2)
-        )
+        changes = st.dictionaries(st.integers(1, 9), st.integers(1, max_batch_size), max_size=2)
+        schedule |= draw(changes)
     return Plan(
         draw(split_sizes(around=batch_size, max_size=max_size)),
         global_batch_size=schedule,
@@ -127,11 +131,8 @@ def plans(draw: st.DrawFn, *, max_size: int = 300, max_batch_size: int = 24) -> 
     )
 
 
-Bound = int | Callable[[int, int], int]
-
-
 def assert_policy_laws(
-    policy: Callable[[int, int], Iterable[Iterable[int]]],
+    policy: Policy,
     *,
     max_dropped: Bound = 0,
     max_spread: Bound = 1,
@@ -160,10 +161,10 @@ def assert_policy_laws(
     )
     @hypothesis.given(_cases())
     def keeps_its_laws(case: tuple[int, int]) -> None:
-        dropped, spread = (b(*case) if callable(b) else b for b in (max_dropped, max_spread))
-        findings = _broken_laws(policy, *case, dropped, spread)
-        where = f"With size={case[0]} and host_count={case[1]}: "
-        fail_on([finding._replace(message=where + finding.message) for finding in findings])
+        size, host_count = case
+        findings = _check_laws(policy, size, host_count, max_dropped, max_spread)
+        prefix = f"With size={size} and host_count={host_count}: "
+        fail_on([finding.with_prefix(prefix) for finding in findings])
 
     keeps_its_laws()
 
@@ -174,23 +175,21 @@ def _cases(draw: st.DrawFn) -> tuple[int, int]:
     return draw(split_sizes(around=host_count)), host_count
 
 
-def _broken_laws(
-    policy: Callable[[int, int], Iterable[Iterable[int]]],
-    size: int,
-    hosts: int,
-    dropped: int,
-    spread: int,
+def _check_laws(
+    policy: Policy, size: int, host_count: int, max_dropped: Bound, max_spread: Bound
 ) -> list[Finding]:
-    shares, again = ([list(share) for share in policy(size, hosts)] for _ in range(2))
-    if len(shares) != hosts:
-        return [
-            Finding("wrong number of shares", f"There are {len(shares)}.", "Return one a host.")
-        ]
+    dropped = max_dropped(size, host_count) if callable(max_dropped) else max_dropped
+    spread = max_spread(size, host_count) if callable(max_spread) else max_spread
+    shares = [list(share) for share in policy(size, host_count)]
+    again = [list(share) for share in policy(size, host_count)]
+    if len(shares) != host_count:
+        message = f"There are {len(shares)}."
+        return [Finding("wrong number of shares", message, "Return one a host.")]
     parts = [[Part("split", index, index + 1) for index in share] for share in shares]
     findings, _ = check_coverage([Part("split", 0, size)], parts, dropped, "Assign them to hosts.")
-    sizes = list(map(len, shares))
+    sizes = [len(share) for share in shares]
     if max(sizes) - min(sizes) > spread:
-        message = f"The shares' sizes are {listed(sizes)}, more than {spread} apart."
+        message = f"The shares' sizes are {format_list(sizes)}, more than {spread} apart."
         findings.append(Finding("unequal shares", message, "Spread the remainder more evenly."))
     if shares != again:
         message = "A second call gives other shares, and so might another host."

@@ -1,18 +1,28 @@
-"""What checks return."""
+"""What checks return, and the phrases that their messages share."""
 
+import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-_LISTED = 8
+_MAX_LISTED = 8
 
 
 class Finding(NamedTuple):
-    """A fault, with the hosts and examples concerned, and how to mend it."""
+    """One fault.
+
+    Attributes:
+        kind: A short fixed name, such as "overlap", which scripts may match.
+        message: What is wrong, with the hosts and examples concerned.
+        hint: How to mend it.
+    """
 
     kind: str
     message: str
     hint: str
+
+    def with_prefix(self, prefix: str) -> "Finding":
+        return self._replace(message=prefix + self.message)
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message} {self.hint}"
@@ -20,7 +30,13 @@ class Finding(NamedTuple):
 
 @dataclasses.dataclass
 class Report:
-    """Findings, what was looked at to get them, and things worth knowing that are no fault."""
+    """The outcome of some checks, which have passed if there are no findings.
+
+    Attributes:
+        findings: The faults.
+        checked: A sentence for each thing that was looked at.
+        notes: Things worth knowing that are no fault.
+    """
 
     findings: list[Finding] = dataclasses.field(default_factory=list)
     checked: list[str] = dataclasses.field(default_factory=list)
@@ -31,22 +47,53 @@ class Report:
         self.checked += other.checked
         self.notes += other.notes
 
+    def on_hosts(self, host_count: int) -> "Report":
+        """Returns a copy whose findings and notes name the host count at which they arose."""
+        prefix = f"On {plural(host_count, 'host')}: "
+        findings = [finding.with_prefix(prefix) for finding in self.findings]
+        return Report(findings, self.checked, [prefix + note for note in self.notes])
 
-def listed(items: Iterable[object]) -> str:
+
+def pipeline_error(message: str, hint: str = "Mend that first.") -> Finding:
+    """Returns the finding for a pipeline that failed before it could be checked."""
+    return Finding("pipeline error", message, hint)
+
+
+def check_batch_counts(counts: Iterable[int], hint: str) -> list[Finding]:
+    """Checks that hosts 0, 1, ... have the same number of batches."""
+    by_host = dict(enumerate(counts))
+    if len(set(by_host.values())) <= 1:
+        return []
+    found = format_by_host(by_host)
+    message = f"The hosts yield unequal numbers of batches ({found}), so a job would hang."
+    return [Finding("unequal batch counts", message, hint)]
+
+
+def plural(count: int, noun: str) -> str:
+    """Counts a noun.
+
+    >>> plural(1, "host"), plural(2, "host")
+    ('1 host', '2 hosts')
+    """
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
+
+
+def format_list(items: Iterable[object]) -> str:
     """Lists the first few items.
 
-    >>> listed(range(10))
+    >>> format_list(range(10))
     '0, 1, 2, 3, 4, 5, 6, 7 and 2 more'
     """
-    texts = list(map(str, items))
-    rest = len(texts) - _LISTED
-    return ", ".join(texts[:_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+    texts = [str(item) for item in items]
+    first = ", ".join(texts[:_MAX_LISTED])
+    rest = len(texts) - _MAX_LISTED
+    return f"{first} and {rest} more" if rest > 0 else first
 
 
-def folded(numbers: Iterable[int]) -> str:
-    """Lists numbers, with runs as ranges.
+def format_ranges(numbers: Iterable[int]) -> str:
+    """Lists numbers, with consecutive ones as ranges.
 
-    >>> folded([0, 1, 2, 5])
+    >>> format_ranges([0, 1, 2, 5])
     '0-2, 5'
     """
     runs: list[list[int]] = []
@@ -55,21 +102,22 @@ def folded(numbers: Iterable[int]) -> str:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    return listed(first if first == last else f"{first}-{last}" for first, last in runs)
+    return format_list(first if first == last else f"{first}-{last}" for first, last in runs)
 
 
-def named_hosts(hosts: Iterable[int]) -> str:
+def format_hosts(hosts: Iterable[int]) -> str:
     distinct = set(hosts)
-    return f"host{'s' * (len(distinct) > 1)} {folded(distinct)}"
+    noun = "hosts" if len(distinct) > 1 else "host"
+    return f"{noun} {format_ranges(distinct)}"
 
 
-def unequal_counts(counts: Iterable[int], hint: str) -> list[Finding]:
-    """Checks that hosts 0, 1, ... have the same number of batches."""
-    hosts: dict[int, list[int]] = {}
-    for host, count in enumerate(counts):
-        hosts.setdefault(count, []).append(host)
-    if len(hosts) <= 1:
-        return []
-    found = listed(f"{count} on {named_hosts(own)}" for count, own in hosts.items())
-    message = f"The hosts yield unequal numbers of batches ({found}), so a job would hang."
-    return [Finding("unequal batch counts", message, hint)]
+def format_by_host(values: Mapping[int, object]) -> str:
+    """Lists each value with the hosts that have it.
+
+    >>> format_by_host({0: 6, 1: 5, 2: 5})
+    '6 on host 0, 5 on hosts 1-2'
+    """
+    hosts_with = collections.defaultdict(list)
+    for host, value in values.items():
+        hosts_with[value].append(host)
+    return format_list(f"{value} on {format_hosts(hosts)}" for value, hosts in hosts_with.items())

@@ -1,4 +1,4 @@
-"""A job as the commands describe it, and what each of its hosts would do."""
+"""A job as the commands' flags describe it, and what each of its hosts would do."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,7 +20,9 @@ class HostLoad(NamedTuple):
         share: Its examples, under host shares.
         rows: Its rows of each global batch, under the Loader.
         examples: The real rows of its batches.
+        batches: The number of its batches.
         dropped: The examples of its share that a partial last batch leaves out.
+        filler: The rows of its batches that hold no example.
     """
 
     share: Sequence[Part]
@@ -33,7 +35,16 @@ class HostLoad(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """With a `policy`, host shares as `create_dataset` batches them. Without, the Loader."""
+    """A finite run over some ranges of a TFDS dataset, on any number of hosts.
+
+    Attributes:
+        catalog: The dataset, or None if only its size is known.
+        parts: The ranges that the split spec names.
+        batch_size: The global batch size.
+        seed: None means stored order.
+        policy: With one, the job uses host shares and `create_dataset`. Without, the Loader.
+        last_batch: For the Loader alone, as is `block_shuffle`.
+    """
 
     catalog: Catalog | None
     parts: tuple[Part, ...]
@@ -47,75 +58,73 @@ class Job:
 
     @property
     def size(self) -> int:
+        """The number of examples in one epoch."""
         return sum(part.size for part in self.parts)
 
     @property
-    def plan(self) -> Plan:
-        return Plan(
-            self.size,
-            global_batch_size=self.batch_size,
-            seed=self.seed,
-            shuffle=self.block_shuffle or self.seed is not None,
-            num_epochs=self.epochs,
-            last_batch=self.last_batch,
-        )
-
-    @property
     def loader_settings(self) -> dict[str, Any]:
-        plan = self.plan
+        """The arguments that give a `Loader` or a `Plan` this job's order."""
         return {
             "global_batch_size": self.batch_size,
-            "seed": plan.seed,
-            "shuffle": plan.shuffle,
-            "num_epochs": plan.num_epochs,
-            "last_batch": plan.last_batch,
+            "seed": self.seed,
+            "shuffle": self.block_shuffle or self.seed is not None,
+            "num_epochs": self.epochs,
+            "last_batch": self.last_batch,
         }
 
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.size, **self.loader_settings)
+
     def index_of(self, part: Part) -> int:
-        """Returns the index at which a run of the spec's examples begins."""
+        """Returns the index of the first example of a range that lies within one of `parts`."""
         start = 0
-        for within in self.parts:
-            if (
-                part.split == within.split
-                and within.start <= part.start <= part.stop <= within.stop
-            ):
+        for outer in self.parts:
+            if part.split == outer.split and outer.start <= part.start <= part.stop <= outer.stop:
                 break
-            start += within.size
-        return start + part.start - within.start
+            start += outer.size
+        return start + part.start - outer.start
 
     def cut(self, host_count: int) -> Cut:
+        """Divides the examples into host shares."""
         assert self.policy is not None
         return Cut(self.parts, host_count, self.policy)
 
     def loads(self, host_count: int) -> list[HostLoad]:
+        """Returns the work of hosts 0, 1, ..."""
         if self.batch_size % host_count:
             raise ArgumentError(arguments.indivisible(self.batch_size, host_count, "hosts"))
-        return (self._share_loads if self.policy else self._row_loads)(host_count)
+        return self._share_loads(host_count) if self.policy else self._row_loads(host_count)
 
     def _share_loads(self, host_count: int) -> list[HostLoad]:
-        cut, width = self.cut(host_count), self.batch_size // host_count
+        cut = self.cut(host_count)
+        host_batch_size = self.batch_size // host_count
         planned = [(hosts, size * self.epochs) for hosts, size in share_sizes([cut])]
         loads = []
         for host in range(host_count):
             share = cut.share(host)
-            own = sum(part.size for part in share) * self.epochs
-            batches = batch_count(own, width, whole_only=True)
+            supplied = sum(part.size for part in share) * self.epochs
             if self.policy is RemainderOptions.PAD:
-                batches = counts.padded_count(counts.Supply(own, planned), width, "auto")
-            real = min(own, batches * width)
-            loads.append(
-                HostLoad(share, range(0), real, batches, own - real, batches * width - real)
-            )
+                supply = counts.Supply(supplied, planned)
+                batches = counts.padded_count(supply, host_batch_size, "auto")
+            else:
+                batches = batch_count(supplied, host_batch_size, whole_only=True)
+            capacity = batches * host_batch_size
+            real = min(supplied, capacity)
+            loads.append(HostLoad(share, range(0), real, batches, supplied - real, capacity - real))
         return loads
 
     def _row_loads(self, host_count: int) -> list[HostLoad]:
         steps = self.plan.num_steps or 0
+        # A pass ends with a partial batch. Under "carry", all epochs together are one pass.
         passes = 1 if self.last_batch == "carry" else self.epochs
-        whole, left = divmod(self.size * self.epochs // passes, self.batch_size)
-        left *= self.last_batch != "drop"
+        full_batches, partial_rows = divmod(self.size * self.epochs // passes, self.batch_size)
+        if self.last_batch == "drop":
+            partial_rows = 0
         loads = []
         for host in range(host_count):
             rows = host_rows(self.batch_size, host, host_count)
-            real = passes * (whole * len(rows) + len(range(rows.start, min(rows.stop, left))))
+            in_partial_batch = len(range(rows.start, min(rows.stop, partial_rows)))
+            real = passes * (full_batches * len(rows) + in_partial_batch)
             loads.append(HostLoad((), rows, real, steps, 0, steps * len(rows) - real))
         return loads

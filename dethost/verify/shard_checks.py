@@ -1,9 +1,10 @@
-"""Checks of the stored shards, record by record."""
+"""Checks of a TFDS dataset's stored shards, record by record."""
 
 import collections
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,13 +17,50 @@ from dethost.planning.shares import Part
 from dethost.storage.files import store_for
 from dethost.storage.store import ForbiddenError, MissingError, redact_url
 from dethost.util.progress import progress
-from dethost.verify.findings import Finding, Report, listed
+from dethost.verify.findings import Finding, Report, format_list
 
-_RESTORE = "Restore it, or prepare the dataset again."
 _CHUNK_BYTES = 16 << 20
+_RESTORE_HINT = "Restore it, or prepare the dataset again."
 
 
-def _chunks(shard: ShardRange, catalog: Catalog, index_dir: str | None) -> Iterator[Stored]:
+def check_shards(catalog: Catalog, parts: Sequence[Part], index_dir: str | None) -> Report:
+    """Finds missing, cut, miscounted, damaged and duplicated shards among those of `parts`."""
+    used = {shard.path: shard for shard in catalog.shard_ranges(parts)}
+    shards = [*used.values(), *_possible_originals(catalog, used)]
+    total = sum(shard.length for shard in used.values())
+    report = Report(checked=[f"Read all {total} records of {len(used)} shards."])
+    paths_by_digest = collections.defaultdict(list)
+    with progress("Reading shards", sum(shard.length for shard in shards), " records") as bar:
+        for shard in shards:
+            outcome = _digest_or_fault(_read_chunks(shard, catalog, index_dir), bar)
+            if isinstance(outcome, bytes):
+                paths_by_digest[outcome].append(shard.path)
+            elif shard.path in used:
+                report.findings.append(outcome)
+    for paths in paths_by_digest.values():
+        if len(paths) > 1 and any(path in used for path in paths):
+            message = f"These shards hold the same records: {format_list(map(redact_url, paths))}."
+            hint = "If one was overwritten by a copy of another, restore it."
+            report.findings.append(Finding("duplicated shard", message, hint))
+    return report
+
+
+def _possible_originals(catalog: Catalog, used: Mapping[str, ShardRange]) -> list[ShardRange]:
+    """Returns the dataset's other shards that have the length and size of a used one."""
+    everything = [Part(name, 0, split.num_examples) for name, split in catalog.info.splits.items()]
+    store = store_for(next(iter(used), ""))
+    lengths = {shard.length for shard in used.values()}
+    sizes = {}
+    for shard in catalog.shard_ranges(everything):
+        if shard.length in lengths:
+            # A used shard that is missing is reported when it is read.
+            with contextlib.suppress(MissingError, ForbiddenError):
+                sizes[shard] = store.stat([shard.path])[0].size
+    used_sizes = {size for shard, size in sizes.items() if shard.path in used}
+    return [shard for shard, size in sizes.items() if size in used_sizes and shard.path not in used]
+
+
+def _read_chunks(shard: ShardRange, catalog: Catalog, index_dir: str | None) -> Iterator[Stored]:
     whole = shard._replace(skip=0, take=shard.length)
     records = Records.of_tfds([whole], catalog.file_format, index_dir)
     chunk = max(1, _CHUNK_BYTES * shard.length // max(records.shards[0].version.size, 1))
@@ -31,51 +69,21 @@ def _chunks(shard: ShardRange, catalog: Catalog, index_dir: str | None) -> Itera
             yield records.read(np.arange(start, min(start + chunk, shard.length)))
 
 
-def _lookalikes(catalog: Catalog, used: dict[str, ShardRange]) -> list[ShardRange]:
-    """Returns the dataset's other shards that could be the original of a used one."""
-    everything = [Part(name, 0, split.num_examples) for name, split in catalog.info.splits.items()]
-    store = store_for(next(iter(used), ""))
-    lengths = {shard.length for shard in used.values()}
-    sizes = {}
-    for shard in catalog.shard_ranges(everything):
-        with contextlib.suppress(MissingError, ForbiddenError):  # Reading tells of a used one.
-            if shard.length in lengths:
-                sizes[shard] = store.stat([shard.path])[0].size
-    wanted = {size for shard, size in sizes.items() if shard.path in used}
-    return [shard for shard, size in sizes.items() if size in wanted and shard.path not in used]
-
-
-def check_shards(catalog: Catalog, parts: Sequence[Part], index_dir: str | None) -> Report:
-    """Finds missing, cut, miscounted, damaged and duplicated shards."""
-    used = {shard.path: shard for shard in catalog.shard_ranges(parts)}
-    shards = [*used.values(), *_lookalikes(catalog, used)]
-    total = sum(shard.length for shard in used.values())
-    report = Report(checked=[f"Read all {total} records of {len(used)} shards."])
-    copies = collections.defaultdict(list)
-    with progress("Reading shards", sum(shard.length for shard in shards), " records") as bar:
-        for shard in shards:
-            digest = hashlib.sha256()
-            damaged: list[str] = []
-            try:
-                for (data,), damage in _chunks(shard, catalog, index_dir):
-                    damaged += [failure.problem for failure in damage.values()]
-                    digest.update(b"".join(filter(None, data)))
-                    bar.update(len(data))
-            except DataError as error:
-                finding = Finding(
-                    "unreadable shard", str(error).removesuffix(f" {_RESTORE}"), _RESTORE
-                )
-                if shard.path in used:
-                    report.findings.append(finding)
-                continue
-            if damaged and shard.path in used:
-                more = f" So are {len(damaged) - 1} more of its records." * (len(damaged) > 1)
-                report.findings.append(Finding("damaged record", damaged[0] + more, _RESTORE))
-            elif not damaged:
-                copies[digest.digest()].append(shard.path)
-    for paths in copies.values():
-        if len(paths) > 1 and not used.keys().isdisjoint(paths):
-            message = f"These shards hold the same records: {listed(map(redact_url, paths))}."
-            hint = "If one was overwritten by a copy of another, restore it."
-            report.findings.append(Finding("duplicated shard", message, hint))
-    return report
+def _digest_or_fault(chunks: Iterator[Stored], bar: Any) -> bytes | Finding:
+    """Returns a digest of a shard's records, or the reason why not all of them can be read."""
+    digest = hashlib.sha256()
+    problems: list[str] = []
+    try:
+        for (records,), failures in chunks:
+            problems += [failure.problem for failure in failures.values()]
+            digest.update(b"".join(filter(None, records)))
+            bar.update(len(records))
+    except DataError as error:
+        message = str(error).removesuffix(f" {_RESTORE_HINT}")
+        return Finding("unreadable shard", message, _RESTORE_HINT)
+    if not problems:
+        return digest.digest()
+    message = problems[0]
+    if len(problems) > 1:
+        message += f" So are {len(problems) - 1} more of its records."
+    return Finding("damaged record", message, _RESTORE_HINT)

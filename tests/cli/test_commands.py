@@ -16,7 +16,7 @@ from dethost.planning import plan as planning
 from dethost.planning.shares import Cut
 from dethost.testing import write_dataset
 from dethost.verify import job as jobs
-from dethost.verify import playing
+from dethost.verify import playback
 
 
 def kinds(result):
@@ -166,9 +166,9 @@ def test_hosts_with_the_same_rows_are_caught(as_json, monkeypatch):
 def test_read_catches_a_pipeline_that_departs_from_the_plan(as_json, small, monkeypatch, way):
     job = ["verify", small.data_dir, "--hosts", 2, "--batch-size", 64, "--seed", 0, "--read", *way]
     assert as_json(*job)["ok"]
-    play = playing.play
+    play = playback.play
     other = {"parts": (dethost.planning.shares.Part("train", 1, 1003),)}
-    monkeypatch.setattr(playing, "play", lambda job, n: play(dataclasses.replace(job, **other), n))
+    monkeypatch.setattr(playback, "play", lambda job, n: play(dataclasses.replace(job, **other), n))
     assert "wrong examples" in kinds(as_json(*job, status=1))
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 import dethost
 from dethost.formats import framing
-from dethost.verify import lock
+from dethost.verify import locks
 
 FORMATS = pathlib.Path(__file__).parent
 HUGE = (2**60).to_bytes(8, "little") + framing.length_checksum(2**60).to_bytes(4, "little")
@@ -95,8 +95,8 @@ def fuzz_json(rounds, chance):
         with contextlib.suppress(dethost.Error):
             loader.iterate(host_id=0, host_count=1).set_state(mutated_json(state, chance))
         with contextlib.suppress(dethost.Error):
-            lock.compare(
-                lock.parse(mutated_json(locked, chance), "fuzz"), lock.parse(locked, "fuzz")
+            locks.compare_job(
+                locks.parse(mutated_json(locked, chance), "fuzz"), locks.parse(locked, "fuzz")
             )
 
 

@@ -12,8 +12,8 @@ from dethost.formats.records import Records
 from dethost.loader.iterator import LoaderIterator
 from dethost.loader.loader import Loader
 from dethost.testing import write_dataset
-from dethost.verify import playing
-from dethost.verify.fingerprints import fingerprint
+from dethost.verify import playback
+from dethost.verify.playback import fingerprint
 
 F = tfds.features
 RICH = {
@@ -86,7 +86,7 @@ def records_read(monkeypatch):
     monkeypatch.setattr(
         Records, "read_within", lambda s, at, most: sizes.append(len(at)) or read(s, at, most)
     )
-    monkeypatch.setattr(playing, "example_bytes", lambda job: 64 << 20)
+    monkeypatch.setattr(playback, "example_bytes", lambda job: 64 << 20)
     return sizes
 
 
@@ -100,13 +100,13 @@ def test_the_demo_decodes_nothing_and_reads_few_large_episodes(tmp_path, command
 
 
 def test_verify_decodes_large_examples_one_at_a_time(tmp_path, command, monkeypatch, records_read):
-    sizes, loader_for = [], playing.loader_for
+    sizes, loader_for = [], playback.loader_for
 
     def noted(job, **settings):
         sizes.append(settings.get("global_batch_size"))
         return loader_for(job, **settings)
 
-    monkeypatch.setattr(playing, "loader_for", noted)
+    monkeypatch.setattr(playback, "loader_for", noted)
     assert command("verify", write_dataset(tmp_path, {"train": 9}).data_dir, "--read")[0] == 0
     assert sizes[0] == 1
 

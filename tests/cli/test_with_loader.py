@@ -17,7 +17,7 @@ from helpers import alone
 from PIL import Image
 
 import dethost
-from dethost.verify import replays
+from dethost.verify import fresh_processes
 
 FORMATS = pathlib.Path(__file__).parents[1] / "formats"
 JOB = """
@@ -45,7 +45,7 @@ def job(tmp_path, monkeypatch):
     """Writes a module into the current folder, and returns the option that names its `train`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(replays, "FRESH_PROCESSES", 0)
+    monkeypatch.setattr(fresh_processes, "PROCESS_COUNT", 0)
 
     def write(*parts):
         name = f"job{next(_names)}"

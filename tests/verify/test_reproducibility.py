@@ -15,7 +15,7 @@ import writers
 import dethost
 from dethost import ArraySource, Loader, LoaderOptions, Mixture, Padding, SequenceSource, numpy_fn
 from dethost.testing import assert_reproducible
-from dethost.verify import replays
+from dethost.verify import fresh_processes
 
 WORDS = list({f"word{n}" for n in range(40)})
 OFFSET = random.random()
@@ -24,7 +24,7 @@ VOCABULARY = {}
 
 @pytest.fixture
 def in_this_process(monkeypatch):
-    monkeypatch.setattr(replays, "FRESH_PROCESSES", 0)
+    monkeypatch.setattr(fresh_processes, "PROCESS_COUNT", 0)
 
 
 def numbers():

@@ -1,4 +1,4 @@
-"""One process of `run_on_cluster`."""
+"""The program that each process of `run_on_cluster` runs."""
 
 import faulthandler
 import os
@@ -16,11 +16,12 @@ from dethost.util.lazy import jax
 
 
 def _end_with_parent() -> None:
+    """Kills this process group once the parent has closed its end of the standard input."""
     os.read(sys.stdin.fileno(), 1)
     os.killpg(0, signal.SIGKILL)
 
 
-def main(folder: str, port: str, count: str, devices: str, host: str) -> None:
+def main(folder: str, port: str, host_count: str, devices: str, host: str) -> None:
     faulthandler.register(signal.SIGUSR1)
     watcher = threading.Thread(target=_end_with_parent, daemon=True)
     watcher.start()
@@ -29,16 +30,18 @@ def main(folder: str, port: str, count: str, devices: str, host: str) -> None:
         jax.distributed.initialize(
             coordinator_address=f"127.0.0.1:{port}",
             coordinator_bind_address=f"127.0.0.1:{port}",
-            num_processes=int(count),
+            num_processes=int(host_count),
             process_id=int(host),
             cluster_detection_method="deactivate",
         )
         jax.devices()  # All processes take part in this, also one whose function never uses JAX.
         function = pickle.loads(pathlib.Path(folder, "function").read_bytes())
-        kind, outcome = "result", cloudpickle.dumps(function())
+        outcome = cloudpickle.dumps(function())
+        suffix = "result"
     except BaseException:
-        kind, outcome = "error", traceback.format_exc().encode()
-    LocalStore().write(f"{folder}/{host}.{kind}", [outcome])
+        outcome = traceback.format_exc().encode()
+        suffix = "error"
+    LocalStore().write(f"{folder}/{host}.{suffix}", [outcome])
     # Leaving now would take the coordinator from processes that are still at work.
     watcher.join()
 
