@@ -1,4 +1,4 @@
-"""A shuffle of blocks, for storage where a seek is dear."""
+"""A shuffle of blocks, for storage where a seek is expensive."""
 
 import dataclasses
 import math
@@ -11,10 +11,11 @@ from dethost.planning.seeds import Purpose, epoch_keys
 from dethost.util import arguments
 from dethost.util.vectors import Ints, ranges_up_to
 
-_HOSTS_SERVED = 64
+# The defaults, as the docstring of BlockShuffle describes them.
+_MAX_HOST_COUNT = 64
 _BLOCK_SIZE = 128
-_BLOCKS_IN_PLAY = 256
-_SMALLEST_WINDOW = 4
+_BLOCKS_MIXED = 256
+_MIN_WINDOW = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,14 +51,14 @@ class BlockShuffle:
 
     def resolved(self, global_batch_size: int) -> "BlockShuffle":
         """Returns this shuffle with its defaults filled in."""
-        host_counts = (n for n in range(1, _HOSTS_SERVED + 1) if global_batch_size % n == 0)
+        host_counts = (n for n in range(1, _MAX_HOST_COUNT + 1) if global_batch_size % n == 0)
         lanes = self.lanes or math.lcm(*host_counts)
         if global_batch_size % lanes:
             raise ArgumentError(
                 f"lanes={lanes} must divide global_batch_size={global_batch_size}. "
                 f"Use {arguments.either(arguments.divisors_near(global_batch_size, lanes))}."
             )
-        window = self.window or max(_SMALLEST_WINDOW, -(-_BLOCKS_IN_PLAY // lanes))
+        window = self.window or max(_MIN_WINDOW, -(-_BLOCKS_MIXED // lanes))
         return BlockShuffle(self.block_size or _BLOCK_SIZE, window, lanes)
 
 
@@ -81,86 +82,108 @@ class BlockEpoch:
     ) -> None:
         """`length` is the epoch's number of real positions, which begin in row `first_row`."""
         assert shuffle.block_size and shuffle.window and shuffle.lanes
-        self._size, self._batch_size, self._first_row = size, batch_size, first_row
-        self._block = shuffle.block_size
-        self._span = shuffle.block_size * shuffle.window
-        self.width = batch_size // shuffle.lanes
+        self._size = size
+        self._batch_size = batch_size
+        self._first_row = first_row
+        self._block_size = shuffle.block_size
+        self._window_size = shuffle.block_size * shuffle.window
+        self._lane_width = batch_size // shuffle.lanes
+
         keys = derive(epoch_keys(seed, Purpose.BLOCKS, epoch), np.arange(3))
-        self._block_key, self._window_key = keys[0:1], keys[1:2]
+        self._block_key = keys[0:1]
+        self._window_key = keys[1:2]
+        # The blocks begin at another index in each epoch.
         self._rotation = int(keys[2]) % size
-        self._blocks = -(-size // self._block)
-        self._missing = self._blocks * self._block - size
-        last = permute(np.array([self._blocks - 1]), self._blocks, self._block_key, inverse=True)
-        self._after_short_block = (int(last[0]) + 1) * self._block - self._missing
+
+        self._block_count = -(-size // self._block_size)
+        # The last block is short by so many examples, and the slots after it close that gap.
+        self._missing = self._block_count * self._block_size - size
+        short_block = self._place_of_block(self._block_count - 1)
+        self._after_short_block = (short_block + 1) * self._block_size - self._missing
+
+        # For each lane: its rows before the epoch, its rows within it, and its first slot.
         lanes = np.arange(shuffle.lanes)
         self._turns_before = self._turns(lanes, first_row)
         self._lengths = self._turns(lanes, first_row + length) - self._turns_before
         self._starts = np.concatenate([[0], self._lengths.cumsum()])
 
+    def _place_of_block(self, block: int) -> int:
+        return int(permute(np.array([block]), self._block_count, self._block_key, inverse=True)[0])
+
     def _turns(self, lanes: Ints, rows: Ints | int) -> Ints:
         """Counts each lane's rows among the first `rows` of a run of batches."""
         batches, rest = np.divmod(rows, self._batch_size)
-        turns: Ints = batches * self.width + np.clip(rest - lanes * self.width, 0, self.width)
+        in_last_batch = np.clip(rest - lanes * self._lane_width, 0, self._lane_width)
+        turns: Ints = batches * self._lane_width + in_last_batch
         return turns
 
     def _lanes_and_turns(self, offsets: Ints) -> tuple[Ints, Ints]:
         rows = offsets + self._first_row
-        lanes = rows % self._batch_size // self.width
+        lanes = rows % self._batch_size // self._lane_width
         return lanes, self._turns(lanes, rows) - self._turns_before[lanes]
 
     def indices(self, offsets: Ints) -> Ints:
+        """Returns the example at each of the epoch's positions."""
         lanes, turns = self._lanes_and_turns(offsets)
         return self._at_slots(self._starts[lanes] + self._mix(lanes, turns, inverse=False))
 
     def windows(self, offsets: Ints) -> Ints:
         """Returns which of its lane's windows each position draws from."""
-        return self._lanes_and_turns(offsets)[1] // self._span
+        return self._lanes_and_turns(offsets)[1] // self._window_size
 
     @property
     def window_count(self) -> int:
-        return -(-int(self._lengths.max()) // self._span)
+        """The number of windows in the longest lane."""
+        return -(-int(self._lengths.max()) // self._window_size)
 
     def window_indices(self, lanes: Ints, window: int) -> Ints:
         """Returns, in ascending order, all that this window holds in these lanes."""
-        firsts = self._starts[lanes] + window * self._span
-        stops = np.minimum(firsts + self._span, self._starts[lanes + 1])
+        firsts = self._starts[lanes] + window * self._window_size
+        stops = np.minimum(firsts + self._window_size, self._starts[lanes + 1])
         slots = np.concatenate([np.arange(*run) for run in zip(firsts, stops, strict=True)])
         return np.sort(self._at_slots(slots))
 
     def window_indices_of_rows(self, rows: Ints, window: int) -> Ints:
         """Returns, in ascending order, what this window gives to these rows alone."""
-        lanes = np.unique(rows // self.width)
-        counts = np.clip(self._lengths[lanes] - window * self._span, 0, self._span)
-        lanes, turns = lanes.repeat(counts), window * self._span + ranges_up_to(counts)
-        own = np.isin(lanes * self.width + (turns + self._turns_before[lanes]) % self.width, rows)
-        mixed = self._mix(lanes[own], turns[own], inverse=False)
-        return np.sort(self._at_slots(self._starts[lanes[own]] + mixed))
+        lanes = np.unique(rows // self._lane_width)
+        counts = np.clip(self._lengths[lanes] - window * self._window_size, 0, self._window_size)
+        lanes = lanes.repeat(counts)
+        turns = window * self._window_size + ranges_up_to(counts)
+        row_of_turn = (
+            lanes * self._lane_width + (turns + self._turns_before[lanes]) % self._lane_width
+        )
+        is_wanted = np.isin(row_of_turn, rows)
+        mixed = self._mix(lanes[is_wanted], turns[is_wanted], inverse=False)
+        return np.sort(self._at_slots(self._starts[lanes[is_wanted]] + mixed))
 
     def offset_of(self, index: int) -> int | None:
-        block, within = divmod((index - self._rotation) % self._size, self._block)
-        place = permute(np.array([block]), self._blocks, self._block_key, inverse=True)
-        slot = int(place[0]) * self._block + within
-        slot -= self._missing if slot >= self._after_short_block else 0
+        """Inverts `indices`. It is None for an example that the epoch leaves out."""
+        block, in_block = divmod((index - self._rotation) % self._size, self._block_size)
+        slot = self._place_of_block(block) * self._block_size + in_block
+        if slot >= self._after_short_block:
+            slot -= self._missing
         if slot >= self._starts[-1]:
             return None
         lane = int(np.searchsorted(self._starts, slot, "right")) - 1
         turn = self._mix(np.array([lane]), slot - self._starts[[lane]], inverse=True)[0]
-        batches, within = divmod(int(turn + self._turns_before[lane]), self.width)
-        return batches * self._batch_size + lane * self.width + within - self._first_row
+        batches, in_lane = divmod(int(turn + self._turns_before[lane]), self._lane_width)
+        return batches * self._batch_size + lane * self._lane_width + in_lane - self._first_row
 
     def _mix(self, lanes: Ints, turns: Ints, *, inverse: bool) -> Ints:
-        windows, within = np.divmod(turns, self._span)
-        sizes = np.minimum(self._span, self._lengths[lanes] - windows * self._span)
+        """Permutes each lane's turns within their windows."""
+        windows, within = np.divmod(turns, self._window_size)
+        sizes = np.minimum(self._window_size, self._lengths[lanes] - windows * self._window_size)
         keys = derive(derive(self._window_key, lanes), windows)
         for size in np.unique(sizes):
-            alike = sizes == size
-            within[alike] = permute(within[alike], int(size), keys[alike], inverse=inverse)
-        mixed: Ints = windows * self._span + within
+            has_size = sizes == size
+            within[has_size] = permute(within[has_size], int(size), keys[has_size], inverse=inverse)
+        mixed: Ints = windows * self._window_size + within
         return mixed
 
     def _at_slots(self, slots: Ints) -> Ints:
-        padded = slots + self._missing * (slots >= self._after_short_block)
-        places, within = np.divmod(padded, self._block)
-        blocks = permute(places, self._blocks, self._block_key)
-        indices: Ints = (blocks * self._block + within + self._rotation) % self._size
+        """Returns the index of the example in each slot."""
+        padded = np.where(slots >= self._after_short_block, slots + self._missing, slots)
+        places, within = np.divmod(padded, self._block_size)
+        blocks = permute(places, self._block_count, self._block_key)
+        indices: Ints = (blocks * self._block_size + within + self._rotation) % self._size
         return indices

@@ -2,13 +2,24 @@
 
 import heapq
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from dethost.util.vectors import Ints, UInt64s
 
-_WHOLE, _HALF = 2**64, 2**63
+# Shares are fixed-point fractions of 64 bits.
+_WHOLE = 2**64
+_HALF = 2**63
 _LOW_BITS, _WORD, _TOP_BIT, _HALF_WORD = np.array([2**32 - 1, 32, 63, _HALF], np.uint64)
+
+
+class _Subtree(NamedTuple):
+    """Sorts by weight, and then by the first name among its sources."""
+
+    weight: int
+    name: str
+    node: int
 
 
 class Interleaving:
@@ -22,42 +33,56 @@ class Interleaving:
     """
 
     def __init__(self, weights: Mapping[str, int], numbers: Mapping[str, int]) -> None:
+        """`numbers` has the number of every source, also of those that have no weight here."""
         # A node is its place in these lists, and a leaf the complement of its source's number.
         light: list[int] = []
         heavy: list[int] = []
         shares: list[int] = []
-        heap = sorted((weight, name, ~numbers[name]) for name, weight in weights.items())
+        heap = sorted(_Subtree(weight, name, ~numbers[name]) for name, weight in weights.items())
         while len(heap) > 1:
-            first, second = heapq.heappop(heap), heapq.heappop(heap)
-            total = first[0] + second[0]
-            heapq.heappush(heap, (total, min(first[1], second[1]), len(shares)))
-            light.append(first[2])
-            heavy.append(second[2])
-            shares.append((2 * _WHOLE * first[0] + total) // (2 * total))
-        self._root, self._source_count = heap[0][2], len(numbers)
-        self._light, self._heavy = np.array(light, np.int64), np.array(heavy, np.int64)
+            lighter = heapq.heappop(heap)
+            heavier = heapq.heappop(heap)
+            total = lighter.weight + heavier.weight
+            heapq.heappush(heap, _Subtree(total, min(lighter.name, heavier.name), len(shares)))
+            light.append(lighter.node)
+            heavy.append(heavier.node)
+            # The lighter child's share, rounded to the nearest.
+            shares.append((2 * _WHOLE * lighter.weight + total) // (2 * total))
+        self._root = heap[0].node
+        self._source_count = len(numbers)
+        self._light = np.array(light, np.int64)
+        self._heavy = np.array(heavy, np.int64)
         self._shares = np.array(shares, np.uint64)
 
     def draws(self, positions: Ints) -> tuple[Ints, Ints]:
         """Returns each position's source, and how often that was drawn before it."""
-        nodes, counts = np.full(len(positions), self._root), positions.astype(np.uint64)
+        nodes = np.full(len(positions), self._root)
+        counts = positions.astype(np.uint64)
+        # Those that have not reached a leaf yet.
         rows = np.flatnonzero(nodes >= 0)
         while len(rows):
-            node, count = nodes[rows], counts[rows]
+            node = nodes[rows]
+            count = counts[rows]
             share = self._shares[node]
             whole, fraction = _product(count, share)
-            lighter, rounded = whole + (fraction >> _TOP_BIT), fraction + _HALF_WORD
+            lighter = whole + (fraction >> _TOP_BIT)
+            rounded = fraction + _HALF_WORD
             # One more share carries into the whole part just when the light child draws.
             is_light = rounded + share < rounded
             counts[rows] = np.where(is_light, lighter, count - lighter)
-            nodes[rows] = node = np.where(is_light, self._light[node], self._heavy[node])
-            rows = rows[node >= 0]
+            children = np.where(is_light, self._light[node], self._heavy[node])
+            nodes[rows] = children
+            rows = rows[children >= 0]
         return ~nodes, counts.astype(np.int64)
 
     def counts(self, length: int) -> Ints:
         """Returns how many of the first positions each source has."""
-        counts, waiting = np.zeros(self._source_count, np.int64), [(self._root, length)]
-        light, heavy, shares = self._light.tolist(), self._heavy.tolist(), self._shares.tolist()
+        counts = np.zeros(self._source_count, np.int64)
+        # Python's integers, since the products pass 64 bits.
+        light = self._light.tolist()
+        heavy = self._heavy.tolist()
+        shares = self._shares.tolist()
+        waiting = [(self._root, length)]
         while waiting:
             node, count = waiting.pop()
             if node < 0:
@@ -68,7 +93,7 @@ class Interleaving:
         return counts
 
     def position(self, source: int, count: int) -> int:
-        """Returns where a source draws after `count` earlier draws. It must come to that."""
+        """Inverts `draws`. The source must be drawn more than `count` times in this stage."""
         node = ~source
         while node != self._root:
             parent = int(((self._light == node) | (self._heavy == node)).argmax())
@@ -81,9 +106,13 @@ class Interleaving:
         return count
 
 
-def _product(one: UInt64s, other: UInt64s) -> tuple[UInt64s, UInt64s]:
+def _product(a: UInt64s, b: UInt64s) -> tuple[UInt64s, UInt64s]:
     """Returns the high and the low word of each product."""
-    a_high, a_low, b_high, b_low = one >> _WORD, one & _LOW_BITS, other >> _WORD, other & _LOW_BITS
+    a_high = a >> _WORD
+    a_low = a & _LOW_BITS
+    b_high = b >> _WORD
+    b_low = b & _LOW_BITS
     middle = a_high * b_low + (a_low * b_low >> _WORD)
     carried = a_low * b_high + (middle & _LOW_BITS)
-    return a_high * b_high + (middle >> _WORD) + (carried >> _WORD), one * other
+    high = a_high * b_high + (middle >> _WORD) + (carried >> _WORD)
+    return high, a * b

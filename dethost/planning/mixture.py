@@ -47,6 +47,14 @@ class Stages:
 
     >>> Stages({0: {"b": 0.3, "a": 0.7}, 5: {"a": 7, "b": 3}, 9: {"a": 2, "b": 0}}).value
     {0: {'a': 7, 'b': 3}, 9: {'a': 1}}
+
+    Args:
+        weights: As `Mixture` takes them.
+        names: If given, any other name in the weights is refused.
+
+    Attributes:
+        steps: Each stage's first step.
+        ratios: Each stage's weights, without those that are 0.
     """
 
     def __init__(self, weights: Any, names: Collection[str] | None = None) -> None:
@@ -57,7 +65,7 @@ class Stages:
             )
             if step in changes:
                 raise ArgumentError(f"weights has the step {step} twice. Give it once.")
-            changes[step] = _ratios(stage, f" at step {step}" * bool(step), names)
+            changes[step] = _ratios(stage, f" at step {step}" if step else "", names)
         if 0 not in changes:
             raise ArgumentError(
                 f"The schedule of weights begins at step {min(changes)}, but must begin at step 0."
@@ -65,20 +73,23 @@ class Stages:
         self.steps: list[int] = []
         self.ratios: list[Ratios] = []
         for step in sorted(changes):
-            if [changes[step]] != self.ratios[-1:]:
+            if not self.ratios or changes[step] != self.ratios[-1]:
                 self.steps.append(step)
                 self.ratios.append(changes[step])
 
     def number_at(self, step: int) -> int:
+        """Returns the number of the stage that a step lies in."""
         return bisect.bisect(self.steps, step) - 1
 
     def changes(self, before: int | None = None) -> dict[int, Ratios]:
+        """Returns the stages by their first step. With `before`, only those that begin earlier."""
         pairs = zip(self.steps, self.ratios, strict=True)
         return {step: ratios for step, ratios in pairs if before is None or step < before}
 
     def names(self, before: int | None = None) -> list[str]:
         """Returns the sources that have weight, in the order in which they first do."""
-        return list({name: 0 for ratios in self.changes(before).values() for name in ratios})
+        stages = self.changes(before).values()
+        return list(dict.fromkeys(name for ratios in stages for name in ratios))
 
     @property
     def value(self) -> Ratios | dict[int, Ratios]:
@@ -88,13 +99,16 @@ class Stages:
 
 def _as_schedule(weights: Any) -> Mapping[Any, Any]:
     if isinstance(weights, Mapping):
-        are_stages = {isinstance(value, Mapping) for value in weights.values()}
-        if len(are_stages) < 2:
-            return weights if True in are_stages else {0: weights}
+        is_stage = [isinstance(value, Mapping) for value in weights.values()]
+        if not any(is_stage):
+            return {0: weights}
+        if all(is_stage):
+            return weights
     raise ArgumentTypeError(f"weights must be a dict such as {_FORMS}, not {weights!r:.80}.")
 
 
 def _ratios(stage: Mapping[Any, Any], when: str, names: Collection[str] | None) -> Ratios:
+    """Reduces one stage's weights. `when` names the stage in an error."""
     for name in stage:
         if names is not None and name not in names:
             near = difflib.get_close_matches(str(name), list(names), n=5, cutoff=0)
@@ -102,7 +116,7 @@ def _ratios(stage: Mapping[Any, Any], when: str, names: Collection[str] | None) 
                 f"weights names {name!r}{when}, which is not among the sources. Add that source, "
                 f"or use one of their names, such as {arguments.either(map(repr, near))}."
             )
-    exact = {name: _exact(weight, f"{name!r}{when}") for name, weight in stage.items()}
+    exact = {name: _as_fraction(weight, f"{name!r}{when}") for name, weight in stage.items()}
     if not any(exact.values()):
         raise ArgumentError(
             f"The weights{when} are {dict(stage)!r:.200}, so nothing can be drawn. At least one "
@@ -114,7 +128,7 @@ def _ratios(stage: Mapping[Any, Any], when: str, names: Collection[str] | None) 
     return {name: weight // divisor for name, weight in whole.items()}
 
 
-def _exact(weight: Any, whose: str) -> Fraction:
+def _as_fraction(weight: Any, whose: str) -> Fraction:
     """Takes a float for the decimal that it prints as, so that 0.7 : 0.3 is 7 : 3."""
     if isinstance(weight, bool) or not hasattr(weight, "__float__"):
         raise ArgumentTypeError(
@@ -122,7 +136,8 @@ def _exact(weight: Any, whose: str) -> Fraction:
             f"{weight!r:.80}."
         )
     with contextlib.suppress(ValueError):
-        if (exact := Fraction(str(weight))) >= 0:
+        exact = Fraction(str(weight))
+        if exact >= 0:
             return exact
     raise ArgumentError(
         f"The weight of {whose} is {weight!r:.80}. It must be a finite number, 0 or above."
@@ -260,9 +275,6 @@ class MixturePlan(Order):
 
     def state_codec(self, sources: Sequence[Described]) -> StateCodec:
         return _MixtureCodec(self, sources)
-
-    def describe_sources(self) -> str:
-        return super().describe_sources().lower()
 
     def __repr__(self) -> str:
         return (

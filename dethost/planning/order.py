@@ -277,7 +277,7 @@ class Order(abc.ABC):
     def describe_sources(self) -> str:
         """Returns a few words on the data, for a command's headline."""
         count = len(self.sizes)
-        return f"a {self.kind} of {count} {'source' if count == 1 else 'sources'}"
+        return f"a {self.kind.lower()} of {count} {'source' if count == 1 else 'sources'}"
 
     def sources(self, step: int) -> np.ndarray:
         """Returns an array with the name of each row's source."""
@@ -359,10 +359,11 @@ class StateCodec:
         return dict(json.loads(json.dumps(settings)))
 
     def traits(self) -> dict[str, Any]:
-        """Returns the signs of the sources' content. A change in them draws only a warning."""
+        """Returns the sources' traits. A change in them draws only a warning."""
         return self.traits_of(self.order.names)
 
     def traits_of(self, names: Sequence[str]) -> dict[str, Any]:
+        """Returns what `traits` does, for these sources alone."""
         return {
             f"{trait} of {name!r}": value
             for name in names

@@ -1,4 +1,8 @@
-"""Which pieces of which examples stand in each packed row, from their lengths alone."""
+"""Which pieces of which examples stand in each packed row, from their lengths alone.
+
+Examples are planned in groups of `GROUP`, so that memory does not grow with the data. Which rows
+result is a stored format, of version `VERSION`.
+"""
 
 import collections
 import dataclasses
@@ -17,13 +21,22 @@ from dethost.util import arguments, threads
 from dethost.util.progress import progress
 from dethost.util.vectors import Ints, grouped, ranges_up_to
 
+VERSION = 1
+GROUP = 2**20
+METHODS = ("best_fit", "concat")
+OVERFLOWS = ("error", "split", "truncate", "drop")
+# So that a shuffle of up to this many groups need not plan them a second time.
+_GROUPS_HELD_AT_FIRST = 32
+
 
 class Segments(NamedTuple):
     """The pieces of examples that some rows hold, row after row.
 
     Attributes:
-        owners: Each one's place among the rows that were asked for.
-        lengths: A column for each of the row's lengths.
+        owners: For each piece, its row's place among the rows that were asked for.
+        indices: The example that the piece is cut from.
+        starts: The piece's first token within that example.
+        lengths: The piece's tokens, with a column for each of the row's lengths.
     """
 
     owners: Ints
@@ -33,43 +46,148 @@ class Segments(NamedTuple):
 
     @classmethod
     def merged(cls, parts: Sequence["Segments"]) -> "Segments":
+        """Joins parts that count the same rows. Within a row, the parts keep their order."""
         joined = cls(*map(np.concatenate, zip(*parts, strict=True)))
         order = joined.owners.argsort(kind="stable")
         return cls(*(column[order] for column in joined))
 
 
-class FittedGroup:
-    """Rows of its own, in a fixed order in which neighbours are not alike.
+@dataclasses.dataclass(frozen=True)
+class PackRules:
+    """All that decides the rows, beside the lengths.
+
+    Attributes:
+        capacities: The row's length for each of `names`, or the one length of all features.
+        names: The features that have a length each, sorted. With None, all share one.
+    """
+
+    capacities: tuple[int, ...]
+    names: tuple[str, ...] | None
+    method: str
+    overflow: str
+    max_segments: int | None
+
+    @classmethod
+    def of(cls, length: Any, method: Any, overflow: Any, max_segments: Any) -> "PackRules":
+        """Returns the rules for the arguments of `Source.pack`, or refuses those."""
+        method = arguments.choice("method", method, METHODS)
+        overflow = arguments.choice("overflow", overflow, OVERFLOWS)
+        max_segments = arguments.optional_integer(
+            "max_segments", max_segments, least=1, most=arguments.MAX_PADDED_SIZE
+        )
+        if method == "concat" and max_segments is not None:
+            raise ArgumentError(
+                f"method='concat' fills every row, so it cannot keep to {max_segments=}. "
+                "Leave that out, or use method='best_fit'."
+            )
+        if not isinstance(length, Mapping):
+            overflow = "split" if method == "concat" else overflow
+            return cls((_capacity("length", length),), None, method, overflow, max_segments)
+        if not length or not all(isinstance(name, str) for name in length):
+            raise ArgumentTypeError(
+                f"length must be an integer, or lengths by feature such as {{'inputs': 64, "
+                f"'targets': 48}}, not {length!r:.80}."
+            )
+        if method == "concat" or overflow == "split":
+            raise ArgumentError(
+                f"With length={dict(length)}, each feature has a length of its own, so an example "
+                "has no one place at which to cut it. Use method='best_fit' with overflow='error', "
+                "'truncate' or 'drop', or give all features one integer length."
+            )
+        names = tuple(sorted(length))
+        capacities = tuple(_capacity(f"length[{name!r}]", length[name]) for name in names)
+        return cls(capacities, names, method, overflow, max_segments)
+
+    @property
+    def length(self) -> int | dict[str, int]:
+        """The length as a user would write it."""
+        if self.names is None:
+            return self.capacities[0]
+        return dict(zip(self.names, self.capacities, strict=True))
+
+    def kept(self, lengths: Ints) -> Ints:
+        """Returns how much of each example goes into rows."""
+        if self.overflow == "split":
+            return lengths
+        if self.overflow == "truncate":
+            return np.minimum(lengths, self.capacities)
+        fits = (lengths <= self.capacities).all(axis=1, keepdims=True)
+        return np.where(fits, lengths, 0)
+
+
+def _capacity(name: str, value: Any) -> int:
+    return arguments.integer(name, value, least=1, most=arguments.MAX_PADDED_SIZE)
+
+
+@dataclasses.dataclass
+class Overlong:
+    """The examples that fit no row, and the one that exceeds its length most.
+
+    Attributes:
+        count: How many there are.
+        index: The index of the worst, whose feature `column` has `length`, `excess` too many.
+    """
+
+    count: int = 0
+    index: int = 0
+    column: int = 0
+    length: int = 0
+    excess: int = 0
+
+    def add(self, first: int, lengths: Ints, capacities: tuple[int, ...]) -> None:
+        """Takes in the lengths of the examples from index `first` on."""
+        excess = lengths - capacities
+        self.count += int((excess > 0).any(axis=1).sum())
+        row, column = divmod(int(excess.argmax()), len(capacities))
+        if excess[row, column] > self.excess:
+            self.index = first + row
+            self.column = column
+            self.length = int(lengths[row, column])
+            self.excess = int(excess[row, column])
+
+
+class _FittedGroup:
+    """A group's rows under "best_fit", in a fixed order in which neighbours are not alike.
 
     Attributes:
         extent: The number of rows.
     """
 
-    def __init__(self, kept: Ints, capacities: Sequence[int], most: int | None, number: int):
-        counts = (-(-kept // capacities)).max(axis=1)
-        examples, pieces = np.arange(len(kept)).repeat(counts), ranges_up_to(counts)
+    def __init__(self, lengths: Ints, rules: PackRules, number: int) -> None:
+        capacities = rules.capacities
+        kept = rules.kept(lengths)
+        piece_counts = (-(-kept // capacities)).max(axis=1)
+        examples = np.arange(len(kept)).repeat(piece_counts)
+        pieces = ranges_up_to(piece_counts)
         sizes = np.minimum(kept[examples] - pieces[:, None] * capacities, capacities)
-        rows, places = best_fit(sizes, capacities, most)
-        held = np.bincount(rows)
-        self.extent, self._stride = len(held), capacities[0]
-        opened = permute(np.arange(self.extent), self.extent, derive(0, number))
-        self._bounds = np.concatenate([[0], held[opened].cumsum()])
-        heads, order = np.empty_like(held), np.empty_like(rows)
-        heads[opened] = self._bounds[:-1]
+        rows, places = best_fit(sizes, capacities, rules.max_segments)
+
+        pieces_in_row = np.bincount(rows)
+        self.extent = len(pieces_in_row)
+        self._piece_length = capacities[0]
+        # Rows were opened from the longest piece to the shortest, so they are shuffled.
+        shuffled = permute(np.arange(self.extent), self.extent, derive(0, number))
+        self._bounds = np.concatenate([[0], pieces_in_row[shuffled].cumsum()])
+        heads = np.empty_like(pieces_in_row)
+        heads[shuffled] = self._bounds[:-1]
+        order = np.empty_like(rows)
         order[heads[rows] + places] = np.arange(len(rows))
-        self._examples, self._pieces, self._sizes = (
-            _narrowed(table)[order] for table in (examples, pieces, sizes)
-        )
+        # All pieces, row after row. `_bounds` has each row's first.
+        self._examples = _narrow(examples)[order]
+        self._pieces = _narrow(pieces)[order]
+        self._sizes = _narrow(sizes)[order]
 
     def segments(self, starts: Ints, stops: Ints) -> Segments:
         """Returns what each of these ranges of rows holds."""
         heads = self._bounds[starts]
         counts = self._bounds[stops] - heads
         places = heads.repeat(counts) + ranges_up_to(counts)
-        tables = self._examples, self._pieces, self._sizes
-        examples, pieces, sizes = (table[places].astype(np.int64) for table in tables)
-        owners = np.arange(len(starts)).repeat(counts)
-        return Segments(owners, examples, pieces * self._stride, sizes)
+        return Segments(
+            owners=np.arange(len(starts)).repeat(counts),
+            indices=self._examples[places].astype(np.int64),
+            starts=self._pieces[places].astype(np.int64) * self._piece_length,
+            lengths=self._sizes[places].astype(np.int64),
+        )
 
     @functools.cached_property
     def _by_example(self) -> tuple[Ints, Ints]:
@@ -77,13 +195,14 @@ class FittedGroup:
         return self._examples[order].astype(np.int64), order
 
     def rows_of(self, example: int) -> Ints:
+        """Returns the row of each of an example's pieces."""
         examples, order = self._by_example
-        places = order[slice(*np.searchsorted(examples, [example, example + 1]))]
-        return np.searchsorted(self._bounds, places, "right") - 1
+        start, stop = np.searchsorted(examples, [example, example + 1])
+        return np.searchsorted(self._bounds, order[start:stop], "right") - 1
 
 
-class JoinedGroup:
-    """Examples end to end.
+class _JoinedGroup:
+    """A group's examples under "concat", laid end to end.
 
     Attributes:
         extent: The number of tokens.
@@ -101,107 +220,17 @@ class JoinedGroup:
         examples = first[owners] + ranges_up_to(counts)
         begins = np.maximum(self._bounds[examples], starts[owners])
         lengths = np.minimum(self._bounds[examples + 1], stops[owners]) - begins
-        segments = owners, examples, begins - self._bounds[examples], lengths[:, None]
+        segments = Segments(owners, examples, begins - self._bounds[examples], lengths[:, None])
         return Segments(*(column[lengths > 0] for column in segments))
 
     def tokens_of(self, example: int) -> range:
+        """Returns where an example lies among the group's tokens."""
         return range(self._bounds[example], self._bounds[example + 1])
 
 
-def _narrowed(table: Ints) -> np.ndarray:
+def _narrow(table: Ints) -> np.ndarray:
+    """Returns the table in the smallest dtype that holds it."""
     return table.astype(np.min_scalar_type(table.max(initial=0)))
-
-
-VERSION = 1
-GROUP = 2**20
-# So that a shuffle of up to this many groups need not plan them a second time.
-_HELD_AT_FIRST = 32
-METHODS = ("best_fit", "concat")
-OVERFLOWS = ("error", "split", "truncate", "drop")
-
-
-@dataclasses.dataclass(frozen=True)
-class PackRules:
-    """All that decides the rows, beside the lengths.
-
-    Attributes:
-        names: The features that have a length each, sorted. With None, all share one.
-    """
-
-    capacities: tuple[int, ...]
-    names: tuple[str, ...] | None
-    method: str
-    overflow: str
-    max_segments: int | None
-
-    @classmethod
-    def of(cls, length: Any, method: Any, overflow: Any, max_segments: Any) -> "PackRules":
-        method = arguments.choice("method", method, METHODS)
-        overflow = arguments.choice("overflow", overflow, OVERFLOWS)
-        most = arguments.optional_integer(
-            "max_segments", max_segments, least=1, most=arguments.MAX_PADDED_SIZE
-        )
-        if method == "concat" and most is not None:
-            raise ArgumentError(
-                f"method='concat' fills every row, so it cannot keep to max_segments={most}. "
-                "Leave that out, or use method='best_fit'."
-            )
-        if not isinstance(length, Mapping):
-            overflow = "split" if method == "concat" else overflow
-            return cls((_capacity("length", length),), None, method, overflow, most)
-        if not length or not all(isinstance(name, str) for name in length):
-            raise ArgumentTypeError(
-                f"length must be an integer, or lengths by feature such as {{'inputs': 64, "
-                f"'targets': 48}}, not {length!r:.80}."
-            )
-        if method == "concat" or overflow == "split":
-            raise ArgumentError(
-                f"With length={dict(length)}, each feature has a length of its own, so an example "
-                "has no one place at which to cut it. Use method='best_fit' with overflow='error', "
-                "'truncate' or 'drop', or give all features one integer length."
-            )
-        names = tuple(sorted(length))
-        capacities = tuple(_capacity(f"length[{name!r}]", length[name]) for name in names)
-        return cls(capacities, names, method, overflow, most)
-
-    @property
-    def length(self) -> int | dict[str, int]:
-        """The length as a user would write it."""
-        if self.names is None:
-            return self.capacities[0]
-        return dict(zip(self.names, self.capacities, strict=True))
-
-    def kept(self, lengths: Ints) -> Ints:
-        """Returns how much of each example goes into rows."""
-        if self.overflow == "split":
-            return lengths
-        if self.overflow == "truncate":
-            return np.minimum(lengths, self.capacities)
-        kept: Ints = lengths * (lengths <= self.capacities).all(axis=1, keepdims=True)
-        return kept
-
-
-def _capacity(name: str, value: Any) -> int:
-    return arguments.integer(name, value, least=1, most=arguments.MAX_PADDED_SIZE)
-
-
-@dataclasses.dataclass
-class Overlong:
-    """The examples that fit no row, and the one that exceeds its length most."""
-
-    count: int = 0
-    index: int = 0
-    column: int = 0
-    length: int = 0
-    excess: int = 0
-
-    def add(self, first: int, lengths: Ints, capacities: tuple[int, ...]) -> None:
-        excess = lengths - capacities
-        self.count += int((excess > 0).any(axis=1).sum())
-        row, column = divmod(int(excess.argmax()), len(capacities))
-        if excess[row, column] > self.excess:
-            self.index, self.column = first + row, column
-            self.length, self.excess = int(lengths[row, column]), int(excess[row, column])
 
 
 class Packing:
@@ -217,12 +246,18 @@ class Packing:
     Attributes:
         tokens: The real tokens in all rows.
         lost_tokens: Those that `overflow` leaves out.
+        longest: The greatest length of any example.
+        overlong: The examples that fit no row.
     """
 
     def __init__(self, size: int, measure: Callable[[Ints], Ints], rules: PackRules) -> None:
-        self._size, self._measure, self.rules = size, measure, rules
-        self._start_afresh(_HELD_AT_FIRST)
-        self.tokens = self.lost_tokens = self.longest = 0
+        self._size = size
+        self._measure = measure
+        self.rules = rules
+        self._reset_cache(_GROUPS_HELD_AT_FIRST)
+        self.tokens = 0
+        self.lost_tokens = 0
+        self.longest = 0
         self.overlong = Overlong()
         self._digests: list[str] = []
         extents = [0]
@@ -241,9 +276,10 @@ class Packing:
         self._bounds = np.cumsum(extents)
         self._row_extent = rules.capacities[0] if rules.method == "concat" else 1
 
-    def _start_afresh(self, most_held: int) -> None:
-        self._held: collections.OrderedDict[int, FittedGroup | JoinedGroup]
-        self._held, self._most_held = collections.OrderedDict(), most_held
+    def _reset_cache(self, max_held: int) -> None:
+        self._held: collections.OrderedDict[int, _FittedGroup | _JoinedGroup]
+        self._held = collections.OrderedDict()
+        self._max_held = max_held
         self._were_read: set[int] = set()
         threads.give_locks(self)
 
@@ -255,7 +291,7 @@ class Packing:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start_afresh(1)
+        self._reset_cache(1)
 
     def __len__(self) -> int:
         return -(-int(self._bounds[-1]) // self._row_extent)
@@ -266,25 +302,28 @@ class Packing:
         return hashlib.sha256(" ".join(self._digests).encode()).hexdigest()[:16]
 
     def _lengths(self, number: int) -> Ints:
-        return self._measure(np.arange(number * GROUP, min((number + 1) * GROUP, self._size)))
+        start = number * GROUP
+        return self._measure(np.arange(start, min(start + GROUP, self._size)))
 
-    def _plan(self, number: int, lengths: Ints) -> FittedGroup | JoinedGroup:
-        rules = self.rules
-        while len(self._held) >= self._most_held:
+    def _plan(self, number: int, lengths: Ints) -> _FittedGroup | _JoinedGroup:
+        """Plans a group and holds it, in place of the least recently used if need be."""
+        while len(self._held) >= self._max_held:
             self._held.popitem(last=False)
-        if rules.method == "concat":
-            self._held[number] = JoinedGroup(lengths[:, 0])
+        if self.rules.method == "concat":
+            self._held[number] = _JoinedGroup(lengths[:, 0])
         else:
-            kept = rules.kept(lengths)
-            self._held[number] = FittedGroup(kept, rules.capacities, rules.max_segments, number)
+            self._held[number] = _FittedGroup(lengths, self.rules, number)
         return self._held[number]
 
-    def _group(self, number: int, at_once: int = 1) -> FittedGroup | JoinedGroup:
+    def _group(self, number: int, at_once: int = 1) -> _FittedGroup | _JoinedGroup:
+        """Returns a group's plan, for a read that needs `at_once` groups."""
         with self._lock:
-            self._most_held = max(self._most_held, at_once)
+            self._max_held = max(self._max_held, at_once)
             if number not in self._held:
-                self._most_held += number in self._were_read
-                if _digest(lengths := self._lengths(number)) != self._digests[number]:
+                if number in self._were_read:  # Reads come back to groups, so more are held.
+                    self._max_held += 1
+                lengths = self._lengths(number)
+                if _digest(lengths) != self._digests[number]:
                     raise DataError(
                         f"The examples from index {number * GROUP} on have other lengths than when "
                         "they were packed. Leave the data unchanged while it is being read."
@@ -295,7 +334,7 @@ class Packing:
             return self._held[number]
 
     def segments(self, rows: Ints) -> Segments:
-        """Returns what stands in at least one row."""
+        """Returns what stands in these rows, of which there must be at least one."""
         starts = rows * self._row_extent
         stops = np.minimum(starts + self._row_extent, self._bounds[-1])
         if len(self._digests) == 1:
@@ -303,24 +342,31 @@ class Packing:
         first = np.searchsorted(self._bounds, starts, "right") - 1
         counts = np.searchsorted(self._bounds, stops, "left") - first
         owners = np.arange(len(rows)).repeat(counts)
-        groups, parts = list(grouped(first[owners] + ranges_up_to(counts))), []
+        groups = list(grouped(first[owners] + ranges_up_to(counts)))
+        parts = []
         for number, places in groups:
-            own, (low, high) = owners[places], self._bounds[number : number + 2]
-            ranges = (ends[own].clip(low, high) - low for ends in (starts, stops))
-            part = self._group(number, len(groups)).segments(*ranges)
+            group = self._group(number, len(groups))
+            in_group = owners[places]
+            low, high = self._bounds[number : number + 2]
+            part = group.segments(
+                starts[in_group].clip(low, high) - low, stops[in_group].clip(low, high) - low
+            )
             indices = part.indices + number * GROUP
-            parts.append(part._replace(owners=own[part.owners], indices=indices))
+            parts.append(part._replace(owners=in_group[part.owners], indices=indices))
         return Segments.merged(parts)
 
     def rows_of(self, index: int) -> list[int]:
         """Returns the rows that hold an example, in the order of its pieces."""
         number, example = divmod(index, GROUP)
-        group, base = self._group(number), int(self._bounds[number])
-        if isinstance(group, FittedGroup):
+        group = self._group(number)
+        base = int(self._bounds[number])
+        if isinstance(group, _FittedGroup):
             return [base + row for row in group.rows_of(example).tolist()]
-        if not (tokens := group.tokens_of(example)):
+        tokens = group.tokens_of(example)
+        if not tokens:
             return []
-        first, last = ((base + token) // self._row_extent for token in (tokens[0], tokens[-1]))
+        first = (base + tokens[0]) // self._row_extent
+        last = (base + tokens[-1]) // self._row_extent
         return list(range(first, last + 1))
 
 

@@ -12,7 +12,7 @@ from dethost.util.vectors import Ints, UInt64s, grouped
 
 _ROUNDS = 8
 # A Feistel network is measurably biased on few items, so those are sorted by a hash instead.
-_LARGEST_SORTED = 256
+_MAX_SORTED_SIZE = 256
 
 _ONE, _SHIFT_A, _SHIFT_B, _SHIFT_C = np.array([1, 30, 27, 31], np.uint64)
 _GOLDEN, _MIX_A, _MIX_B = np.array(
@@ -46,40 +46,51 @@ def permute(values: Ints, size: int, keys: UInt64s, *, inverse: bool = False) ->
     >>> permute(order, 5, derive(0, 7), inverse=True)
     array([0, 1, 2, 3, 4])
     """
-    if size <= _LARGEST_SORTED:
+    if size <= _MAX_SORTED_SIZE:
         distinct, which = np.unique(keys, return_inverse=True)
         orders = derive(distinct[:, np.newaxis], np.arange(size)).argsort(axis=1)
-        return (orders.argsort(axis=1) if inverse else orders)[which, values].astype(np.int64)
-    return _walked(values, np.array([[size, *_sides(size)]], np.uint64).T, keys, inverse)
+        if inverse:
+            orders = orders.argsort(axis=1)
+        return orders[which, values].astype(np.int64)
+    return _cycle_walk(values, _shapes([size]), keys, inverse)
 
 
 def permute_each(values: Ints, sizes: Ints, keys: UInt64s) -> Ints:
-    """Gives what `permute` does, where each value has a size and a key of its own."""
-    result, is_small = np.empty_like(values), sizes <= _LARGEST_SORTED
-    small, large = np.flatnonzero(is_small), np.flatnonzero(~is_small)
+    """Gives what `permute` does, where each value has its size and its key."""
+    result = np.empty_like(values)
+    small = np.flatnonzero(sizes <= _MAX_SORTED_SIZE)
+    large = np.flatnonzero(sizes > _MAX_SORTED_SIZE)
     for size, places in grouped(sizes[small]):
         rows = small[places]
         result[rows] = permute(values[rows], size, keys[rows])
     if len(large):
         distinct, which = np.unique(sizes[large], return_inverse=True)
-        shapes = np.array([(size, *_sides(size)) for size in distinct.tolist()], np.uint64)
-        result[large] = _walked(values[large], shapes.T[:, which], keys[large], inverse=False)
+        shapes = _shapes(distinct.tolist())[:, which]
+        result[large] = _cycle_walk(values[large], shapes, keys[large], inverse=False)
     return result
 
 
-def _sides(size: int) -> tuple[int, int]:
-    height = math.isqrt(size - 1) + 1
-    return height, -(-size // height)
+def _shapes(sizes: list[int]) -> UInt64s:
+    """Returns a column for each size: the size, and the sides of a near square that holds it."""
+    columns = []
+    for size in sizes:
+        height = math.isqrt(size - 1) + 1
+        columns.append((size, height, -(-size // height)))
+    return np.array(columns, np.uint64).T
 
 
-def _walked(values: Ints, shapes: UInt64s, keys: UInt64s, inverse: bool) -> Ints:
-    """`shapes` has a column for each value or one for all, with a size and its two sides."""
+def _cycle_walk(values: Ints, shapes: UInt64s, keys: UInt64s, inverse: bool) -> Ints:
+    """`shapes` and `keys` have a column for each value, or one for all."""
     result = _feistel(values.astype(np.uint64), shapes[1:], keys, inverse)
     # The network permutes a slightly larger range. Walking on from outside returns into this one.
     while len(outside := np.flatnonzero(result >= shapes[0])):
-        sides, own = (x if x.shape[-1] == 1 else x[..., outside] for x in (shapes[1:], keys))
-        result[outside] = _feistel(result[outside], sides, own, inverse)
+        sides = _columns(shapes[1:], outside)
+        result[outside] = _feistel(result[outside], sides, _columns(keys, outside), inverse)
     return result.astype(np.int64)
+
+
+def _columns(table: UInt64s, places: Ints) -> UInt64s:
+    return table if table.shape[-1] == 1 else table[..., places]
 
 
 def _feistel(values: UInt64s, moduli: UInt64s, keys: UInt64s, inverse: bool) -> UInt64s:

@@ -35,10 +35,11 @@ def seed_words(name: str, seed: Seed) -> tuple[int, int]:
             f"{name} must be one key of 2 or 4 words, but its data has shape {words.shape}. "
             "From a batch of keys, pick one."
         )
-    high, low, *rest = (
-        arguments.integer(f"a word of {name}", word, least=-(2**31), most=2**32 - 1) % 2**32
+    signed_or_not = [
+        arguments.integer(f"a word of {name}", word, least=-(2**31), most=2**32 - 1)
         for word in words
-    )
+    ]
+    high, low, *rest = (word % 2**32 for word in signed_or_not)
     # An rbg key made from an integer holds the threefry key's words twice.
     if rest and rest != [high, low]:
         return high ^ rest[1], low ^ rest[0]
@@ -63,6 +64,7 @@ class Purpose(enum.IntEnum):
 
 
 def epoch_keys(seed: Any, purpose: Purpose, epochs: Any) -> UInt64s:
+    """Returns each epoch's key for one purpose. Seeds and epochs may be numbers or arrays."""
     return derive(derive(derive(0, seed), purpose), epochs)
 
 
@@ -72,6 +74,6 @@ def example_keys(seed: Any, epochs: Ints, indices: Ints) -> UInt64s:
 
 
 def source_seed(seed: int, name: str) -> UInt64s:
-    """Returns the seed of a mixture's source, which knows nothing of the others."""
+    """Returns the seed of a named source, which does not depend on any other source."""
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).digest()
     return epoch_keys(seed, Purpose.SOURCES, int.from_bytes(digest[:8], "little"))

@@ -30,8 +30,10 @@ class RemainderOptions(enum.Enum):
 
     @classmethod
     def _missing_(cls, value: object) -> "RemainderOptions | None":
-        numbered = [cls.DROP, cls.BALANCE_ON_PROCESSES, cls.ON_FIRST_PROCESS]
-        return next((option for number, option in enumerate(numbered) if number == value), None)
+        for number, option in enumerate([cls.DROP, cls.BALANCE_ON_PROCESSES, cls.ON_FIRST_PROCESS]):
+            if number == value:
+                return option
+        return None
 
 
 POLICIES = tuple(option.value for option in RemainderOptions)
@@ -61,6 +63,7 @@ class Part(NamedTuple):
 
 
 def describe(parts: Sequence[Part]) -> str:
+    """Returns the parts as a TFDS split string."""
     return "+".join(map(str, parts))
 
 
@@ -79,9 +82,12 @@ def overlaps(parts: Sequence[Part]) -> list[Part]:
 def slice_parts(parts: Sequence[Part], start: int, stop: int) -> Iterator[Part]:
     """Yields examples `start` to `stop` of the parts laid end to end."""
     for part in parts:
-        if max(start, 0) < min(stop, part.size):
-            yield Part(part.split, part.start + max(start, 0), part.start + min(stop, part.size))
-        start, stop = start - part.size, stop - part.size
+        low = max(start, 0)
+        high = min(stop, part.size)
+        if low < high:
+            yield Part(part.split, part.start + low, part.start + high)
+        start -= part.size
+        stop -= part.size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,18 +108,21 @@ class Cut:
         return sum(part.size for part in self.parts)
 
     def share(self, host_id: int) -> list[Part]:
+        """Returns a host's examples. `PAD` divides the parts' whole, and the others each part."""
         if self.policy is RemainderOptions.PAD:
             pieces = slice_parts(self.parts, *self._bounds(self.total, host_id))
             return list(pieces) or [Part(self.parts[0].split, 0, 0)]
-        return [
-            Part(part.split, *(part.start + bound for bound in self._bounds(part.size, host_id)))
-            for part in self.parts
-        ]
+        share = []
+        for part in self.parts:
+            start, stop = self._bounds(part.size, host_id)
+            share.append(Part(part.split, part.start + start, part.start + stop))
+        return share
 
     def size(self, host_id: int) -> int:
+        """Returns the number of a host's examples."""
         return sum(part.size for part in self.share(host_id))
 
-    def steps(self) -> set[int]:
+    def size_changes(self) -> set[int]:
         """Returns the hosts whose share may differ in size from that of the host before."""
         sizes = [self.total, *(part.size for part in self.parts)]
         return {1 % self.host_count, *(size % self.host_count for size in sizes)}
@@ -133,18 +142,25 @@ class Cut:
 
 def share_sizes(cuts: Sequence[Cut]) -> list[tuple[range, int]]:
     """Returns runs of hosts, each with the size of its shares of all `cuts` together."""
-    bounds = sorted({0, cuts[0].host_count}.union(*(cut.steps() for cut in cuts)))
+    bounds = {0, cuts[0].host_count}
+    for cut in cuts:
+        bounds |= cut.size_changes()
     runs: list[tuple[range, int]] = []
-    for start, stop in itertools.pairwise(bounds):
+    for start, stop in itertools.pairwise(sorted(bounds)):
         size = sum(cut.size(start) for cut in cuts)
-        first = runs.pop()[0].start if runs and runs[-1][1] == size else start
-        runs.append((range(first, stop), size))
+        if runs and runs[-1][1] == size:
+            earlier_hosts, _ = runs.pop()
+            runs.append((range(earlier_hosts.start, stop), size))
+        else:
+            runs.append((range(start, stop), size))
     return runs
 
 
 def batch_count(examples: int, batch_size: int, *, whole_only: bool = False) -> int:
+    """Returns how many batches the examples make, with or without a partial last one."""
     return examples // batch_size if whole_only else -(-examples // batch_size)
 
 
 def describe_hosts(hosts: range) -> str:
+    """Names a run of hosts for a message, as in "hosts 0-3"."""
     return f"host {hosts.start}" if len(hosts) == 1 else f"hosts {hosts.start}-{hosts.stop - 1}"
