@@ -56,12 +56,12 @@ def test_padded_hosts_yield_the_same_smallest_count(
     )
     read = list(map(as_numpy, datasets))
     kept = size - size % host_count if policy == "drop" else size
-    assert sorted(i for own in read for i in real(own)) == sorted([*range(kept)] * epochs)
-    count = math.ceil(max(len(real(own)) for own in read) / math.prod(batch_dims))
-    for dataset, own in zip(datasets, read, strict=True):
-        assert len(own) == len(dataset) == count
+    assert sorted(i for batches in read for i in real(batches)) == sorted([*range(kept)] * epochs)
+    count = math.ceil(max(len(real(batches)) for batches in read) / math.prod(batch_dims))
+    for dataset, batches in zip(datasets, read, strict=True):
+        assert len(batches) == len(dataset) == count
         assert dataset.element_spec == datasets[0].element_spec
-        mask = [flag for batch in own for flag in batch["mask"].reshape(-1)]
+        mask = [flag for batch in batches for flag in batch["mask"].reshape(-1)]
         assert mask == sorted(mask, reverse=True)
 
 
@@ -93,7 +93,7 @@ def test_pad_cuts_the_whole_sum(small):
 def test_fifty_thousand_examples_on_four_hosts():
     read = [as_numpy(one_epoch(ids(50_000), plan(50_000, h, 4), batch_dims=[32])) for h in range(4)]
     assert list(map(len, read)) == [391] * 4
-    assert [i for own in read for i in real(own)] == list(range(50_000))
+    assert [i for batches in read for i in real(batches)] == list(range(50_000))
 
 
 def test_the_count_holds_after_a_filter(small):
@@ -345,7 +345,8 @@ def test_an_iterator_is_saved_and_restored(small, tmp_path, filter_fn):
         options = {"shuffle": True, "rng": 1, "preprocess_fn": crop, "filter_fn": filter_fn}
         return iter(one_epoch(small, split, batch_dims=[16], **options))
 
-    before, after = iterator(), iterator()
+    before = iterator()
+    after = iterator()
     next(before)
     tf.train.Checkpoint(iterator=after).read(
         tf.train.Checkpoint(iterator=before).write(str(tmp_path / "state"))

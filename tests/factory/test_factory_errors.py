@@ -1,4 +1,4 @@
-"""`ignore_errors` after `create_dataset` and `pad_dataset`: sound examples come, and it ends."""
+"""`ignore_errors` after `create_dataset` and `pad_dataset`: valid examples come, and it ends."""
 
 import io
 import json
@@ -20,7 +20,9 @@ SOUND = [0, 1, 2, 4, 5, 6, 7]
 
 def past_errors(dataset):
     """Returns what `ignore_errors` would give, and the errors. It fails where that would hang."""
-    iterator, batches, errors = iter(dataset), [], []
+    iterator = iter(dataset)
+    batches = []
+    errors = []
     while len(errors) < 20:
         try:
             batches.append(next(iterator))

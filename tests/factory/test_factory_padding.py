@@ -117,7 +117,8 @@ def test_ragged_features(read):
 def test_repeat_copies_the_first_example_of_the_whole_source(read):
     padding = Padding(shapes={"tokens": [3]}, filler="repeat")
     options = {"batch_dims": [2], "padding": padding, "filter_fn": lambda e: e["id"] > 0}
-    (partial,), (empty,) = read((2, 4), **options), read((3, 4), **options)
+    (partial,) = read((2, 4), **options)
+    (empty,) = read((3, 4), **options)
     assert partial["tokens"].tolist() == [[1, 2, 3], [1, 2, 0]]
     assert (empty["id"].tolist(), empty["mask"].tolist()) == ([1, 1], [False, False])
 

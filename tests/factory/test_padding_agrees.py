@@ -45,10 +45,12 @@ def features(draw, size):
         row = np.arange(np.prod(shape, dtype=int)).reshape(shape) + 10 * number + 1
         rows.append(np.asarray(row, "S").astype(object) if dtype is np.object_ else dtype(row))
     longest = np.max([row.shape for row in rows], 0).tolist()
-    shape = [
-        draw(st.sampled_from([most, most + 2, *[None] * bool(axis)]))
-        for most, axis in zip(longest, axes, strict=True)
-    ]
+    shape = []
+    for length, axis in zip(longest, axes, strict=True):
+        choices = [length, length + 2]
+        if axis is not None:
+            choices.append(None)
+        shape.append(draw(st.sampled_from(choices)))
     if None not in axes and draw(st.booleans()):
         shape = None
     spec = tf.TensorSpec(axes, tf.string if dtype is np.object_ else dtype)
@@ -65,7 +67,8 @@ def as_bytes(leaf):
 @hypothesis.settings(max_examples=examples(10))
 @hypothesis.given(st.data())
 def test_the_factory_pads_as_the_loader_does(data):
-    size, batch_size = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 4))
+    size = data.draw(st.integers(1, 5))
+    batch_size = data.draw(st.integers(1, 4))
     structure, count = data.draw(st.sampled_from(STRUCTURES))
     drawn = [data.draw(features(size)) for _ in range(count)]
     rows, specs, shapes, values = zip(*drawn, strict=True)
@@ -80,10 +83,10 @@ def test_the_factory_pads_as_the_loader_does(data):
     def example_at(index):
         """Takes an example out of tables, in which each row lies flat."""
         leaves = []
-        for own, spec in zip(rows, specs, strict=True):
-            flat = tf.constant(np.concatenate(own, axis=None), spec.dtype)
-            bounds = tf.constant(np.cumsum([0, *(row.size for row in own)]))
-            shape = tf.constant([row.shape for row in own], tf.int64)[index]
+        for arrays, spec in zip(rows, specs, strict=True):
+            flat = tf.constant(np.concatenate(arrays, axis=None), spec.dtype)
+            bounds = tf.constant(np.cumsum([0, *(row.size for row in arrays)]))
+            shape = tf.constant([row.shape for row in arrays], tf.int64)[index]
             leaf = tf.reshape(flat[bounds[index] : bounds[index + 1]], shape)
             leaves.append(tf.ensure_shape(leaf, spec.shape))
         return structure(*leaves)
@@ -105,6 +108,7 @@ def test_the_factory_pads_as_the_loader_does(data):
     if data.draw(st.booleans()) and not any(None in (shape or ()) for shape in shapes):
         source = dethost.SequenceSource([structure(*row) for row in zip(*rows, strict=True)])
     else:
-        source, options["preprocess_fn"] = dethost.ArraySource(np.arange(size)), example_at
+        source = dethost.ArraySource(np.arange(size))
+        options["preprocess_fn"] = example_at
     expected = alone(in_order(source, batch_size, **options))
     assert_identical(as_numpy(dataset), [trees.map_leaves(as_bytes, batch) for batch in expected])

@@ -69,9 +69,11 @@ def test_the_cut(sizes, spec, policy, expected):
 @settings(max_examples=examples(150))
 @given(data=st.data(), topology=strategies.topologies(), option=strategies.policies())
 def test_each_policy_keeps_its_laws(data, topology, option):
-    host_count, policy = topology.host_count, option.value
+    host_count = topology.host_count
+    policy = option.value
     layouts = {name: data.draw(strategies.shard_layouts()) for name in ("a", "b", "c")}
-    info, spec = FakeBuilder(layouts).info, data.draw(strategies.split_specs(layouts))
+    info = FakeBuilder(layouts).info
+    spec = data.draw(strategies.split_specs(layouts))
     parts = [
         examples_of(part, info)
         for part in tfds.core.ReadInstruction.from_spec(spec).to_absolute(info.splits)
@@ -79,8 +81,8 @@ def test_each_policy_keeps_its_laws(data, topology, option):
     sizes = list(map(len, parts))
     instructions = shares(spec, info, host_count, option)
     read = [examples_of(instruction, info) for instruction in instructions]
-    lengths = [len(own) for own in read]
-    seen = [example for own in read for example in own]
+    lengths = [len(of_host) for of_host in read]
+    seen = [example for of_host in read for example in of_host]
     remainder = sum(size % host_count for size in sizes)
 
     assert len(set(seen)) == len(seen)
@@ -121,7 +123,8 @@ def test_shares_of_every_spec_read_what_tfds_reads(small, spec):
 
 
 def test_instructions_load_add_and_pickle(small):
-    one, both = share(small, "test", 1, 2, "pad"), share(small, "test+train", 1, 2, "balance")
+    one = share(small, "test", 1, 2, "pad")
+    both = share(small, "test+train", 1, 2, "balance")
     assert (one.split_name, one.from_, one.to) == ("test", 9, 17)
     loaded = tfds.load("small", data_dir=small.data_path.parent.parent, split=one, download=False)
     assert len(loaded) == 8
@@ -143,7 +146,8 @@ def test_older_call_forms_work_without_nagging(warnings_logged):
 
 
 def test_large_bounds_are_exact():
-    size, hosts = 10**12 + 5, 16_384
+    size = 10**12 + 5
+    hosts = 16_384
     last = plan("train", size, host_id=hosts - 1, host_count=hosts, remainder_options="pad")
     assert (last.from_, last.to) == (size - size // hosts, size)
 

@@ -124,7 +124,7 @@ def holding(tmp_path, feature, values, **options):
 
 
 def overwrite(builder, examples):
-    """Replaces the records by these features, with sound checksums."""
+    """Replaces the records by these features, with valid checksums."""
     with tf.io.TFRecordWriter(str(shard_paths(builder)[0])) as writer:
         for example in examples:
             features = {

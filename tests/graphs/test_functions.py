@@ -92,7 +92,8 @@ def cases(draw):
     ]
     # Mostly functions that could be vectorized, since those take the riskier way.
     texts = st.sampled_from(draw(st.sampled_from([MOVES, MOVES + SUMS, MOVES + SUMS + OTHERS * 2])))
-    steps, results = [], [row["x"] for row in rows]
+    steps = []
+    results = [row["x"] for row in rows]
     for text in draw(st.lists(texts, min_size=2, max_size=6)):
         rank = results[0].shape.rank
         step = text, draw(st.integers(-rank, max(rank - 1, 0))), draw(st.permutations(range(rank)))
@@ -103,7 +104,8 @@ def cases(draw):
         except (tf.errors.OpError, ValueError, TypeError, IndexError):
             continue
         if len({tuple(y.shape) for y in after}) == 1 and after[0].shape.rank <= 4:
-            steps, results = [*steps, step], after
+            steps = [*steps, step]
+            results = after
     return {"x": x, "n": np.arange(ROWS, dtype=np.int32)}, steps, as_numpy([tf.stack(results)])[0]
 
 

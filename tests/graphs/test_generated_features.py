@@ -182,7 +182,8 @@ def appended(before, step):
 
 
 def assert_read_alike(folder, kinds, seed, by_tfds):
-    whole, random = dictionary(kinds), np.random.default_rng(seed)
+    whole = dictionary(kinds)
+    random = np.random.default_rng(seed)
     written, expected = zip(*(whole.draw(random) for _ in range(5)), strict=True)
     builder = write_dataset(folder, {"train": written}, features=whole.feature)
     expected = plain(expected)

@@ -119,7 +119,8 @@ def test_state_is_refused_by_the_loader_and_announced_by_the_factory(name, warni
 
 
 def test_state_is_refused_in_every_role_and_for_every_source():
-    function, whole = counting(), dict(global_batch_size=2, shuffle=False)
+    function = counting()
+    whole = dict(global_batch_size=2, shuffle=False)
     for attempt in (
         lambda: dethost.Loader(SequenceSource(list(IMAGES)), preprocess_fn=function, **whole),
         lambda: dethost.Loader(ArraySource(IMAGES), batch_fn=function, **whole),
@@ -133,7 +134,8 @@ def test_state_is_refused_in_every_role_and_for_every_source():
 
 
 def test_the_factory_announces_state_in_its_other_functions(warnings_logged):
-    function, dataset = counting(), Data.from_tensor_slices(IMAGES)
+    function = counting()
+    dataset = Data.from_tensor_slices(IMAGES)
     one_epoch(dataset, None, batch_dims=[2], batch_fn=function)
     one_epoch(dataset, None, filter_fn=lambda x: function(x)[0, 0, 0] > 0)
     assert [message.split()[0] for message in warnings_logged()] == ["batch_fn", "filter_fn"]
@@ -142,7 +144,8 @@ def test_the_factory_announces_state_in_its_other_functions(warnings_logged):
 
 
 def statistics_beside_a_constant():
-    seen, scale = tf.Variable(0), tf.Variable(2.0)
+    seen = tf.Variable(0)
+    scale = tf.Variable(2.0)
 
     def function(x):
         seen.assign_add(1)
