@@ -39,7 +39,7 @@ def pickle_maker(make_loader: MakeLoader) -> bytes:
 def replay_in_each(
     pickled_maker: bytes, expected: Mapping[int, BatchDigest]
 ) -> Generator[tuple[int, Replay | str], None, None]:
-    """Yields each process's hash seed with its replay, or with words for what went wrong.
+    """Yields each process's hash seed with its replay, or with a phrase that says what went wrong.
 
     Close the generator to end the processes that are still running.
     """

@@ -48,13 +48,14 @@ def test_plan_says_what_create_dataset_does(as_json, small, policy):
     for host in result["hosts"]:
         split = share(small, spec, host["host"], 3, policy)
         batches = as_numpy(one_epoch(small, split, batch_dims=[4], num_epochs=2))
-        read, own = len(real(batches)), small.info.splits[split]
+        read = len(real(batches))
+        split_info = small.info.splits[split]
         assert (host["batches"], host["examples"]) == (len(batches), read)
         assert (host["filler"], host["dropped"]) == (
             4 * len(batches) - read,
-            2 * own.num_examples - read,
+            2 * split_info.num_examples - read,
         )
-        assert sorted(host["files"]) == own.filenames
+        assert sorted(host["files"]) == split_info.filenames
     assert result["totals"]["examples"] + result["totals"]["dropped"] == 2 * 37
 
 
@@ -108,7 +109,7 @@ def test_verify_skips_counts_of_a_range_that_do_not_divide(as_json):
     assert "Sampled 64 of" in huge["checked"][0]
 
 
-def test_unequal_counts_are_found_and_the_cure_works(as_json, small):
+def test_unequal_counts_are_found_and_the_hint_works(as_json, small):
     job = ["verify", small.data_dir, "--split", "validation", "--hosts", 2, "--batch-size", 2]
     (finding,) = as_json(*job, "--remainder", "balance", status=1)["findings"]
     assert "(2 on host 0, 1 on host 1)" in finding["message"]
@@ -219,7 +220,7 @@ def test_a_pipeline_of_the_user(as_json, tmp_path, monkeypatch):
 
 @pytest.fixture
 def pipeline(tmp_path, monkeypatch):
-    """Returns a function that writes a pipeline's file, and gives the words that verify it."""
+    """Returns a function that writes a pipeline's file, and gives the arguments that verify it."""
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def write(code="def batches(host, count): return [([host], [0.5])]"):
@@ -241,7 +242,7 @@ def test_a_pipeline_that_yields_nothing_or_exits_fails(as_json, command, pipelin
 
 
 @pytest.mark.parametrize(
-    ("words", "note"),
+    ("arguments", "note"),
     [
         ("mnist --seed 0 --read", "DATASET, --seed, --read were not used"),
         ("--split test --data-dir x", "--data-dir, --split were not used"),
@@ -251,8 +252,8 @@ def test_a_pipeline_that_yields_nothing_or_exits_fails(as_json, command, pipelin
         ("--batch-size 8", "--batch-size was not used"),
     ],
 )
-def test_options_that_a_pipeline_does_not_use_are_named(as_json, pipeline, words, note):
-    first, second, _ = as_json(*pipeline(), "--hosts", "1,2", *words.split())["notes"]
+def test_options_that_a_pipeline_does_not_use_are_named(as_json, pipeline, arguments, note):
+    first, second, _ = as_json(*pipeline(), "--hosts", "1,2", *arguments.split())["notes"]
     assert first.startswith(note) and "host counts were not compared" in second
 
 
@@ -265,7 +266,7 @@ def test_options_that_are_used_are_not_named(as_json, pipeline):
 
 
 @pytest.mark.parametrize(
-    ("words", "lines"),
+    ("arguments", "lines"),
     [
         ("verify --size 9 > /dev/full", 1),
         ("plan --size 9 --hosts 999 --json > /dev/full", 1),
@@ -275,9 +276,9 @@ def test_options_that_are_used_are_not_named(as_json, pipeline):
         ("verify --size 9 > /dev/full 2>&-", 0),
     ],
 )
-def test_output_that_cannot_be_written_is_no_verdict(words, lines):
+def test_output_that_cannot_be_written_is_no_verdict(arguments, lines):
     environment = {**os.environ, "PYTHONUNBUFFERED": ""}
-    shell = ["sh", "-c", f'"$0" -m dethost {words}', sys.executable]
+    shell = ["sh", "-c", f'"$0" -m dethost {arguments}', sys.executable]
     result = subprocess.run(shell, capture_output=True, text=True, env=environment)
     assert result.returncode == 2
     assert len(result.stderr.splitlines()) == result.stderr.count("not complete") == lines
@@ -318,12 +319,12 @@ def test_datasets_as_people_name_them(as_json, small, tmp_path, monkeypatch):
     shutil.copytree(small.data_dir, tmp_path / "small" / "1.0.0")
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     spellings = [[f"{tmp_path}/small/"], ["small"], ["small:1.0.0", "--data-dir", f"{tmp_path}/"]]
-    for words in spellings:
-        assert as_json("plan", *words, "--split", " train[:80%] + test ")["size"] == 819
+    for arguments in spellings:
+        assert as_json("plan", *arguments, "--split", " train[:80%] + test ")["size"] == 819
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("arguments", "message"),
     [
         ("plan", "DATASET or --size"),
         ("plan DATA --size 3", "DATASET or --size"),
@@ -351,8 +352,8 @@ def test_datasets_as_people_name_them(as_json, small, tmp_path, monkeypatch):
         ("index DATA --index-dir DATA/features.json", "cannot be written"),
     ],
 )
-def test_wrong_usage_takes_a_line_or_two(command, small, words, message):
-    status, out, error = command(*words.replace("DATA", small.data_dir).split())
+def test_wrong_usage_takes_a_line_or_two(command, small, arguments, message):
+    status, out, error = command(*arguments.replace("DATA", small.data_dir).split())
     assert (status, out) == (2, "")
     assert message in error and len(error.splitlines()) <= 2
 
@@ -361,8 +362,8 @@ def test_metadata_alone_needs_neither_tensorflow_nor_jax(copy_of):
     code = """
         import sys, dethost.cli, dethost.testing
         job = [sys.argv[1], "--hosts", "4", "--batch-size", "8", "--seed", "0"]
-        for words in (["verify"], ["verify", "--remainder=pad"], ["plan"], ["locate", "--step=1"]):
-            assert dethost.cli.main(words + job) == 0
+        for args in (["verify"], ["verify", "--remainder=pad"], ["plan"], ["locate", "--step=1"]):
+            assert dethost.cli.main(args + job) == 0
         assert dethost.cli.main(["index", sys.argv[1]]) == 0
         assert not {"tensorflow", "jax", "hypothesis"} & set(sys.modules)
     """

@@ -17,6 +17,7 @@ from helpers import alone
 from PIL import Image
 
 import dethost
+from dethost.testing import assert_reproducible
 from dethost.verify import fresh_processes
 
 FORMATS = pathlib.Path(__file__).parents[1] / "formats"
@@ -60,10 +61,12 @@ def messages(result):
     return [f"{finding['kind']}: {finding['message']}" for finding in result["findings"]]
 
 
-def test_the_program_passes_a_sound_job_and_fails_one_from_a_set(job):
+def test_the_program_passes_a_valid_job_and_fails_one_from_a_set(job):
     def run(option):
-        words = [sys.executable, "-P", "-m", "dethost", "verify", option, "--hosts", "1,2,4"]
-        result = subprocess.run([*words, "--steps", "5", "--json"], capture_output=True, text=True)
+        arguments = [sys.executable, "-P", "-m", "dethost", "verify", option, "--hosts", "1,2,4"]
+        result = subprocess.run(
+            [*arguments, "--steps", "5", "--json"], capture_output=True, text=True
+        )
         return result.returncode, json.loads(result.stdout)
 
     status, result = run(job(JOB, "os.write(1, b'noise')"))
@@ -92,7 +95,7 @@ def test_a_loader_that_cannot_be_had_gets_one_line(command, job, name):
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"),
+    ("arguments", "cause"),
     [
         ("verify LOADER --seed 0", "--seed does not go with --loader"),
         ("plan LOADER --epochs 1", "the function sets num_epochs"),
@@ -109,8 +112,8 @@ def test_a_loader_that_cannot_be_had_gets_one_line(command, job, name):
         ("locate LOADER --at web.jsonl:1", "in none of the loader's sources"),
     ],
 )
-def test_options_that_do_not_fit(command, job, words, cause):
-    status, _, err = command(*words.replace("LOADER", job(JOB)).split())
+def test_options_that_do_not_fit(command, job, arguments, cause):
+    status, _, err = command(*arguments.replace("LOADER", job(JOB)).split())
     assert status == 2 and cause in err
 
 
@@ -118,8 +121,10 @@ def test_a_lock_names_what_has_changed(as_json, job):
     result = as_json("verify", job(JOB), "--hosts", "1-4", "--write-lock", "data.lock")
     assert (result["hosts"], result["skipped"]) == ([1, 2, 4], [3])
 
-    def changes(change, *words):
-        return messages(as_json("verify", job(JOB, change), "--lo", "data.lock", *words, status=1))
+    def changes(change, *arguments):
+        return messages(
+            as_json("verify", job(JOB, change), "--lo", "data.lock", *arguments, status=1)
+        )
 
     assert as_json("verify", job(JOB), "--lock", "data.lock", "--steps", 2)["ok"]
     (message,) = changes("SHIFT = 1", "--steps", 1)
@@ -150,8 +155,8 @@ def test_a_feature_that_is_left_out_is_checked_but_not_locked(as_json, job):
     drawn = (
         "tokenize = dethost.numpy_fn(lambda x, f=tokenize: {**f(x), 'weight': np.random.rand()})"
     )
-    words = ["--write-lock", "data.lock", "--leave-out", "weight"]
-    assert "np.random" in messages(as_json("verify", job(JOB, drawn), *words, status=1))[0]
+    arguments = ["--write-lock", "data.lock", "--leave-out", "weight"]
+    assert "np.random" in messages(as_json("verify", job(JOB, drawn), *arguments, status=1))[0]
     assert pathlib.Path("data.lock").read_bytes() == before
 
 
@@ -204,9 +209,9 @@ def mixture(job):
     documents = [list(range(100 * n + 1, 100 * n + 2 + n % 37)) for n in range(120)]
     pathlib.Path("web").mkdir()
     stored = {}
-    for name, own in [("a.jsonl", documents[:30]), ("b.jsonl", documents[30:60])]:
-        pathlib.Path("web", name).write_text("".join(f'\n{{"tokens": {x}}}\n' for x in own))
-        stored.update({(name, 2 * n + 2): x for n, x in enumerate(own)})
+    for name, in_file in [("a.jsonl", documents[:30]), ("b.jsonl", documents[30:60])]:
+        pathlib.Path("web", name).write_text("".join(f'\n{{"tokens": {x}}}\n' for x in in_file))
+        stored.update({(name, 2 * n + 2): x for n, x in enumerate(in_file)})
     pathlib.Path("code").mkdir()
     writers.megatron(pathlib.Path("code/c"), documents[60:])
     stored.update({("c.bin", n): x for n, x in enumerate(documents[60:])})
@@ -271,11 +276,11 @@ def test_locate_names_the_line_of_every_token_and_finds_the_way_back(as_json, co
                 )
                 seen.add((piece["source"], piece["unit"]))
         for piece in rows[::3]:
-            words = ["--hosts", 2, "--epochs", piece["epoch"] + 1]
+            arguments = ["--hosts", 2, "--epochs", piece["epoch"] + 1]
             place = "{}:{}".format(*key_of(piece))
-            assert piece in as_json("locate", option, "--at", place, *words)["rows"]
+            assert piece in as_json("locate", option, "--at", place, *arguments)["rows"]
             by_index = ["--index", piece["index"], "--source", piece["source"]]
-            assert piece in as_json("locate", option, *by_index, *words)["rows"]
+            assert piece in as_json("locate", option, *by_index, *arguments)["rows"]
     assert seen == {("web", "line"), ("_c$o$de", "document"), ("stored", "document")}
     assert "excluded" in command("locate", option, "--index", 2, "--source", "web")[1]
     assert "Add --source" in command("locate", option, "--index", 2)[2]
@@ -331,3 +336,67 @@ def test_a_job_does_not_hold_what_it_has_prepared(tmp_path):
     assert held() is None and len(
         next(alone(dethost.Loader(prepared, global_batch_size=2, seed=0)))
     )
+
+
+NEW_ORDER = """
+import numpy as np, dethost
+from dethost.planning.order import Cells, Order
+from dethost.sources.mixture import SourceGroup
+
+class TurnsPlan(Order):
+    "Two sources of 5 examples take turns, row by row."
+
+    def cells(self, step, count, rows):
+        draws, sources = np.divmod(self.positions(step, count, rows), 2)
+        return Cells(draws % 5, draws // 5, sources)
+
+    def counts_before(self, step):
+        return [self.schedule.position(step) // 2] * 2
+
+    def place_of(self, source, index, epoch):
+        return self.schedule.place(2 * (5 * epoch + index) + source)
+
+class Turns(SourceGroup):
+    def make_order(self, settings):
+        return TurnsPlan(self.sizes, **settings)
+
+PREPROCESS = None
+
+def train():
+    sources = {name: dethost.ArraySource({"x": np.arange(5.0)}) for name in "ab"}
+    settings = {"global_batch_size": 4, "seed": 0, "exclude": {"b": [3]}}
+    return dethost.Loader(Turns(sources), preprocess_fn=PREPROCESS, **settings)
+"""
+
+
+def test_verify_takes_a_new_order(as_json, job):
+    as_json("verify", job(NEW_ORDER), "--hosts", "1,2,4", "--write-lock", "data.lock")
+    assert as_json("verify", job(NEW_ORDER), "--lock", "data.lock")["ok"]
+    faulty = job(NEW_ORDER, "PREPROCESS = dethost.numpy_fn(lambda _: {'x': np.random.rand()})")
+    (message,) = messages(as_json("verify", faulty, status=1))
+    assert "source 'a', index 0" in message and "the global np.random" in message
+
+
+def test_assert_reproducible_takes_a_new_order(job):
+    namespace = {"__name__": "new_order"}
+    exec(NEW_ORDER, namespace)
+    assert_reproducible(namespace["train"], host_counts=[2, 4])
+
+
+def test_plan_takes_a_new_order(as_json, command, job):
+    sources = as_json("plan", job(NEW_ORDER), "--step", 5)["sources"]
+    assert [(x["source"], x["drawn"], x["epochs"]) for x in sources] == [("a", 10, 2), ("b", 10, 2)]
+    status, out, _ = command("plan", job(NEW_ORDER), "--plot", "plan.png")
+    assert status == 0 and "turnsplan of 2 sources" in out.lower()
+
+
+def test_locate_takes_a_new_order(as_json, job):
+    rows = as_json("locate", job(NEW_ORDER), "--step", 4)["rows"]
+    assert [(row["source"], row["index"], row["epoch"], row["excluded"]) for row in rows] == [
+        ("a", 3, 1, False),
+        ("b", 3, 1, True),
+        ("a", 4, 1, False),
+        ("b", 4, 1, False),
+    ]
+    by_index = ["--index", 3, "--source", "b", "--epochs", 2]
+    assert as_json("locate", job(NEW_ORDER), *by_index)["rows"][1] == rows[1]

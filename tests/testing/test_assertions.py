@@ -19,7 +19,7 @@ from dethost.testing import (
 )
 
 
-def sound(host_id, host_count):
+def valid(host_id, host_count):
     return [
         {"id": ids, "x": np.ones(2, np.float32)}
         for ids in np.arange(12).reshape(-1, host_count, 2)[:, host_id]
@@ -28,7 +28,7 @@ def sound(host_id, host_count):
 
 def on_host_1(change):
     def make(host_id, host_count):
-        batches = sound(host_id, host_count)
+        batches = valid(host_id, host_count)
         return change(batches) if host_id == 1 else batches
 
     return make
@@ -67,14 +67,14 @@ def test_each_fault_gives_its_one_finding(make_batches, message):
 
 
 def test_expected_ids_must_appear_as_often_as_listed():
-    assert_sharded(sound, host_count=3, key=lambda batch: batch["id"], expected=np.arange(12))
+    assert_sharded(valid, host_count=3, key=lambda batch: batch["id"], expected=np.arange(12))
     assert_sharded(
-        lambda *host: sound(*host) * 2, host_count=2, key="id", expected=[*range(12)] * 2
+        lambda *host: valid(*host) * 2, host_count=2, key="id", expected=[*range(12)] * 2
     )
     with pytest.raises(AssertionError, match="^missing: .* 1 of the expected ids: 12"):
-        assert_sharded(sound, host_count=2, key="id", expected=range(13))
+        assert_sharded(valid, host_count=2, key="id", expected=range(13))
     with pytest.raises(dethost.Error, match=r"features \['id', 'x'\]"):
-        assert_sharded(sound, host_count=2, key="name")
+        assert_sharded(valid, host_count=2, key="name")
 
 
 def test_it_catches_the_auto_fault_of_clu_which_dethost_lacks(small):
@@ -97,8 +97,8 @@ def test_it_catches_the_auto_fault_of_clu_which_dethost_lacks(small):
 
 def test_it_catches_the_unequal_steps_of_grain():
     def make(host_id, host_count):
-        own = grain.MapDataset.range(7).shuffle(0)[host_id::host_count]
-        return own.map(lambda n: {"id": n}).batch(2, drop_remainder=True)
+        dataset = grain.MapDataset.range(7).shuffle(0)[host_id::host_count]
+        return dataset.map(lambda n: {"id": n}).batch(2, drop_remainder=True)
 
     with pytest.raises(AssertionError, match="2 on host 0, 1 on host 1"):
         assert_sharded(make, host_count=2, key="id")
@@ -132,7 +132,8 @@ def test_topology_independence():
 
 class Counter:
     def __init__(self, ahead):
-        self.step, self.ahead = 0, ahead
+        self.step = 0
+        self.ahead = ahead
 
     def __iter__(self):
         return self

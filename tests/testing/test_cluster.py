@@ -80,11 +80,11 @@ def feed_every_sharding():
 
 
 def feed_host_shares():
-    own = {"id": np.arange(4) + 4 * jax.process_index()}
+    local = {"id": np.arange(4) + 4 * jax.process_index()}
     found = {}
     for name in SHARDINGS:
         try:
-            array = dethost.to_global(own, sharding_named(name))["id"]
+            array = dethost.to_global(local, sharding_named(name))["id"]
             everywhere = NamedSharding(array.sharding.mesh, P())
             found[name] = sorted(jax.jit(lambda x: x, out_shardings=everywhere)(array).tolist())
         except dethost.Error as error:
@@ -201,10 +201,10 @@ def test_each_host_reads_just_the_rows_that_its_devices_hold(two_hosts, name):
     for found, rows in zip(two_hosts["feed_every_sharding"], (first, second), strict=True):
         asked, steps = found[name]
         indices = [plan.indices(step)[rows].tolist() for step in range(2)]
-        assert asked == sorted(index for own in indices for index in own if index >= 0)
-        for data, own in zip(steps, indices, strict=True):
+        assert asked == sorted(index for of_step in indices for index in of_step if index >= 0)
+        for data, of_step in zip(steps, indices, strict=True):
             assert data["rows"].tolist() == rows
-            assert data["name"].tolist() == [str(index) * (index >= 0) for index in own]
+            assert data["name"].tolist() == [str(index) if index >= 0 else "" for index in of_step]
 
 
 @pytest.mark.parametrize("name", SHARDINGS)

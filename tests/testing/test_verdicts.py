@@ -1,4 +1,4 @@
-"""The assertions on every kind of batch: each passes sound pipelines, and fails faulty ones."""
+"""The assertions on every kind of batch: each passes valid pipelines, and fails faulty ones."""
 
 import array
 import collections
@@ -193,13 +193,13 @@ each_container = pytest.mark.parametrize(("container", "key"), CONTAINERS.values
 
 
 @each_case
-def test_sound_pipelines_pass(container, key, feature, warnings_logged):
-    sound = pipeline(container, feature)
+def test_valid_pipelines_pass(container, key, feature, warnings_logged):
+    valid = pipeline(container, feature)
     for host_count in (1, 2):
-        assert_sharded(sound, host_count=host_count, key=key, expected=range(10))
-    assert_topology_independent(sound)
-    assert_resumable(sound, host_count=2)
-    assert_resumable(sound, host_count=2, resume_host_count=4)
+        assert_sharded(valid, host_count=host_count, key=key, expected=range(10))
+    assert_topology_independent(valid)
+    assert_resumable(valid, host_count=2)
+    assert_resumable(valid, host_count=2, resume_host_count=4)
     assert not warnings_logged()
 
 
@@ -267,8 +267,8 @@ def test_ids_may_be_a_property_or_lack_the_filler():
         id = property(lambda self: self.content)
 
     assert_sharded(lambda h, n: [Batch([h])], host_count=2, key="id", expected=range(2))
-    sound = pipeline(CONTAINERS["dict"][0], FEATURES["ragged arrays"])
-    assert_sharded(sound, host_count=2, key=lambda b: b["id"][b["mask"]], expected=range(10))
+    valid = pipeline(CONTAINERS["dict"][0], FEATURES["ragged arrays"])
+    assert_sharded(valid, host_count=2, key=lambda b: b["id"][b["mask"]], expected=range(10))
 
 
 def test_rows_that_each_host_pads_to_its_longest_are_found():

@@ -1,4 +1,4 @@
-"""`assert_reproducible` on pipelines with one fault each, and on many kinds of sound ones."""
+"""`assert_reproducible` on pipelines with one fault each, and on many kinds of valid ones."""
 
 import functools
 import itertools
@@ -61,7 +61,7 @@ def seeded_globally():
     return loader(preprocess_fn=adding(lambda _: np.random.rand()))
 
 
-def own_generator():
+def local_generator():
     generator = np.random.default_rng(0)
     return loader(preprocess_fn=adding(lambda _: generator.random()))
 
@@ -91,7 +91,7 @@ FAULTS = {
         "batch_fn keeps state",
     ),
     "a counter of batches": (lambda: loader(batch_fn=counting()), "batch_fn keeps state"),
-    "a generator": (own_generator, "preprocess_fn keeps state.*generator"),
+    "a generator": (local_generator, "preprocess_fn keeps state.*generator"),
     "the clock": (lambda: loader(preprocess_fn=adding(lambda _: time.time())), "the clock"),
     "a traced draw": (traced_draw, "second loader.*preprocess_fn holds a random value.*traced"),
     "a fresh seed": (lambda: loader(seed=random.getrandbits(32)), r"seed is first \d+ and then"),
@@ -168,9 +168,9 @@ def test_a_fault_that_only_a_later_step_shows(in_this_process):
 )
 def test_a_fault_in_a_small_joined_part(derived, in_this_process):
     def make_loader():
-        sound = ArraySource({"x": np.ones((2500, 3))})
-        faulty = sound.select(range(4)).map(adding(lambda _: np.random.rand()))
-        return loader(derived(dethost.concatenate([sound, faulty, sound])))
+        valid = ArraySource({"x": np.ones((2500, 3))})
+        faulty = valid.select(range(4)).map(adding(lambda _: np.random.rand()))
+        return loader(derived(dethost.concatenate([valid, faulty, valid])))
 
     assert "draws from the global np.random" in verdict(make_loader)
 
@@ -303,7 +303,7 @@ class Damaged(dethost.Source):
         return damaged({"id": index})
 
 
-SOUND = {
+VALID = {
     "a keyed draw": lambda: loader(preprocess_fn=numpy_fn(jitter)),
     "a traced function": lambda: loader(preprocess_fn=lambda x: {"x": x["x"] * 2}),
     "NaN": batched(lambda x: x * np.nan),
@@ -327,8 +327,8 @@ SOUND = {
 }
 
 
-@pytest.mark.parametrize("make_loader", SOUND.values(), ids=SOUND)
-def test_sound_pipelines_pass(make_loader, in_this_process):
+@pytest.mark.parametrize("make_loader", VALID.values(), ids=VALID)
+def test_valid_pipelines_pass(make_loader, in_this_process):
     assert assert_reproducible(make_loader, host_counts=[1, 2, 4], steps=4) is None
 
 
@@ -340,7 +340,7 @@ def packed(folder):
     return loader(mixture, exclude={"web": [0]}, options=LoaderOptions(num_workers=1))
 
 
-def test_a_sound_language_model_passes_in_fresh_processes(tmp_path):
+def test_a_valid_language_model_passes_in_fresh_processes(tmp_path):
     writers.write("jsonl", tmp_path / "web", writers.corpus(90))
     writers.write("megatron", tmp_path / "code", writers.corpus())
     make_loader = functools.partial(packed, tmp_path)

@@ -1,4 +1,4 @@
-"""`verify` and `demo` pass every kind of sound dataset, and fail a Loader with a planted fault."""
+"""`verify` and `demo` pass every kind of valid dataset, and fail a Loader with a planted fault."""
 
 import json
 
@@ -40,7 +40,7 @@ def rich(folder, words, text=str):
     return write_dataset(folder, {"train": examples}, features=features).data_dir
 
 
-def test_empty_and_absent_texts_are_sound(tmp_path, command, warnings_logged):
+def test_empty_and_absent_texts_are_valid(tmp_path, command, warnings_logged):
     folder = rich(tmp_path, lambda n: ["w"] * (n % 2), lambda n: "t" if n % 3 else None)
     status, out, _ = command("verify", folder, "--read", "--seed", 0, "--remainder", "pad")
     assert status == 0, out
@@ -172,7 +172,7 @@ def test_a_fault_in_what_a_host_is_given_is_found(
 
 @pytest.mark.parametrize("mode", ["carry", "drop", "pad"])
 @pytest.mark.parametrize("size", [0, 3, 8, 41, 10**15])
-def test_a_sound_loader_passes(command, mode, size):
+def test_a_valid_loader_passes(command, mode, size):
     job = ["--size", size, "--hosts", "1,2,8", "--epochs", 3, "--last-batch", mode]
     assert command("verify", *job)[0] == 0
 
