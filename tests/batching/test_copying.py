@@ -27,6 +27,7 @@ class Exported:
         return np.array(self.values, dtype)
 
 
+# How to make each kind of buffer, and what a function returns of it.
 BUFFERS = {
     "an array": (lambda: np.zeros(1, int), lambda buffer: buffer),
     "a view": (lambda: np.zeros(5, int), lambda buffer: buffer[:1]),
@@ -41,6 +42,7 @@ BUFFERS = {
 
 
 def refilling(kind, count=1):
+    """Returns a function that writes its results to `count` buffers in turn."""
     make, result_of = BUFFERS[kind]
     buffers = itertools.cycle([make() for _ in range(count)])
 
@@ -55,7 +57,8 @@ def refilling(kind, count=1):
 
 class Computed:
     def __init__(self, function, size):
-        self.function, self.size = function, size
+        self.function = function
+        self.size = size
 
     def __len__(self):
         return self.size
@@ -72,13 +75,11 @@ def values(batches):
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("kind", BUFFERS)
 def test_a_buffer_that_is_filled_again_changes_no_row(kind, count):
-    options = {"options": LoaderOptions(num_threads=6, prefetch=7)}
-    for loader in (
-        in_order(SequenceSource(Computed(refilling(kind, count), 24)), 2, **options),
-        in_order(
-            SequenceSource(range(24)), 2, preprocess_fn=numpy_fn(refilling(kind, count)), **options
-        ),
-    ):
+    options = LoaderOptions(num_threads=6, prefetch=7)
+    in_source = in_order(SequenceSource(Computed(refilling(kind, count), 24)), 2, options=options)
+    function = numpy_fn(refilling(kind, count))
+    in_function = in_order(SequenceSource(range(24)), 2, preprocess_fn=function, options=options)
+    for loader in (in_source, in_function):
         assert values(on_hosts(loader, 2)) == values(on_hosts(loader, 1)) == list(range(24))
 
 
@@ -107,15 +108,15 @@ def test_loaders_that_share_a_function_take_turns_at_its_buffer():
         for n in (0, 1000)
     )
     for step, (first, second) in enumerate(zip(one, other, strict=True)):
-        assert (first["example"]["a"][1], second["example"]["a"][0]) == (
-            2 * step + 1,
-            1000 + 2 * step,
-        )
+        assert first["example"]["a"][1] == 2 * step + 1
+        assert second["example"]["a"][0] == 1000 + 2 * step
 
 
 def test_an_array_that_reads_into_one_buffer():
     class Staged:
-        shape, dtype, buffer = (2000,), np.dtype(int), np.zeros(2000, int)
+        shape = (2000,)
+        dtype = np.dtype(int)
+        buffer = np.zeros(2000, int)
 
         def __len__(self):
             return 2000
@@ -129,7 +130,7 @@ def test_an_array_that_reads_into_one_buffer():
     assert loader.batch(0).tolist() == loader.plan.indices(0).tolist()
 
 
-def test_threads_call_a_function_at_once_if_its_results_are_its_own():
+def test_threads_call_a_function_at_once_if_it_reuses_no_buffer():
     together = threading.Barrier(2)
 
     @numpy_fn
@@ -158,6 +159,7 @@ def in_objects(*items):
     return np.fromiter(items, object, len(items))
 
 
+# How to make each kind of example, and how to reach a list inside it.
 HOLDERS = {
     "a nested list": (lambda: {"x": [[0]]}, lambda e: e["x"][0]),
     "a list of dicts": (lambda: {"x": [{"y": [0]}]}, lambda e: e["x"][0]["y"]),
@@ -180,17 +182,18 @@ def test_no_function_can_change_the_source(holder, source_of):
         inner(example).append(1)
         return len(inner(example))
 
-    source = source_of([example := make()])
-    assert (
-        Loader(source, global_batch_size=3, seed=0, preprocess_fn=grow).batch(0).tolist() == [2] * 3
-    )
+    example = make()
+    source = source_of([example])
+    loader = Loader(source, global_batch_size=3, seed=0, preprocess_fn=grow)
+    assert loader.batch(0).tolist() == [2] * 3
     assert source.find(grow).tolist() == [0]
     assert list(inner(example)) == [0]
 
 
 @pytest.mark.parametrize("source_of", [SequenceSource, lambda rows: ArraySource(in_objects(*rows))])
 def test_no_consumer_can_change_the_source(source_of):
-    loader = Loader(source_of([note := Note([0])]), global_batch_size=1, seed=0)
+    note = Note([0])
+    loader = Loader(source_of([note]), global_batch_size=1, seed=0)
     loader.batch(0)[0].words.append(1)
     assert note == Note([0])
 
@@ -219,15 +222,14 @@ def test_a_row_of_a_large_table_is_copied_without_the_table():
         def __deepcopy__(self, memo):
             copied_whole.append(self)
 
-    copied_whole, column = [], pyarrow.array(range(1000))
+    copied_whole = []
+    column = pyarrow.array(range(1000))
     address = numpy_fn(lambda e: (e["row"].buffers()[1].address, e["tensor"]))
     source = SequenceSource([{"row": column[5:7], "tensor": Tensor()}])
     addresses, tensors, _ = in_order(source, 1, preprocess_fn=address).batch(0)
-    assert (addresses[0], tensors.tolist(), copied_whole) == (
-        column.buffers()[1].address,
-        [[0]],
-        [],
-    )
+    assert addresses[0] == column.buffers()[1].address
+    assert tensors.tolist() == [[0]]
+    assert not copied_whole
 
 
 def test_handles_and_markers_reach_the_function_as_they_are():
@@ -235,7 +237,9 @@ def test_handles_and_markers_reach_the_function_as_they_are():
         def __del__(self):
             closed.append(True)
 
-    closed, marker, reader = [], Plain([]), Reader([])
+    closed = []
+    marker = Plain([])
+    reader = Reader([])
     same = numpy_fn(lambda e: [e["reader"] is reader, e["note"].words[0] is marker])
     source = SequenceSource([{"reader": reader, "note": Note([marker])}])
     loader = in_order(source, 1, preprocess_fn=same, padding=Padding(mask_key=None))
@@ -268,11 +272,8 @@ def test_a_buffer_that_python_returns_inside_a_tensorflow_function(stateful, aft
         return buffer
 
     def function(value):
-        return {
-            "x": after(
-                tf.ensure_shape(tf.numpy_function(refill, [value], tf.int64, stateful), [size])
-            )
-        }
+        filled = tf.numpy_function(refill, [value], tf.int64, stateful)
+        return {"x": after(tf.ensure_shape(filled, [size]))}
 
     loader = in_order(ArraySource(np.arange(64)), 64, preprocess_fn=function)
     assert loader.batch(0)["x"][:, -1].tolist() == list(range(64))

@@ -1,3 +1,5 @@
+"""Which local files stay open between reads."""
+
 import os
 import resource
 from unittest import mock
@@ -27,8 +29,11 @@ def ranges(tmp_path):
     for number in range(COUNT):
         (tmp_path / "blobs" / str(number)).write_bytes(bytes([number]))
         (tmp_path / str(number)).symlink_to(f"blobs/{number}")
-    paths, ones = [str(tmp_path / str(n)) for n in range(COUNT)], np.ones(COUNT, np.int64)
-    return Ranges(paths, ones, np.arange(COUNT), 0 * ones, ones)
+    paths = [str(tmp_path / str(number)) for number in range(COUNT)]
+    ones = np.ones(COUNT, np.int64)
+    return Ranges(
+        paths, sizes=ones, files=np.arange(COUNT), starts=np.zeros_like(ones), lengths=ones
+    )
 
 
 def held(folder):
@@ -50,7 +55,7 @@ def test_files_stay_open_only_where_descriptors_are_spare(ranges, tmp_path, limi
 
 
 @pytest.mark.parametrize("name", ["7", "blobs/7"])
-def test_an_open_file_that_is_deleted_is_missed(ranges, tmp_path, limit, name):
+def test_an_open_file_that_is_deleted_is_reported_missing(ranges, tmp_path, limit, name):
     limit(2048)
     store = LocalStore()
     with store.kept_open():

@@ -1,4 +1,4 @@
-"""Servers that fail, crawl or tell little. The batches are right, or there is an error."""
+"""Servers that fail, are slow or report little. The batches are right, or there is an error."""
 
 import itertools
 import json
@@ -24,9 +24,17 @@ from dethost.testing import write_dataset
 
 pytestmark = pytest.mark.usefixtures("cache_dir")
 
-PASSING = [503, "reset", "cut", 429, "short", 500]
-OTHERS = [("lasting", 503), ("once", 404), ("lasting", 403), ("once", 403), ("lasting", 404)]
-OTHERS += [("lasting", "reset"), ("lasting", "cut")]
+TRANSIENT = [503, "reset", "cut", 429, "short", 500]
+# Faults that no retry mends, and whether they hit one request or all from then on.
+PERMANENT = [
+    ("lasting", 503),
+    ("once", 404),
+    ("lasting", 403),
+    ("once", 403),
+    ("lasting", 404),
+    ("lasting", "reset"),
+    ("lasting", "cut"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -78,11 +86,12 @@ def whole_run(place):
 def test_any_one_request_of_a_run_may_fail(
     tmp_path, publish, monkeypatch, warnings_logged, caplog, file_format
 ):
-    """Each request meets one passing fault and one other. At length, it meets them all."""
+    """Each request meets one transient and one permanent fault, or all at a larger test scale."""
     for version in ("1.0.0", "2.0.0"):
         latest = write_version(tmp_path / "data", version, file_format)
     assert cli.main(["index", str(latest), "--split", "train[0shard]"]) == 0
-    expected, (server, url) = whole_run(latest), publish()
+    expected = whole_run(latest)
+    server, url = publish()
     answers = {}
 
     def run(faults, deadline):
@@ -91,18 +100,21 @@ def test_any_one_request_of_a_run_may_fail(
         monkeypatch.setattr(remote, "arguments", mock.Mock(from_environment=lambda *_: deadline))
         caplog.clear()
         server.reset()
-        server.is_hit, server.faults, server.answers = lambda _: True, faults, answers
+        server.is_hit = lambda _: True
+        server.faults = faults
+        server.answers = answers
         return whole_run(f"{url}/small")
 
     assert_identical(run(iter(()), 60), expected)
-    count, outcomes = len(server.log), []
-    for n, turn in itertools.product(range(count), range(min(examples(1), len(OTHERS)))):
-        if turn < len(PASSING):
-            fault = PASSING[(n + turn) % len(PASSING)]
+    count = len(server.log)
+    outcomes = []
+    for n, turn in itertools.product(range(count), range(min(examples(1), len(PERMANENT)))):
+        if turn < len(TRANSIENT):
+            fault = TRANSIENT[(n + turn) % len(TRANSIENT)]
             assert_identical(run(iter([None] * n + [fault]), 60), expected)
             assert server.log[n]["fault"] == fault
             outcomes.append("retried")
-        span, fault = OTHERS[(n + turn) % len(OTHERS)]
+        span, fault = PERMANENT[(n + turn) % len(PERMANENT)]
         faults = itertools.repeat(fault) if span == "lasting" else [fault]
         try:
             batches = run(itertools.chain([None] * n, faults), 0)
@@ -113,7 +125,8 @@ def test_any_one_request_of_a_run_may_fail(
             # A dataset need not have this file, so a 404 has to be believed.
             assert fault == 404 or any("labels.txt" in each for each in warnings_logged())
             batches = [
-                {**own, "label": like["label"]} for own, like in zip(batches, expected, strict=True)
+                {**batch, "label": right["label"]}
+                for batch, right in zip(batches, expected, strict=True)
             ]
         assert_identical(batches, expected)
         outcomes.append("right")
@@ -149,7 +162,8 @@ def test_one_answer_does_not_hide_the_latest_version(tmp_path, publish):
 
 
 def test_thirty_versions_cost_no_more_requests_than_one(tmp_path, publish):
-    latest, counts = write_version(tmp_path / "data", "30.0.0"), []
+    latest = write_version(tmp_path / "data", "30.0.0")
+    counts = []
     for older in (0, 29):
         for major in range(older):
             (latest.parent / f"{major}.0.0").mkdir()
@@ -163,13 +177,16 @@ def test_thirty_versions_cost_no_more_requests_than_one(tmp_path, publish):
 
 def test_steady_progress_is_no_stall_and_silence_is(tmp_path, publish, monkeypatch):
     (tmp_path / "data").mkdir()
-    (tmp_path / "data" / "file").write_bytes(content := bytes(2600))
+    content = bytes(2600)
+    (tmp_path / "data" / "file").write_bytes(content)
     server, url = publish()
     monkeypatch.setenv("DETHOST_REMOTE_DEADLINE", "1")
-    store, server.bytes_per_second = remote.RemoteStore(url), 1000
+    store = remote.RemoteStore(url)
+    server.bytes_per_second = 1000
     assert store.read_optional([f"{url}/file"]) == [content]
     assert sum(entry["method"] == "GET" for entry in server.log) == 1
-    server.is_hit, server.faults = lambda request: request.command == "GET", iter(["stall"])
+    server.is_hit = lambda request: request.command == "GET"
+    server.faults = iter(["stall"])
     with pytest.raises(dethost.DataError, match="still failing after 1 s"):
         store.read_optional([f"{url}/file"])
 
@@ -189,7 +206,8 @@ def test_a_forbidden_file_of_features_is_named(tmp_path, publish):
 
 
 def test_a_fault_late_in_a_long_transfer_is_retried(tmp_path, monkeypatch):
-    (tmp_path / "file").write_bytes(content := bytes(7000))
+    content = bytes(7000)
+    (tmp_path / "file").write_bytes(content)
     monkeypatch.setenv("DETHOST_REMOTE_DEADLINE", "3")
 
     def faults():
@@ -197,7 +215,9 @@ def test_a_fault_late_in_a_long_transfer_is_retried(tmp_path, monkeypatch):
         server.bytes_per_second = 0
 
     with s3_server.serve_files(tmp_path) as server:
-        server.is_hit, server.faults, server.bytes_per_second = lambda _: True, faults(), 1000
+        server.is_hit = lambda _: True
+        server.faults = faults()
+        server.bytes_per_second = 1000
         assert remote.RemoteStore(server.url).read_optional([f"{server.url}/file"]) == [content]
 
 
@@ -211,7 +231,8 @@ def test_an_upload_that_hangs_is_given_up(monkeypatch):
     fsspec.register_implementation("deaf", Deaf, clobber=True)
     monkeypatch.setenv("DETHOST_REMOTE_DEADLINE", "1")
     store = remote.RemoteStore("deaf://")
-    store._client.sees_stalls, store._client.stall_seconds = True, 0.1
+    store._client.sees_stalls = True
+    store._client.stall_seconds = 0.1
     with pytest.raises(dethost.DataError, match="still failing"):
         store.write("deaf://folder/file", [b"content"])
 
@@ -228,7 +249,8 @@ def test_a_client_that_shows_no_progress_gets_time_for_the_bytes(tmp_path, monke
 
         def cat_file(self, path, start=None, end=None):
             content = super().cat_file(path, start, end)
-            time.sleep(len(content) / 200 * ("tfrecord" in path))
+            if "tfrecord" in path:
+                time.sleep(len(content) / 200)
             return content
 
     def make_client(*arguments, make=remote._Client):
@@ -246,31 +268,36 @@ def test_a_client_that_shows_no_progress_gets_time_for_the_bytes(tmp_path, monke
     assert records("slow://slow/1.0.0") == records(latest)
 
 
-@pytest.mark.parametrize("server_tells", ["an old time", "a time in this second", "nothing"])
-def test_a_shard_regenerated_at_the_same_size_is_not_taken_from_the_cache(tmp_path, server_tells):
+@pytest.mark.parametrize("reported", ["an old time", "a time in this second", "nothing"])
+def test_a_shard_regenerated_at_the_same_size_is_not_taken_from_the_cache(tmp_path, reported):
     def write(first, age):
         splits = {"train": [{"id": first + n} for n in range(4)]}
         (path,) = shard_paths(write_dataset(tmp_path, splits, file_format="array_record"))
-        os.utime(path, (now - age, now - age))
+        modified = now - age if is_old else now
+        os.utime(path, (modified, modified))
         return path
 
-    is_old = server_tells == "an old time"
+    is_old = reported == "an old time"
     now = time.time() + (0 if is_old else 600)  # However slow this test is, that time stays recent.
-    with s3_server.serve_files(tmp_path, tells_time=server_tells != "nothing") as server:
-        path, url = write(10, 100 * is_old), f"{server.url}/small/1.0.0"
-        size, before = path.stat().st_size, records(url)
-        assert write(20, 50 * is_old).stat().st_size == size
+    with s3_server.serve_files(tmp_path, tells_time=reported != "nothing") as server:
+        url = f"{server.url}/small/1.0.0"
+        path = write(10, age=100)
+        size = path.stat().st_size
+        before = records(url)
+        assert write(20, age=50).stat().st_size == size
         assert records(url) == records(path.parent) != before
         # Older versions of fsspec do not pass the time on.
-        is_old &= "Last-Modified" in fsspec.filesystem("http").info(f"{url}/{path.name}")
+        is_cached = is_old and "Last-Modified" in fsspec.filesystem("http").info(
+            f"{url}/{path.name}"
+        )
         server.reset()
         source = TfdsSource(url, "train")
         for row in range(3):
             source.read(np.array([row]))
-        assert sum(entry["bytes"] == size for entry in server.log) == (0 if is_old else 1)
+        assert sum(entry["bytes"] == size for entry in server.log) == (0 if is_cached else 1)
 
 
-def test_a_shard_replaced_during_a_run_on_a_server_that_tells_nothing(tmp_path):
+def test_a_shard_replaced_during_a_run_on_a_server_that_reports_no_version(tmp_path):
     def write(first):
         write_dataset(tmp_path, {"train": [{"id": first + n} for n in range(4)]})
 
@@ -283,7 +310,7 @@ def test_a_shard_replaced_during_a_run_on_a_server_that_tells_nothing(tmp_path):
             source.read(np.array([1]))
 
 
-def test_a_server_that_tells_no_size(tmp_path, monkeypatch):
+def test_a_server_that_reports_no_size(tmp_path, monkeypatch):
     def send_header(self, name, value, send=s3_server.Files.send_header):
         if name != "Content-Length" or "tfrecord" not in self.path:
             send(self, name, value)
@@ -312,7 +339,8 @@ FORK = """
     warnings.simplefilter("ignore")
 
     def in_child(work):
-        if not (child := os.fork()):
+        child = os.fork()
+        if not child:
             signal.alarm(20)
             try:
                 print(work(), flush=True)
@@ -331,13 +359,15 @@ FORK = """
         # As a thread of the parent does, while it downloads.
         locks = [getattr(reader, "_entries", reader)._lock, *getattr(reader, "_shard_locks", [])]
         holder = threading.Thread(target=lambda: [lock.acquire() for lock in locks])
-        holder.start(), holder.join()
+        holder.start()
+        holder.join()
         in_child(lambda: read(source, 7) == read(local, 7))
         in_child(lambda: read(dethost.TfdsSource(url, "train"), 7) == read(local, 7))
         print(read(dethost.TfdsSource(url, "train"), 6) == read(local, 6), flush=True)
 
     def with_the_parents_loop(loop=fsspec.asyn.loop[0], thread=fsspec.asyn.iothread[0]):
-        fsspec.asyn.loop[0], fsspec.asyn.iothread[0] = loop, thread
+        fsspec.asyn.loop[0] = loop
+        fsspec.asyn.iothread[0] = thread
         return dethost.TfdsSource(url, "train")
 
     in_child(with_the_parents_loop)

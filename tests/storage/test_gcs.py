@@ -30,11 +30,11 @@ with create_server("127.0.0.1", int(port), in_memory=True, default_bucket="bucke
     np.testing.assert_array_equal(ids("gs://bucket/small"), ids(directory))
 
     source = dethost.TfdsSource(url, "train")
-    # Building an index compares the shard's stamp with the first one.
+    # Building an index compares the shard's version with the first one.
     files.rm_file(f"{url}/dethost_index/small-train.tfrecord-00000-of-00003.index")
     os.environ["DETHOST_CACHE_DIR"] += "-empty"
     shard = f"{url}/small-train.tfrecord-00000-of-00003"
-    # Cloud Storage gives an edited object a new etag, and the emulator has to be told to.
+    # Cloud Storage gives an edited object a new etag, which the emulator does not do by itself.
     edit = {"metadata": {"owner": "me"}}
     files.call("PATCH", "b/{}/o/{}", "bucket", shard[12:], json=edit)
     server._storage.get_file_obj("bucket", shard[12:])["etag"] = "edited"

@@ -61,7 +61,8 @@ def test_a_system_that_refuses_gives_the_same_bytes(scattered, monkeypatch, refu
 
 def test_more_files_than_descriptors(scattered):
     ranges, expected = scattered(3000, 500)
-    before, limits = len(os.listdir("/dev/fd")), resource.getrlimit(resource.RLIMIT_NOFILE)
+    before = len(os.listdir("/dev/fd"))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (before + 32, limits[1]))
     try:
         assert LocalStore().read(ranges) == expected
@@ -90,7 +91,8 @@ def test_a_fault_names_its_file_and_leaves_none_open(scattered, count, harm, mes
 
 def test_a_range_past_the_end_is_an_error(scattered):
     ranges, _ = scattered(300)
-    ranges.starts[270], ranges.lengths[270] = 9990, 11
+    ranges.starts[270] = 9990
+    ranges.lengths[270] = 11
     with pytest.raises(dethost.DataError, match="changed while it was being read"):
         LocalStore().read(ranges)
 
@@ -110,7 +112,9 @@ def test_other_threads_run_while_a_read_stalls(tmp_path, count):
             except DataError:
                 done.set()
 
-        path, count, done = sys.argv[1], int(sys.argv[2]), threading.Event()
+        path = sys.argv[1]
+        count = int(sys.argv[2])
+        done = threading.Event()
         os.mkfifo(path)
         threading.Thread(target=read).start()
         for _ in range(10**7):
@@ -144,7 +148,8 @@ def test_reading_without_a_c_library_or_pread_as_on_windows(tmp_path, lacking):
         from dethost.storage.local import LocalStore
         from dethost.storage.store import Ranges
 
-        os.O_BINARY, os.open = 1 << 30, open_binary
+        os.O_BINARY = 1 << 30
+        os.open = open_binary
         content = pathlib.Path(sys.argv[1]).read_bytes()
         for count in (2, 40):
             ranges = Ranges.of(sys.argv[1], len(content), range(0, 2 * count, 2), [1] * count)
@@ -168,7 +173,8 @@ def test_ranges_in_any_order_are_joined_as_asked(scattered, count):
 
 def test_no_read_writes_outside_its_buffer(scattered):
     ranges, expected = scattered(40)
-    offsets, target = ranges.lengths.cumsum() - ranges.lengths, np.empty(len(expected), np.uint8)
+    offsets = ranges.lengths.cumsum() - ranges.lengths
+    target = np.empty(len(expected), np.uint8)
     for shift in (-1, 1):
         with pytest.raises(ValueError, match="outside its buffer"):
             linux_aio.Reads(ranges, target, offsets + shift)
@@ -178,9 +184,11 @@ def test_no_read_writes_outside_its_buffer(scattered):
 @pytest.mark.parametrize("count", [40, 1024, 2500])
 def test_ranges_that_follow_each_other_share_a_request(scattered, count):
     ranges, _ = scattered(2, 2)
-    files, starts = np.arange(count) * 2 // count, np.arange(count) * 3 + np.arange(count) // 2000
+    files = np.arange(count) * 2 // count
+    starts = np.arange(count) * 3 + np.arange(count) // 2000  # One gap, after 2000 ranges.
     ranges = ranges._replace(files=files, starts=starts, lengths=np.full(count, 3))
-    target, offsets = np.empty(3 * count, np.uint8), 3 * np.arange(count)[::-1]
+    target = np.empty(3 * count, np.uint8)
+    offsets = 3 * np.arange(count)[::-1]
     assert len(linux_aio.Reads(ranges, target, offsets)._requests) <= 7
     assert LocalStore().read_into(ranges, target, offsets)
     plain = [(CONTENT[n:] + CONTENT)[at : at + 3] for n, at in zip(files, starts, strict=True)]

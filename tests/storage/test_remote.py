@@ -1,3 +1,5 @@
+"""Datasets in a bucket: the same batches, few requests, and errors that keep secrets."""
+
 import itertools
 import json
 import logging
@@ -29,7 +31,8 @@ def upload(server, command):
     def upload(builder, *, indexed=True):
         server.reset()
         url = server.upload(builder.data_dir, uuid.uuid4().hex)
-        assert not indexed or command("index", url)[0] == 0
+        if indexed:
+            assert command("index", url)[0] == 0
         server.reset()
         return url
 
@@ -67,7 +70,8 @@ def test_hosts_together_fetch_each_byte_once_in_few_requests(tmp_path, server, u
     features = {"id": np.int64, "t": tfds.features.Tensor(shape=(128,), dtype=np.int32)}
     examples = ({"id": n, "t": row} for n, row in enumerate(rows))
     builder = write_dataset(tmp_path, {"train": examples}, features=features, shards=4)
-    url, seen = upload(builder), []
+    url = upload(builder)
+    seen = []
     for host in range(2):
         monkeypatch.setenv("DETHOST_CACHE_DIR", str(tmp_path / f"cache of host {host}"))
         loader = blocks(url, global_batch_size=256, shuffle=BlockShuffle())
@@ -85,7 +89,8 @@ def shard_requests(server):
 @pytest.mark.parametrize(("stride", "requests"), [(2, 3), (4, 3), (40, 26)])
 def test_near_neighbours_share_a_request(small, server, upload, stride, requests):
     chosen = np.arange(0, 1003, stride)
-    remote, local = (TfdsSource(place, "train").select(chosen) for place in (upload(small), small))
+    remote = TfdsSource(upload(small), "train").select(chosen)
+    local = TfdsSource(small, "train").select(chosen)
     rows = np.arange(len(chosen))
     assert remote.read(rows).arrays[0].tolist() == local.read(rows).arrays[0].tolist()
     assert len(shard_requests(server)) == requests
@@ -119,17 +124,16 @@ def test_a_bucket_that_may_not_be_listed(small, server, upload, command, warning
 @pytest.mark.parametrize("where", ["dataset", "index_dir", "command"])
 def test_a_chain_of_file_systems_is_refused_as_such(small, upload, command, where):
     url = upload(small)
-    chain, advice = f"simplecache::{url}", f"chains file systems.*plain URL such as {url},"
+    chain = f"simplecache::{url}"
+    advice = f"chains file systems.*plain URL such as {url},"
     if where == "command":
         status, _, error = command("plan", chain)
         assert status == 2 and re.search(advice, error)
         return
+    dataset = chain if where == "dataset" else small
+    index_dir = chain if where == "index_dir" else None
     with pytest.raises(dethost.Error, match=advice):
-        TfdsSource(
-            chain if where == "dataset" else small,
-            "train",
-            index_dir=chain * (where != "dataset") or None,
-        )
+        TfdsSource(dataset, "train", index_dir=index_dir)
     assert len(TfdsSource(url, "train", index_dir=url).read(np.arange(2)).arrays[0]) == 2
 
 
@@ -150,13 +154,13 @@ def test_missing_indexes_are_announced_once_with_their_cost(small, upload, warni
 
 
 @pytest.mark.parametrize("fault", [500, 502, 503, 429, "reset", "cut", "short", "stall"])
-def test_passing_faults_change_no_batch(small, server, upload, monkeypatch, fault):
+def test_transient_faults_change_no_batch(small, server, upload, monkeypatch, fault):
     monkeypatch.setenv("DETHOST_REMOTE_DEADLINE", "12" if fault == "stall" else "60")
     loader = in_order(TfdsSource(upload(small), "train"))
     server.reset()
     server.faults = iter([fault] * 2)
     assert_identical([loader.batch(3)], [in_order(TfdsSource(small, "train")).batch(3)])
-    # One request for each attempt: the client adds no retries of its own.
+    # One request for each attempt: the client adds no retries.
     assert sum(e["method"] == "GET" and e["path"].endswith("00003") for e in server.log) == 3
 
 
@@ -167,7 +171,7 @@ def test_a_run_through_constant_faults(small, server, upload):
 
 
 @pytest.mark.parametrize("fault", [403, 404, 503])
-def test_a_lasting_fault_names_the_url_and_no_credential(
+def test_a_permanent_fault_names_the_url_and_no_credential(
     small, server, upload, monkeypatch, caplog, fault
 ):
     caplog.set_level(logging.DEBUG, "absl")
