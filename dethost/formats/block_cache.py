@@ -144,14 +144,14 @@ class _Lru:
             self._held_bytes -= self._sizes.pop((blocks, key), 0)
 
     def add(self, blocks: _BlocksRef, key: _Key, size: int, *, is_repeat: bool) -> None:
-        max_bytes = most_bytes()
+        ceiling = most_bytes()
         evicted = []
         with self._lock:
             self._held_bytes += size - self._sizes.pop((blocks, key), 0)
             self._sizes[blocks, key] = size
             if is_repeat:
                 self._repeated_bytes += size
-            limit = min(_INITIAL_LIMIT + self._repeated_bytes, max_bytes)
+            limit = min(_INITIAL_LIMIT + self._repeated_bytes, ceiling)
             # The last piece and its block's cursor stay under any limit.
             while self._held_bytes > limit and len(self._sizes) > 2:
                 oldest, oldest_size = self._sizes.popitem(last=False)
