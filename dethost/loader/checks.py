@@ -1,7 +1,7 @@
 """Checks of finished batches that remember earlier ones, and so are no part of the engine."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, TypeAlias
 
 from absl import logging
@@ -18,79 +18,20 @@ Shapes: TypeAlias = frozenset[str]
 _HINT = "Give batch_fn's result a fixed shape, and trim it inside the step if need be."
 
 
-def row_shapes(batch: Tree) -> Shapes:
-    """Describes a row of each leaf that goes to the devices."""
-    return frozenset(
-        f"{trees.name_of(path)}: {leaf.dtype}{list(leaf.shape[1:])}"
-        for path, leaf in trees.flatten(batch)
-        if leaf.dtype != object
-    )
-
-
-class ShapeGuard:
-    def __init__(
-        self, outlines: Callable[[int], Iterable[Tree]], play: Callable[[int, Ints], Tree]
-    ) -> None:
-        """`outlines` gives results for a number of made-up rows, and `play` for real ones."""
-        self._outlines, self._play = outlines, play
-        self._expected: dict[frozenset[int], Shapes | None] = {}
-        self._seen: dict[Hashable, Shapes] = {}
-        self._warned: set[str] = set()
-
-    def expected(self, hosts: Mapping[int, Ints]) -> Shapes | None:
-        """Returns the shapes that every host expects, or None if they depend on the data."""
-        counts = frozenset(map(len, hosts.values()))
-        if counts not in self._expected:
-            try:
-                found = {row_shapes(batch) for count in counts for batch in self._outlines(count)}
-            except ExampleError:  # It takes only real batches.
-                found = set()
-            self._expected[counts] = found.pop() if len(found) == 1 else None
-        return self._expected[counts]
-
-    def check(self, batch: Tree, step: int, hosts: Mapping[int, Ints]) -> None:
-        """Raises if another host gives other shapes to the same global arrays."""
-        own = row_shapes(batch)
-        if own == self.expected(hosts):
-            return
-        played = {f"host {n}": row_shapes(self._play(step, rows)) for n, rows in hosts.items()}
-        (first, one), *others = {**played, "this host": own}.items()
-        for host, other in others:
-            if other != one:
-                raise ExampleError(
-                    f"At step {step}, batch_fn gives a row the shape {sorted(one - other)} on "
-                    f"{first} and {sorted(other - one)} on {host}, but a global array has one "
-                    f"shape. {_HINT}"
-                )
-        self._warn(
-            "The shape of batch_fn's result depends on the data, so each host makes every host's "
-            f"rows to compare them, which is slow. {_HINT}"
-        )
-
-    def watch(self, batch: Tree, kind: Hashable) -> None:
-        """Warns if batches of one kind vary. That does no harm until hosts join their rows."""
-        own = row_shapes(batch)
-        if self._seen.setdefault(kind, own) != own:
-            self._warn(
-                "The shape of batch_fn's result depends on the data, so hosts may differ in it, "
-                f"and a collective over their batches then hangs or gives wrong results. {_HINT}"
-            )
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            logging.warning("%s", message)
-
-
 class Checks:
-    """What the iterators of one Loader share. A copy in another process starts afresh."""
+    """The checks that the iterators of one Loader share. A copy in another process starts afresh.
+
+    They keep `batch_fn` from giving the hosts different shapes, and count damaged records.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._shapes = ShapeGuard(
-            lambda rows: engine.finisher.outlines(rows),
-            lambda step, rows: engine.batch(step, rows).tree,
-        )
+        # By the numbers of rows that the hosts have.
+        self._expected_shapes: dict[frozenset[int], Shapes | None] = {}
+        # By all that may rightly change a batch's shape.
+        self._first_shapes: dict[Hashable, Shapes] = {}
+        self._warnings: set[str] = set()
+        # By host, the names of the damaged records that it has met.
         self._tolerated: dict[Hashable, set[str]] = {}
         self._lock = threading.Lock()
 
@@ -103,16 +44,71 @@ class Checks:
         hosts = view.joined_rows(engine.order.batch_size(step))
         if not hosts or not engine.has_examples:
             return None
-        return sorted(self._shapes.expected(hosts) or row_shapes(engine.finisher.blank_batch(1)))
+        return sorted(self._expected(hosts) or _row_shapes(engine.finisher.blank_batch(1)))
 
     def check_shapes(self, batch: Batch, view: View) -> None:
+        """Notices a `batch_fn` whose result's shape depends on the data."""
         if self._engine.batch_fn is None:
             return
         size = self._engine.order.batch_size(batch.step)
-        if len(hosts := view.joined_rows(size)) > 1:
-            self._shapes.check(batch.tree, batch.step, hosts)
-        if isinstance(view, HostView) and view.host[1] > 1:
-            self._shapes.watch(batch.tree, (size, view.host[1], view.batch_dims, view.microbatches))
+        hosts = view.joined_rows(size)
+        if len(hosts) > 1:
+            self._compare_with_hosts(batch, hosts)
+        if isinstance(view, HostView) and view.host_count > 1:
+            layout = (size, view.host_count, view.batch_dims, view.microbatches)
+            self._compare_with_first(batch, layout)
+
+    def _expected(self, hosts: Mapping[int, Ints]) -> Shapes | None:
+        """Returns the shapes that made-up rows give on every host, or None if those vary."""
+        counts = frozenset(map(len, hosts.values()))
+        if counts not in self._expected_shapes:
+            try:
+                found = {
+                    _row_shapes(batch)
+                    for count in counts
+                    for batch in self._engine.finisher.outlines(count)
+                }
+            except ExampleError:  # This batch_fn takes only real batches.
+                found = set()
+            self._expected_shapes[counts] = found.pop() if len(found) == 1 else None
+        return self._expected_shapes[counts]
+
+    def _compare_with_hosts(self, batch: Batch, hosts: Mapping[int, Ints]) -> None:
+        """Raises if another host gives other shapes to the same global arrays."""
+        shapes_here = _row_shapes(batch.tree)
+        if shapes_here == self._expected(hosts):
+            return
+        by_host = {
+            f"host {number}": _row_shapes(self._engine.batch(batch.step, rows).tree)
+            for number, rows in hosts.items()
+        }
+        by_host["this host"] = shapes_here
+        first_host, first = next(iter(by_host.items()))
+        for host, shapes in by_host.items():
+            if shapes != first:
+                raise ExampleError(
+                    f"At step {batch.step}, batch_fn gives a row the shape "
+                    f"{sorted(first - shapes)} on {first_host} and {sorted(shapes - first)} on "
+                    f"{host}, but a global array has one shape. {_HINT}"
+                )
+        self._warn_once(
+            "The shape of batch_fn's result depends on the data, so each host makes every host's "
+            f"rows to compare them, which is slow. {_HINT}"
+        )
+
+    def _compare_with_first(self, batch: Batch, layout: Hashable) -> None:
+        """Warns if batches of one layout vary. That does no harm until hosts join their rows."""
+        shapes = _row_shapes(batch.tree)
+        if self._first_shapes.setdefault(layout, shapes) != shapes:
+            self._warn_once(
+                "The shape of batch_fn's result depends on the data, so hosts may differ in it, "
+                f"and a collective over their batches then hangs or gives wrong results. {_HINT}"
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logging.warning("%s", message)
 
     def count_damage(self, batch: Batch, view: View) -> None:
         """Counts a step's damaged records against the host's allowance, each record once."""
@@ -128,3 +124,12 @@ class Checks:
                     )
                 seen.add(name)
             logging.warning("At step %d: %s Its row is filler.", batch.step, message)
+
+
+def _row_shapes(batch: Tree) -> Shapes:
+    """Describes a row of each leaf that goes to the devices."""
+    return frozenset(
+        f"{trees.name_of(path)}: {leaf.dtype}{list(leaf.shape[1:])}"
+        for path, leaf in trees.flatten(batch)
+        if leaf.dtype != object
+    )

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, Self
 
@@ -28,7 +29,7 @@ class LoaderIterator:
     dropped. After an error it stays at the step that failed, so nothing is ever skipped.
 
     Threads may share it: each step goes to one of them, and `close` ends a wait in another. A copy,
-    or the iterator in a forked process, goes on from the same step on its own. A batch follows the
+    or the iterator in a forked process, goes on from the same step by itself. A batch follows the
     JAX settings, such as `jax.enable_x64`, of the thread that asks for it.
 
     Attributes:
@@ -38,15 +39,18 @@ class LoaderIterator:
     def __init__(
         self, engine: Engine, view: View, step: Any, *, agree: bool, checks: Checks | None = None
     ) -> None:
-        self._engine, self._view, self._checks = engine, view, checks or Checks(engine)
-        self._plan = engine.order
+        self._engine = engine
+        self._view = view
+        self._checks = checks or Checks(engine)
+        self._order = engine.order
         self._codec = engine.order.state_codec(engine.readers)
-        self._agrees = agree and engine.options.check_agreement and hosts.has_peers()
+        self._must_agree = agree and engine.options.check_agreement and hosts.has_peers()
         self.wait_seconds = 0.0
-        self._start_afresh(is_closed=False)
-        self._step = self._agreed(lambda: self._checked(step))
+        self._reset_runtime(is_closed=False)
+        self._step = self._agree_on_step(lambda: step)
 
-    def _start_afresh(self, *, is_closed: bool) -> None:
+    def _reset_runtime(self, *, is_closed: bool) -> None:
+        """Sets all that belongs to one process and one iterator, and that no copy may share."""
         self._process = os.getpid()
         # Reentrant, since a signal handler may close the iterator during `next`.
         self._lock = threading.RLock()
@@ -57,60 +61,65 @@ class LoaderIterator:
         self._delivery: Delivery | None = None
         self._finalizer: weakref.finalize[[], Any] | None = None
 
-    def _locked(self) -> threading.RLock:
+    def _lock_of_this_process(self) -> threading.RLock:
         if self._process != os.getpid():  # The threads, and whoever held the lock, are not here.
             if self._finalizer is not None:
                 self._finalizer.detach()
-            self._start_afresh(is_closed=self._closed.is_set())
+            self._reset_runtime(is_closed=self._closed.is_set())
         return self._lock
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        with self._locked():
-            vars(twin).update(vars(self))
-        twin._start_afresh(is_closed=self._closed.is_set())
-        return twin
+        duplicate = object.__new__(type(self))
+        with self._lock_of_this_process():
+            vars(duplicate).update(vars(self))
+        duplicate._reset_runtime(is_closed=self._closed.is_set())
+        return duplicate
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self.__copy__()
 
-    def _checked(self, step: Any) -> int:
-        plan = self._plan
-        checked = plan.checked_step(step, "start_step", may_be_end=True)
-        for size in set(plan.batch_sizes(checked)):
+    def _checked_start(self, step: Any) -> int:
+        """Returns the step as an `int`. Raises now whatever would fail batches from there on."""
+        start = self._order.checked_step(step, "start_step", may_be_end=True)
+        for size in set(self._order.batch_sizes(start)):
             self._engine.check_shape(len(self._view.rows(size)), self._view.batch_dims)
-        window_buffer(self._engine, self._view, checked)
-        return checked
+        window_buffer(self._engine, self._view, start)  # Refuses windows that are too large.
+        return start
 
-    def _agreed(self, find_step: Any) -> int:
-        if not self._agrees:
-            return int(find_step())
-        step = shapes = refusal = None
+    def _agree_on_step(self, find_step: Callable[[], Any]) -> int:
+        """Returns the checked step, once all hosts are known to have it and the same settings."""
+        if not self._must_agree:
+            return self._checked_start(find_step())
         try:
-            step = find_step()
+            step = self._checked_start(find_step())
             shapes = self._checks.shapes_to_agree_on(self._view, step)
-        except Error as error:
-            refusal = error  # Raising now would leave the other hosts waiting.
+        except Error as refusal:
+            # This host still takes part, since the others would otherwise wait for it.
+            try:
+                self._compare_with_hosts(f"an error: {refusal}", None)
+            except Error as disagreement:
+                raise disagreement from refusal
+            raise
+        self._compare_with_hosts(step, shapes)
+        return step
+
+    def _compare_with_hosts(self, start_step: int | str, shapes: list[str] | None) -> None:
         engine = self._engine
+        padding = engine.padding
         fields = {
             **self._codec.settings(),
             "mask": engine.mask_key,
-            "filler": engine.padding.filler,
-            "padding": [_plain(engine.padding.shapes), _plain(engine.padding.values)],
-            "start_step": step if refusal is None else f"an error: {refusal}",
+            "filler": padding.filler,
+            "padding": [_describe_leaves(padding.shapes), _describe_leaves(padding.values)],
+            "start_step": start_step,
             "the shape of a row": shapes,
+            # It matters only where the batches become global arrays.
             "jax_enable_x64": shapes and settings.current()[0],
             "index_key": engine.index_key,
             "exclude": engine.exclusion and engine.exclusion.describe(),
             "microbatches": self._view.microbatches,
         }
-        try:
-            hosts.compare(fields, engine.options.agreement_timeout)
-        except Error as error:
-            raise error from refusal
-        if refusal is not None:
-            raise refusal
-        return int(step or 0)
+        hosts.compare(fields, engine.options.agreement_timeout)
 
     @property
     def step(self) -> int:
@@ -121,7 +130,7 @@ class LoaderIterator:
         return self
 
     def __next__(self) -> Any:
-        with self._locked():
+        with self._lock_of_this_process():
             started = time.perf_counter()
             try:
                 batch = self._next()
@@ -135,13 +144,14 @@ class LoaderIterator:
 
     def _next(self) -> Any:
         self._refuse_if_closed()
-        if self._step == self._plan.num_steps:
+        if self._step == self._order.num_steps:
             raise StopIteration
         if self._delivery and self._delivery.jax_settings != settings.current():
             self._stop()
         try:
             with self._cancellation:
-                return (self._delivery or self._start()).next()
+                delivery = self._delivery or self._start()
+                return delivery.next()
         except CancelledError:
             self._refuse_if_closed()
             raise
@@ -150,7 +160,7 @@ class LoaderIterator:
 
     def _start(self) -> Delivery:
         self._delivery = Delivery(self._engine, self._view, self._step, self._checks)
-        # This also runs at exit, before the interpreter pulls the ground from under threads.
+        # This also runs at exit, before the interpreter shuts down under running threads.
         self._finalizer = weakref.finalize(self, self._delivery.close)
         return self._delivery
 
@@ -163,7 +173,8 @@ class LoaderIterator:
     def get_state(self) -> State:
         """Returns a small JSON object, the same on every host. It counts batches handed out."""
         state = self._codec.state_at(self._step)
-        if self._engine.exclusion and (excluded := self._engine.exclusion.summary()):
+        excluded = self._engine.exclusion and self._engine.exclusion.summary()
+        if excluded:
             state["excluded"] = excluded
         return state
 
@@ -174,20 +185,26 @@ class LoaderIterator:
         the batch-size schedule and a mixture's weights and sources, if the steps before the state's
         are as they were.
         """
-        with self._locked():
+        with self._lock_of_this_process():
             self._stop()
-            self._step = self._agreed(lambda: self._checked(self._codec.restored_step(state)))
-        if changes := changed_traits(parse(state), self._codec.traits()):
+            self._step = self._agree_on_step(lambda: self._codec.restored_step(state))
+        self._warn_of_changes(parse(state))
+
+    def _warn_of_changes(self, state: State) -> None:
+        """Warns of what leaves the order as it was, and may still change what the run reads."""
+        changes = changed_traits(state, self._codec.traits())
+        if changes:
             logging.warning(
                 "The state was saved on data of this name and size that differs in its %s. Unless "
                 "that is intended, the run repeats and skips examples: give it the data as it was.",
                 " and ".join(changes),
             )
-        if back := no_longer_excluded(parse(state), self._engine.exclusion):
+        returned = no_longer_excluded(state, self._engine.exclusion)
+        if returned:
             logging.warning(
                 "The state's run excluded examples that this loader reads again: %s. To keep them "
                 "out, pass them as exclude= again.",
-                "; ".join(back),
+                "; ".join(returned),
             )
 
     def _stop(self) -> None:
@@ -197,7 +214,7 @@ class LoaderIterator:
 
     def close(self) -> None:
         """Ends the threads and workers, and frees the look-ahead. `get_state` goes on working."""
-        lock = self._locked()
+        lock = self._lock_of_this_process()
         self._closed.set()
         with lock:
             self._stop()
@@ -209,5 +226,5 @@ class LoaderIterator:
         self.close()
 
 
-def _plain(tree: Any) -> list[str]:
+def _describe_leaves(tree: Any) -> list[str]:
     return sorted(f"{trees.name_of(path)}={leaf}" for path, leaf in trees.flatten(tree))

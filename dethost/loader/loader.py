@@ -1,16 +1,18 @@
-"""The Loader."""
+"""The Loader, which joins an order, its sources and the user's functions, and its warnings."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+from absl import logging
 
 from dethost.batching.padding import Padding, as_padding
 from dethost.batching.user_functions import Function
 from dethost.devices.hosts import resolve_host
 from dethost.errors import ArgumentError, ArgumentTypeError
+from dethost.formats import block_cache
 from dethost.graphs import runtime
-from dethost.graphs.runtime import on_cpu
 from dethost.graphs.tracing import tensor_spec
-from dethost.loader.advice import warn_of_shared_lanes, warn_of_slow_order
 from dethost.loader.checks import Checks
 from dethost.loader.engine import Engine
 from dethost.loader.iterator import LoaderIterator
@@ -18,13 +20,17 @@ from dethost.loader.options import LoaderOptions
 from dethost.loader.views import HostView, MeshView, View
 from dethost.planning.block_shuffle import BlockShuffle
 from dethost.planning.exclusion import Exclusion
-from dethost.planning.order import OrderSettings
+from dethost.planning.order import Order, OrderSettings
 from dethost.planning.seeds import Seed
 from dethost.sources.mixture import SourceGroup, order_and_readers
+from dethost.sources.reader import Reader
 from dethost.sources.source import Source
 from dethost.util import arguments, trees
 from dethost.util.lazy import tf
 from dethost.util.trees import Tree
+
+# How many times the examples that it uses a read may decode, without a warning.
+_MAX_WASTE = 16
 
 
 class Loader:
@@ -102,7 +108,7 @@ class Loader:
         self.plan: Any = order
         self._engine = Engine(
             readers,
-            self.plan,
+            order,
             preprocess_fn,
             batch_fn,
             as_padding(padding),
@@ -112,8 +118,10 @@ class Loader:
         )
         self._engine.check_settings()
         self._checks = Checks(self._engine)
+        # The features that a mesh leaves out and that have been logged, once for all iterators.
         self._announced: set[str] = set()
-        warn_of_slow_order(readers, self.plan)
+        _warn_of_many_requests(readers, order)
+        _warn_of_wasted_decoding(readers, order)
         self._engine.warn_of_filler()
 
     def __len__(self) -> int:
@@ -143,7 +151,8 @@ class Loader:
 
         The host id and count default to JAX's.
         """
-        view, step = HostView(resolve_host(host_id, host_count)), self.plan.checked_step(step)
+        view = HostView(resolve_host(host_id, host_count))
+        step = self.plan.checked_step(step)
         batch = self._engine.batch(step, view.rows(self.plan.batch_size(step)))
         self._checks.check_shapes(batch, view)
         self._checks.count_damage(batch, view)
@@ -179,23 +188,25 @@ class Loader:
                 ...]`, after `batch_fn`. `sharding` and `batch_dims` describe one microbatch.
                 Without `sharding`, the hosts' batches join on axis 1.
         """
-        count = arguments.optional_integer("microbatches", microbatches, least=1)
-        from_jax = host_id is None and host_count is None
+        microbatches = arguments.optional_integer("microbatches", microbatches, least=1)
+        host_is_from_jax = host_id is None and host_count is None
         view: View
         if sharding is None:
             host = resolve_host(host_id, host_count)
-            view = HostView(host, arguments.batch_dims(batch_dims), bool(with_host_data), count)
-        elif from_jax and batch_dims is None:
+            dims = arguments.batch_dims(batch_dims)
+            view = HostView(host, dims, bool(with_host_data), microbatches)
+            agree = host_is_from_jax
+        elif host_is_from_jax and batch_dims is None:
             has_mask = self._engine.mask_key is not None
-            view = mesh = MeshView(sharding, bool(with_host_data), self._announced, has_mask, count)
-            from_jax = mesh.spans_all_hosts
+            view = MeshView(sharding, bool(with_host_data), self._announced, has_mask, microbatches)
+            agree = view.spans_all_hosts
         else:
             raise ArgumentError(
                 "sharding= already says which rows this host reads and how they are laid out. "
                 "Leave out host_id, host_count and batch_dims."
             )
-        iterator = self._iterator(view, start_step, agree=from_jax)
-        warn_of_shared_lanes(self.plan, view)
+        iterator = self._iterator(view, start_step, agree=agree)
+        _warn_of_shared_lanes(self.plan, view)
         return iterator
 
     def _iterator(self, view: View, step: int, *, agree: bool) -> LoaderIterator:
@@ -214,11 +225,11 @@ class Loader:
         Each pass over it begins at `start_step` and gives the same batches.
         """
         view = HostView(resolve_host(host_id, host_count), arguments.batch_dims(batch_dims))
-        from_jax = host_id is None and host_count is None
+        host_is_from_jax = host_id is None and host_count is None
         # tf.data starts passes from its own threads, where the hosts could not meet in order.
-        step = self._iterator(view, start_step, agree=from_jax).step
+        step = self._iterator(view, start_step, agree=host_is_from_jax).step
         steps = self.plan.num_steps
-        with on_cpu():
+        with runtime.on_cpu():
             dataset = runtime.from_iterators(
                 lambda: self._iterator(view, step, agree=False),
                 trees.map_leaves(tensor_spec, self._spec(view)),
@@ -228,5 +239,62 @@ class Loader:
 
 
 def engine_of(loader: Loader) -> Engine:
-    """For dethost's own checks and commands."""
+    """Returns a Loader's engine, for `verify` and the commands."""
     return loader._engine
+
+
+def _warn_of_many_requests(readers: Sequence[Reader], order: Order) -> None:
+    remote = [reader for reader in readers if reader.is_remote and reader.block_stats is None]
+    if any(reader.is_scattered for reader in remote):
+        logging.warning(
+            "A packed row of remote data takes a request for each of its examples. After "
+            "source.pack(...).prepare(directory), it takes one."
+        )
+    elif remote and order.shuffle is True and order.allows_blocks:
+        logging.warning(
+            "A full shuffle of remote data takes a request for each record. "
+            "shuffle=BlockShuffle() is the faster choice."
+        )
+
+
+def _warn_of_wasted_decoding(readers: Sequence[Reader], order: Order) -> None:
+    """Warns where a shuffle uses little of each block that it decodes, and no cache helps."""
+    all_stats = [reader.block_stats for reader in readers if reader.block_stats]
+    decoded_bytes = sum(stats.decoded_bytes for stats in all_stats)
+    if not order.shuffle or decoded_bytes <= block_cache.most_bytes():
+        return
+    in_block = max(stats.examples_in_block for stats in all_stats)
+    run = (order.shuffle.block_size or 1) if isinstance(order.shuffle, BlockShuffle) else 1
+    if in_block <= _MAX_WASTE * run:
+        return
+    longer_runs = f"shuffle in longer runs, as with BlockShuffle(block_size={int(in_block)}), or "
+    logging.warning(
+        "This shuffle decodes a row group or compressed file of about %d examples for %s, "
+        "since the data's %d MB do not fit the cache of %d MB. source.prepare(directory) "
+        "stores the examples once so that any shuffle is fast. Or %sraise "
+        "DETHOST_DECODED_CACHE_BYTES.",
+        in_block,
+        f"each run of {run}" if run > 1 else "nearly every example",
+        decoded_bytes / 1e6,
+        block_cache.most_bytes() / 1e6,
+        longer_runs if order.allows_blocks else "",
+    )
+
+
+def _warn_of_shared_lanes(order: Order, view: View) -> None:
+    if not view.microbatches or not isinstance(order.shuffle, BlockShuffle):
+        return
+    batch_size = order.batch_size(0)
+    lane_count = order.shuffle.lanes or 1
+    lane_width = batch_size // lane_count
+    rows = view.rows(batch_size)
+    if len(np.unique(rows // lane_width)) * lane_width > len(rows):
+        host_count = -(-batch_size // len(rows))
+        logging.warning(
+            "With microbatches=%d, hosts share the %d lanes of the BlockShuffle, so each picks its "
+            "examples out of the blocks, in more and shorter reads. For a new run, set lanes to a "
+            "multiple of microbatches times the host count, such as %d.",
+            view.microbatches,
+            lane_count,
+            view.microbatches * host_count,
+        )

@@ -2,10 +2,13 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 
 from dethost.util import arguments
 
-_MOST_DEFAULT_THREADS = 16
+_MAX_DEFAULT_THREADS = 16
+_DEFAULT_BUFFER_BYTES = 2 << 30
+_DEFAULT_PREFETCH_BYTES = 384 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,33 +48,30 @@ class LoaderOptions:
     max_prefetch_bytes: int | None = None
 
     def __post_init__(self) -> None:
-        checked = {
-            "num_threads": arguments.optional_integer(
-                "num_threads", self.num_threads, least=1, most=1024
-            ),
-            "prefetch": arguments.optional_integer("prefetch", self.prefetch, most=2**16),
-            "max_bad_records": arguments.integer("max_bad_records", self.max_bad_records),
-            "max_buffer_bytes": arguments.optional_integer(
-                "max_buffer_bytes", self.max_buffer_bytes, least=1
-            ),
-            "num_workers": arguments.integer("num_workers", self.num_workers, most=1024),
-            "max_prefetch_bytes": arguments.optional_integer(
-                "max_prefetch_bytes", self.max_prefetch_bytes, least=1
-            ),
-            "agreement_timeout": arguments.seconds("agreement_timeout", self.agreement_timeout),
-        }
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        self._normalize("num_threads", arguments.optional_integer, least=1, most=1024)
+        self._normalize("prefetch", arguments.optional_integer, most=2**16)
+        self._normalize("max_bad_records", arguments.integer)
+        self._normalize("max_buffer_bytes", arguments.optional_integer, least=1)
+        self._normalize("num_workers", arguments.integer, most=1024)
+        self._normalize("max_prefetch_bytes", arguments.optional_integer, least=1)
+        self._normalize("agreement_timeout", arguments.seconds)
+
+    def _normalize(self, name: str, check: Callable[..., object], **bounds: int) -> None:
+        """Replaces a field by the plain number that `check` makes of it."""
+        object.__setattr__(self, name, check(name, getattr(self, name), **bounds))
 
     @property
     def threads(self) -> int:
+        """`num_threads`, or its default."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return self.num_threads or min((cores or 1) + 1, _MOST_DEFAULT_THREADS)
+        return self.num_threads or min((cores or 1) + 1, _MAX_DEFAULT_THREADS)
 
     @property
     def buffer_bytes(self) -> int:
-        return self.max_buffer_bytes or 2 << 30
+        """`max_buffer_bytes`, or its default."""
+        return self.max_buffer_bytes or _DEFAULT_BUFFER_BYTES
 
     @property
     def prefetch_bytes(self) -> int:
-        return self.max_prefetch_bytes or 384 << 20
+        """`max_prefetch_bytes`, or its default."""
+        return self.max_prefetch_bytes or _DEFAULT_PREFETCH_BYTES

@@ -17,9 +17,11 @@ from dethost.util.vectors import Ints
 
 
 class View(Protocol):
+    """One host's part in every step. The engine makes its `rows`, and it delivers them."""
+
     @property
     def host(self) -> Hashable:
-        """Tells the hosts apart that one Loader plays."""
+        """Tells hosts apart, since one Loader can make the batches of several."""
 
     def rows(self, batch_size: int) -> Ints:
         """Returns the ascending rows to make, or refuses the batch size."""
@@ -35,12 +37,18 @@ class View(Protocol):
     def microbatches(self) -> int | None:
         """Into how many parts a global batch is cut, of each of which the host has some rows."""
 
-    def delivered(self, batch: Tree, batch_size: int) -> Any: ...
+    def deliver(self, batch: Tree, batch_size: int) -> Any:
+        """Turns a finished batch of this host's rows into what the iterator yields."""
 
 
 @dataclasses.dataclass(frozen=True)
 class HostView:
-    """A host's run of rows, as NumPy arrays."""
+    """A host's run of rows, as NumPy arrays.
+
+    Attributes:
+        host: The host's id, and the number of hosts.
+        dims: The user's `batch_dims`, which describe one microbatch if there are several.
+    """
 
     host: tuple[int, int]
     dims: tuple[int, ...] = ()
@@ -48,34 +56,40 @@ class HostView:
     microbatches: int | None = None
 
     @property
+    def host_count(self) -> int:
+        return self.host[1]
+
+    @property
     def batch_dims(self) -> tuple[int, ...]:
         return () if self.microbatches else self.dims
 
     def rows(self, batch_size: int) -> Ints:
-        size = microbatch_size(batch_size, self.microbatches, self.host[1], "hosts")
+        size = microbatch_size(batch_size, self.microbatches, self.host_count, "hosts")
         rows = host_rows(size, *self.host)
         if self.dims and math.prod(self.dims) != len(rows):
-            each = " in each microbatch" * bool(self.microbatches)
+            each = " in each microbatch" if self.microbatches else ""
             raise ArgumentError(
                 f"batch_dims={list(self.dims)} holds {math.prod(self.dims)} rows, but each of "
-                f"{self.host[1]} hosts gets {len(rows)} of global_batch_size={batch_size}{each}. "
-                f"Choose batch_dims whose product is {len(rows)}."
+                f"{self.host_count} hosts gets {len(rows)} of global_batch_size={batch_size}"
+                f"{each}. Choose batch_dims whose product is {len(rows)}."
             )
         return in_each_microbatch(np.arange(rows.start, rows.stop), size, batch_size)
 
     def joined_rows(self, batch_size: int) -> Mapping[int, Ints]:
         return {}
 
-    def delivered(self, batch: Tree, batch_size: int) -> Any:
+    def deliver(self, batch: Tree, batch_size: int) -> Any:
         if not self.with_host_data and not self.microbatches:
             return batch
         rows = shaped(self.rows(batch_size), self.batch_dims)
         if self.microbatches:
-            batch, rows = stacked(batch, rows, (self.microbatches, *(self.dims or [-1])))
+            batch, rows = _split_into_microbatches(
+                batch, rows, (self.microbatches, *(self.dims or [-1]))
+            )
         if not self.with_host_data:
             return batch
-        numbers, text = split_off_objects(batch)
-        return numbers, host_data(text, rows)
+        numbers, objects = split_off_objects(batch)
+        return numbers, _host_data(objects, rows)
 
 
 class MeshView:
@@ -108,21 +122,23 @@ class MeshView:
     def joined_rows(self, batch_size: int) -> Mapping[int, Ints]:
         return self._placement.rows_of_hosts(batch_size)
 
-    def delivered(self, batch: Tree, batch_size: int) -> Any:
+    def deliver(self, batch: Tree, batch_size: int) -> Any:
         arrays = self._placement.place(batch, batch_size)
         if not self._with_host_data:
             return arrays
-        text, rows = split_off_objects(batch)[1], self.rows(batch_size).copy()
+        _, objects = split_off_objects(batch)
+        rows = self.rows(batch_size).copy()
         if self.microbatches:
-            text, rows = stacked(text, rows, (self.microbatches, -1))
-        return arrays, host_data(text, rows)
+            objects, rows = _split_into_microbatches(objects, rows, (self.microbatches, -1))
+        return arrays, _host_data(objects, rows)
 
 
 def shaped(rows: np.ndarray, batch_dims: tuple[int, ...]) -> np.ndarray:
+    """Gives an array of rows these leading axes in place of its first, if there are any."""
     return rows.reshape(*batch_dims, *rows.shape[1:]) if batch_dims else rows
 
 
-def stacked(batch: Tree, rows: Ints, dims: tuple[int, ...]) -> tuple[Tree, Ints]:
+def _split_into_microbatches(batch: Tree, rows: Ints, dims: tuple[int, ...]) -> tuple[Tree, Ints]:
     """Gives a batch and its row numbers the leading axes of microbatches."""
     for path, leaf in trees.flatten(batch):
         if leaf.shape[:1] != rows.shape:
@@ -134,11 +150,11 @@ def stacked(batch: Tree, rows: Ints, dims: tuple[int, ...]) -> tuple[Tree, Ints]
     return trees.map_leaves(lambda leaf: shaped(leaf, rows.shape), batch), rows
 
 
-def host_data(text: Tree, rows: np.ndarray) -> dict[str, Any]:
+def _host_data(objects: Tree, rows: np.ndarray) -> dict[str, Any]:
     """Returns the string leaves under their names, with the global row numbers as `"rows"`."""
-    if not trees.leaves(text):
+    if not trees.leaves(objects):
         return {"rows": rows}
-    data = text if isinstance(text, dict) else {"example": text}
+    data = objects if isinstance(objects, dict) else {"example": objects}
     if "rows" in data:
         raise ArgumentError(
             "A string feature is named 'rows', like the row numbers in host_data. Rename it in "

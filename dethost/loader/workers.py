@@ -1,4 +1,4 @@
-"""What runs in a worker process."""
+"""Making the engine's tasks in other processes: the `WorkerPool`, and what runs in a worker."""
 
 import contextlib
 import functools
@@ -22,75 +22,12 @@ from dethost.util import memfd, pickling, processes, trees
 from dethost.util.processes import SentError
 from dethost.util.threads import result_of
 
-# The first holds the pipeline. Each of the others holds a task, and then its outcome.
+# In a worker, the files that it shares with its pool. The first holds the pipeline. Each of the
+# others holds a task, and then its outcome.
 _files: list[Connection] = []
 _resources = contextlib.ExitStack()
 
-
-def start(files: Sequence[Connection]) -> None:
-    _files.extend(files)
-    with contextlib.suppress(Exception):  # The first task raises it again, where it can be told.
-        _engine()
-
-
-@functools.cache
-def _engine() -> Engine:
-    try:
-        pipeline: tuple[Engine, Layout | None] = memfd.share(_files[0].fileno())
-    except Error:
-        raise
-    except Exception as error:
-        raise WorkerError(
-            f"A worker cannot load the source and functions: {error!r}. All that they use must "
-            "load in a fresh Python process. Or use threads, with num_workers=0."
-        ) from error
-    engine, layout = pipeline
-    if layout is not None:
-        if [path for path, _ in trees.flatten(layout.structure)] != [x.path for x in layout.leaves]:
-            raise WorkerError(
-                f"The examples are like {layout.structure!r:.120}, whose class is no pytree in a "
-                "worker. Define and register it in a module, and not in the script or notebook."
-            )
-        engine.specimens.layout = layout
-    _resources.enter_context(engine.kept_open())
-    return engine
-
-
-def first_row(engine: Engine | None = None) -> list[np.ndarray] | None:
-    """Returns the row of index 0, or None if that fails."""
-    specimens = (engine or _engine()).specimens
-    with contextlib.suppress(Error):
-        return specimens.first_row()
-    return None
-
-
-def serve(slot: int) -> None:
-    """Does the task in a file, or with no task makes the first row, and leaves the result there."""
-    descriptor = _files[slot].fileno()
-    result: Any = None
-    failure: BaseException | None = None
-    try:
-        task, given = memfd.read(descriptor)
-        if task is None:
-            result = first_row()
-        else:
-            result = _engine().make(task, given)
-            failure, result.error = result.error, None
-    except BaseException as error:
-        failure = error
-    try:
-        memfd.write(descriptor, (result, SentError.of(failure)))
-    except Exception as error:
-        culprit = pickling.unpicklable(
-            {"the batch": [b.tree for b in getattr(result, "batches", ())]}
-        )
-        refusal = WorkerError(
-            f"A worker cannot hand over its batches: {culprit or repr(error)}. Let preprocess_fn "
-            "return arrays, numbers and strings, or use threads, with num_workers=0."
-        )
-        memfd.write(descriptor, (None, SentError.of(refusal if task else None)))
-
-
+# In the main process.
 _pools: "weakref.WeakSet[WorkerPool]" = weakref.WeakSet()
 _closes_at_exit = threading.Event()
 
@@ -105,36 +42,42 @@ class WorkerPool:
     def __init__(self, engine: Engine, callers: int) -> None:
         if os.name != "posix":
             raise ArgumentError("Worker processes need Linux or macOS. Use num_workers=0.")
-        self._engine, self._process = engine, os.getpid()
+        self._engine = engine
+        self._process = os.getpid()
         # Before the workers start, since each would build the indexes that this finds missing.
-        self._first_row = first_row(engine)
+        self._first_row = _first_row(engine)
         self._is_compared = False
         # As connections, which loky knows how to hand to a new process.
         self._files = [Connection(memfd.new_file()) for _ in range(1 + callers)]
+        # The numbers of the files that no caller is using.
         self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
         for slot in range(1, len(self._files)):
             self._free.put(slot)
         self._write_pipeline()
         self._pool = processes.new_pool(
-            engine.options.num_workers, settings.as_environment(), start, self._files
+            engine.options.num_workers, settings.as_environment(), _start_worker, self._files
         )
         _pools.add(self)
 
     def _write_pipeline(self) -> None:
-        engine, layout = self._engine, None
-        with contextlib.suppress(Error):  # The workers then meet it at the same step.
+        engine = self._engine
+        layout = None
+        with contextlib.suppress(
+            Error
+        ):  # The workers then meet this error at the step where threads would.
             layout = engine.specimens.layout
         try:
             memfd.write(self._files[0].fileno(), (engine, layout))
         except DataError:
             raise
         except Exception as error:
-            parts = {name: getattr(engine, name) for name in ("preprocess_fn", "batch_fn")}
+            functions = {"preprocess_fn": engine.preprocess_fn, "batch_fn": engine.batch_fn}
             sources = {
                 f"source {name!r}" if engine.order.has_names else "source": reader
                 for name, reader in zip(engine.order.names, engine.readers, strict=True)
             }
-            culprit = pickling.unpicklable({**parts, **sources, "example": layout})
+            culprit = pickling.unpicklable({**functions, **sources, "example": layout})
+            # Users know a SequenceSource, and not the attribute in which it holds their object.
             culprit = culprit and culprit.replace(" > _sequence", "")
             raise ArgumentError(
                 f"Workers get a pickled copy of the source and the functions, but this cannot be "
@@ -143,10 +86,11 @@ class WorkerPool:
             ) from error
 
     def make(self, task: Task, given: Input | None = None) -> Outcome:
+        """Returns what `Engine.make` would, from a worker."""
         try:
             if not self._is_compared:
                 self._is_compared = True
-                self._compare(*self._call(None, None))
+                self._compare_first_rows()
             outcome, error = self._call(task, given)
         except loky.BrokenProcessPool as death:
             codes = processes.exit_codes(death)
@@ -160,11 +104,12 @@ class WorkerPool:
         return outcome
 
     def _call(self, task: Task | None, given: Input | None) -> tuple[Any, BaseException | None]:
+        """Returns the result and the error of `_serve`."""
         slot = self._free.get()
         try:
             file = self._files[slot]
             memfd.write(file.fileno(), (task, given))
-            future = self._pool.submit(serve, slot)
+            future = self._pool.submit(_serve, slot)
             _close_at_exit()
             result_of(future)
             result, error = memfd.read(file.fileno())
@@ -172,14 +117,16 @@ class WorkerPool:
             self._free.put(slot)
         return result, error.restored()
 
-    def _compare(self, theirs: list[np.ndarray] | None, error: BaseException | None) -> None:
+    def _compare_first_rows(self) -> None:
         """Notices a function that depends on something which a worker does not have."""
+        theirs, error = self._call(None, None)
         if error is not None:
             raise error
         if self._first_row is None or theirs is None or self._engine.options.allow_stateful:
             return
         leaves = zip(self._engine.specimens.layout.leaves, self._first_row, theirs, strict=True)
-        if names := [leaf.rule.name for leaf, one, other in leaves if _differ(one, other)]:
+        names = [leaf.rule.name for leaf, here, there in leaves if _differ(here, there)]
+        if names:
             logging.warning(
                 "For index 0, a worker gives other values of %s than this process does, so batches "
                 "cannot be repeated. A worker imports modules anew, without the changes made to "
@@ -189,9 +136,10 @@ class WorkerPool:
             )
 
     def close(self) -> None:
+        """Kills the workers and frees the files' memory. In a forked process, it does nothing."""
         if os.getpid() == self._process and self._files:
             self._pool.shutdown(kill_workers=True)
-            # Not closed, since a thread may be at one still. Each closes with its last user.
+            # Not closed, since a thread may still be using one. Each closes with its last user.
             for file in self._files:
                 os.ftruncate(file.fileno(), 0)
             self._files.clear()
@@ -215,3 +163,71 @@ def _close_at_exit() -> None:
 def _close_all() -> None:
     for pool in list(_pools):
         pool.close()
+
+
+def _first_row(engine: Engine) -> list[np.ndarray] | None:
+    """Returns the row of index 0, or None if that fails."""
+    with contextlib.suppress(Error):
+        return engine.specimens.first_row()
+    return None
+
+
+# The rest runs in a worker.
+
+
+def _start_worker(files: Sequence[Connection]) -> None:
+    _files.extend(files)
+    with contextlib.suppress(Exception):  # The first task raises it again, and can report it.
+        _worker_engine()
+
+
+@functools.cache
+def _worker_engine() -> Engine:
+    """Loads the pool's engine, which takes over the layout that the main process has found."""
+    try:
+        pipeline: tuple[Engine, Layout | None] = memfd.share(_files[0].fileno())
+    except Error:
+        raise
+    except Exception as error:
+        raise WorkerError(
+            f"A worker cannot load the source and functions: {error!r}. All that they use must "
+            "load in a fresh Python process. Or use threads, with num_workers=0."
+        ) from error
+    engine, layout = pipeline
+    if layout is not None:
+        paths = [path for path, _ in trees.flatten(layout.structure)]
+        if paths != [leaf.path for leaf in layout.leaves]:
+            raise WorkerError(
+                f"The examples are like {layout.structure!r:.120}, whose class is no pytree in a "
+                "worker. Define and register it in a module, and not in the script or notebook."
+            )
+        engine.specimens.layout = layout
+    _resources.enter_context(engine.kept_open())
+    return engine
+
+
+def _serve(slot: int) -> None:
+    """Does the task in a file, or with no task makes the first row, and leaves the result there."""
+    descriptor = _files[slot].fileno()
+    result: Any = None
+    failure: BaseException | None = None
+    try:
+        task, given = memfd.read(descriptor)
+        if task is None:
+            result = _first_row(_worker_engine())
+        else:
+            result = _worker_engine().make(task, given)
+            failure = result.error
+            result.error = None
+    except BaseException as error:
+        failure = error
+    try:
+        memfd.write(descriptor, (result, SentError.of(failure)))
+    except Exception as error:
+        batches = result.batches if isinstance(result, Outcome) else []
+        culprit = pickling.unpicklable({"the batch": [batch.tree for batch in batches]})
+        refusal = WorkerError(
+            f"A worker cannot hand over its batches: {culprit or repr(error)}. Let preprocess_fn "
+            "return arrays, numbers and strings, or use threads, with num_workers=0."
+        )
+        memfd.write(descriptor, (None, SentError.of(refusal if task else None)))
