@@ -1,8 +1,7 @@
+import hashlib
 import itertools
-import threading
-import time
 import tracemalloc
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from helpers import alone, numbers
 from dethost import ArraySource, Loader, LoaderOptions, Source, numpy_fn
 from dethost.devices.placement import Placement
 from dethost.loader.prefetch import Executor
+from dethost.util.threads import Threads
 
 BOUND = 32 << 20
 
@@ -39,18 +39,28 @@ CASES = {
 }
 
 
-def settled(measure):
-    """Waits until the look-ahead has stopped."""
-    last = None
-    while (now := measure()) != last:
-        last = now
-        time.sleep(0.2)
-    return now
+@pytest.fixture
+def finish_work(monkeypatch):
+    """A function that waits for all tasks given to threads, which only `next` gives them."""
+    unfinished = set()
+    submit = Threads.submit
+
+    def recording_submit(threads, task):
+        future = submit(threads, task)
+        unfinished.add(future)
+        future.add_done_callback(unfinished.discard)  # A kept future would keep its batches.
+        return future
+
+    def finish():
+        assert not wait(unfinished.copy(), timeout=120).not_done
+
+    monkeypatch.setattr(Threads, "submit", recording_submit)
+    return finish
 
 
 @pytest.mark.parametrize("threads", [3, 16])
 @pytest.mark.parametrize("case", CASES)
-def test_the_look_ahead_is_bounded_in_bytes(case, threads):
+def test_the_look_ahead_is_bounded_in_bytes(case, threads, finish_work):
     source, functions = CASES[case]
     options = LoaderOptions(num_threads=threads, max_prefetch_bytes=BOUND)
     loader = Loader(source, global_batch_size=8, shuffle=False, options=options, **functions)
@@ -59,7 +69,7 @@ def test_the_look_ahead_is_bounded_in_bytes(case, threads):
         with alone(loader) as batches:
             for step, _ in zip(range(2000), batches, strict=False):
                 if step % 500 == 499:
-                    settled(lambda: tracemalloc.get_traced_memory()[0] >> 20)
+                    finish_work()
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -104,7 +114,7 @@ def test_a_batch_larger_than_the_bound_is_still_made():
     assert [batch["id"][0] for batch in alone(loader)] == list(range(0, 80, 8))
 
 
-def test_only_two_batches_wait_on_the_devices(monkeypatch):
+def test_only_two_batches_wait_on_the_devices(monkeypatch, finish_work):
     import jax
 
     placed, place = [], Placement.place
@@ -115,9 +125,11 @@ def test_only_two_batches_wait_on_the_devices(monkeypatch):
     with loader.iterate(sharding=rows) as batches:
         for _ in range(3):
             list(itertools.islice(batches, 50))
-            assert settled(lambda: len(placed)) <= batches.step + 2
+            finish_work()
+            assert len(placed) <= batches.step + 2
         next(batches)
-        assert settled(lambda: len(placed)) == batches.step + 2
+        finish_work()
+        assert len(placed) == batches.step + 2
 
 
 def test_a_loader_is_not_shaped_by_the_one_before():
@@ -131,7 +143,12 @@ def test_a_loader_is_not_shaped_by_the_one_before():
         return sizes[:10]
 
     expected = sizes_of_reads()
-    slow = numpy_fn(lambda example: threading.Event().wait(0.002) or example)
+
+    @numpy_fn
+    def slow(example):
+        hashlib.sha256(bytes(1 << 20))
+        return example
+
     with alone(Loader(numbers(99), global_batch_size=8, seed=0, preprocess_fn=slow)) as batches:
         list(itertools.islice(batches, 20))
     assert sizes_of_reads() == expected
