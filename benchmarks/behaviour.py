@@ -19,6 +19,7 @@ from benchmarks.harness import (
     spread,
     table,
 )
+from dethost.sources.source import reader_of
 from dethost.util.lazy import jax
 
 _TOOLS = {"Loader": p.loader, "`create_dataset`": p.create_dataset, "clu": p.clu}
@@ -61,8 +62,10 @@ def _one_host(work: p.Workload, batch_size: int, hosts: int) -> p.Batches:
 def _cost_of_a_run(hosts: int) -> tuple[float, float]:
     loader = p.FASHION.loader(global_batch_size=512, num_epochs=8)
     loader.batch(0, host_id=0, host_count=hosts)
-    read, counts = loader.source.read_within, []
-    loader.source.read_within = lambda at, most: counts.append(len(at)) or read(at, most)
+    reader = reader_of(loader.source)
+    read = reader.read
+    counts = []
+    reader.read = lambda indices, *budget: counts.append(len(indices)) or read(indices, *budget)
     started = time.process_time()
     consume(loader.iterate(host_id=0, host_count=hosts), len(loader))
     return sum(counts), time.process_time() - started

@@ -17,13 +17,11 @@ from dethost.planning.block_shuffle import BlockShuffle
 from dethost.planning.plan import Plan
 from dethost.planning.shares import RemainderOptions
 from dethost.sources.arrays import ArraySource
-from dethost.sources.concatenation import concatenate
-from dethost.sources.files import FileSource
+from dethost.sources.files import FileSource, TokenSource
 from dethost.sources.mixture import Mixture
 from dethost.sources.sequences import SequenceSource
-from dethost.sources.source import Source
+from dethost.sources.source import Source, concatenate
 from dethost.sources.tfds import TfdsSource
-from dethost.sources.token_files import TokenSource
 
 __version__ = "0.2.0"
 

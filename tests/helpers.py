@@ -8,9 +8,15 @@ import textwrap
 import numpy as np
 
 import dethost
+from dethost.sources.source import reader_of
 from dethost.util import trees
 
 SMALL = {"train": 1003, "test": 17, "validation": 3}
+
+
+def read_records(source, indices):
+    """Returns the serialized records at these indices, without decoding them."""
+    return reader_of(source).read(np.asarray(indices)).data.tolist()
 
 
 def share(builder, spec, host_id, host_count, policy):

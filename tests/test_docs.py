@@ -121,7 +121,7 @@ def test_the_commands_on_the_documented_job(tmp_path):
 def test_the_reference_has_every_public_name():
     public = {f"{m}.{name}" for m in PUBLIC for name in importlib.import_module(m).__all__}
     # These are returned, and never made by a user.
-    public |= {"dethost.planning.mixture.MixturePlan", "dethost.sources.source.PackedSource"}
+    public |= {"dethost.planning.mixing.MixturePlan", "dethost.sources.base.PackedSource"}
     assert set(re.findall(r"(?m)^::: (\S+)", (ROOT / "docs/reference.md").read_text())) == public
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dethost.batching.copying import copy_example
-from dethost.errors import DataError, Error, ExampleError
+from dethost.batching.failures import RowError
 from dethost.util import trees
 from dethost.util.trees import Tree
 
@@ -26,7 +26,7 @@ class Ragged(NamedTuple):
     shapes: Any
 
 
-# An `Ragged`, or one array with the examples on its first axis.
+# A `Ragged`, or one array with the examples on its first axis.
 Column: TypeAlias = Any
 
 
@@ -50,10 +50,11 @@ class Columns(NamedTuple):
 
 
 def _copied_rows(column: Column) -> Iterable[Any]:
+    """Copies each row. Numbers and strings take a quicker way than `copy_example`."""
     if isinstance(column, Ragged):
         if column.values.dtype.kind in "biuf" and column.shapes.shape[1] == 1:
             stops = column.shapes.cumsum().tolist()
-            return (column.values[a:b].copy() for a, b in zip([0, *stops], stops, strict=False))
+            return (column.values[row].copy() for row in map(slice, [0, *stops], stops))
     elif column.ndim > 1 and column.dtype != object:
         return map(np.array, column)
     elif column.ndim == 1 and (column.dtype.kind in "biuf" or holds_only(column, STRINGS)):
@@ -61,30 +62,8 @@ def _copied_rows(column: Column) -> Iterable[Any]:
     return map(copy_example, rows_of(column))
 
 
-class RowError(Exception):
-    """A failure in one row of a batch, which the caller can name by step and index.
-
-    The row is -1 if none fails on its own.
-    """
-
-    def __init__(self, row: int, problem: str, *, is_damage: bool = False) -> None:
-        super().__init__(problem)
-        self.row = row
-        self.is_damage = is_damage
-
-    def among(self, rows: Any) -> "RowError":
-        """Renumbers the row, for a batch that was these rows of a larger one."""
-        if self.row >= 0:
-            self.row = int(rows[self.row])
-        return self
-
-    def named(self, example: str) -> Error:
-        error = (DataError if self.is_damage else ExampleError)(f"{example}: {self}")
-        error.__cause__ = self.__cause__
-        return error
-
-
 def rows_of(column: Column) -> list[Any]:
+    """Returns each example's value. Arrays are views of the column."""
     if not isinstance(column, Ragged):
         return list(column)
     flat = np.split(column.values, column.shapes.prod(axis=1).cumsum()[:-1])
@@ -95,13 +74,14 @@ def column_of(rows: Sequence[np.ndarray]) -> Column:
     """Joins arrays of one dtype and rank."""
     shapes = [row.shape for row in rows]
     if len(set(shapes)) == 1:
-        # The second is quicker, but would nest arrays of objects.
+        # `np.array` is quicker, but would nest arrays of objects.
         return np.stack(rows) if rows[0].dtype.kind == "O" else np.array(rows)
     return Ragged(np.concatenate(rows, axis=None), np.array(shapes, np.int64))
 
 
 def as_ragged(array: np.ndarray) -> Ragged:
-    return Ragged(array.ravel(), np.tile(np.array(array.shape[1:], np.int64), (len(array), 1)))
+    shape = np.array(array.shape[1:], np.int64)
+    return Ragged(array.ravel(), np.tile(shape, (len(array), 1)))
 
 
 def as_array(leaf: Any) -> np.ndarray:
@@ -114,11 +94,11 @@ def as_array(leaf: Any) -> np.ndarray:
         return np.asarray(leaf, object)
     if isinstance(leaf, list) and array.dtype == np.float64 and (abs(array) >= 2**53).any():
         # NumPy rounds large integers, such as hashes, that stand beside floats or each other.
-        whole = np.asarray(leaf, object)
-        if holds_only(whole, (int, np.integer)) and array.min() >= 0:
-            return whole.astype(np.uint64)
-        if ((whole != array) & (array == array)).any():
-            return whole
+        exact = np.asarray(leaf, object)
+        if holds_only(exact, (int, np.integer)) and array.min() >= 0:
+            return exact.astype(np.uint64)
+        if ((exact != array) & ~np.isnan(array)).any():
+            return exact
     return array
 
 
@@ -137,11 +117,12 @@ def cast_lossless(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray | None:
             same = (cast == array) & (cast.astype(array.dtype) == array)
     except (OverflowError, TypeError, ValueError):
         return None
-    return cast if (same | ((cast != cast) & (array != array))).all() else None
+    both_nan = (cast != cast) & (array != array)
+    return cast if (same | both_nan).all() else None
 
 
 def wider(one: np.dtype[Any], other: np.dtype[Any]) -> np.dtype[Any] | None:
-    """Integers go only with integers, and floats with floats, so that no value changes."""
+    """Returns a dtype that holds all values of both, if both are integers or both are floats."""
     if one == other:
         return one
     for kinds in ("iu", "f"):
@@ -158,7 +139,8 @@ def holds_only(array: np.ndarray, kinds: tuple[type, ...]) -> bool:
 
 def in_dtype(column: np.ndarray, dtype: np.dtype[Any], name: str) -> np.ndarray:
     """Converts a column, or raises a `RowError` for the first row that this would change."""
-    if (converted := cast_lossless(column, dtype)) is not None:
+    converted = cast_lossless(column, dtype)
+    if converted is not None:
         return converted
     row = next(n for n in range(len(column)) if cast_lossless(column[n : n + 1], dtype) is None)
     problem = f"the feature {name!r} holds {column[row]!r:.80}, which is no {dtype} like index 0."

@@ -101,7 +101,7 @@ def signature_of(function: Function) -> inspect.Signature | None:
         return None
 
 
-def takes(function: Function, count: int) -> bool:
+def accepts_arguments(function: Function, count: int) -> bool:
     """Whether the function can be called with this many arguments, as far as is known."""
     try:
         inspect.signature(function, follow_wrapped=is_numpy_fn(function)).bind(*range(count))
@@ -242,7 +242,7 @@ def check_parameters(function: Function, batch: Tree) -> None:
     """Refuses a `batch_fn` that cannot be called with such a batch."""
     count = len(unpacked(batch))
     refuse_key_for_batches(function, count)
-    if not takes(function, count):
+    if not accepts_arguments(function, count):
         noun = "arguments" if count > 1 else "argument"
         raise ArgumentError(
             f"batch_fn cannot be called with {count} {noun}. It gets the batch, or, if that is a "
@@ -253,7 +253,7 @@ def check_parameters(function: Function, batch: Tree) -> None:
 def refuse_key_for_batches(function: Function, count: int) -> None:
     """Refuses a `batch_fn` that wants a key beside the `count` arguments of a batch."""
     signature = signature_of(function)
-    if signature and "rng" in signature.parameters and not takes(function, count):
+    if signature and "rng" in signature.parameters and not accepts_arguments(function, count):
         raise ArgumentError(
             "batch_fn has a parameter `rng`, but batches have no key: a host's batch is other "
             "rows on another host count. For mixup and the like, draw in the jitted step, on the "

@@ -16,12 +16,12 @@ from dethost.cli import flags, output
 from dethost.errors import ArgumentError
 from dethost.formats import tfds_splits
 from dethost.formats.tfds import Catalog
-from dethost.graphs.runtime import as_written
+from dethost.graphs.runtime import without_autograph
 from dethost.loader.loader import Loader
 from dethost.loader.options import LoaderOptions
 from dethost.planning.shares import RemainderOptions, describe
+from dethost.sources.files import TokenSource
 from dethost.sources.mixture import Mixture
-from dethost.sources.token_files import TokenSource
 from dethost.testing.datasets import write_dataset
 from dethost.util.lazy import tfds
 from dethost.verify.findings import plural
@@ -119,7 +119,11 @@ def _count_share(job: Job, host: int) -> _HostCounts:
 
     # Counting rows takes every record, but none of its features.
     dataset = playback.share_dataset(
-        job, host, _HOSTS, decoders=NoFeatures({}), preprocess_fn=as_written(lambda _: {"row": 0})
+        job,
+        host,
+        _HOSTS,
+        decoders=NoFeatures({}),
+        preprocess_fn=without_autograph(lambda _: {"row": 0}),
     )
     batches = list(dataset.as_numpy_iterator())
     rows = sum(len(batch["row"]) for batch in batches)

@@ -8,11 +8,11 @@ import numpy as np
 
 from dethost.cli import flags, output, user_code
 from dethost.errors import ArgumentError
-from dethost.formats.records import ShardMap
+from dethost.formats.shards import ShardMap
 from dethost.loader.loader import Loader, engine_of
 from dethost.planning.order import FILLER, Order
 from dethost.planning.plan import host_rows
-from dethost.sources.prepared import keeping_inputs
+from dethost.sources.file_reader import keeping_inputs
 from dethost.sources.provenance import Holder, Origin, Search
 from dethost.sources.reader import Reader
 from dethost.storage.store import redact_url
@@ -177,7 +177,7 @@ def _origins_of_step(order: Order, step: int, readers: Mapping[str, Reader]) -> 
         if "index" not in entry:
             yield entry
         elif entry["source"] in readers:
-            for origin in readers[entry["source"]].origins(entry["index"]):
+            for origin in readers[entry["source"]].provenance.origins(entry["index"]):
                 yield {**entry, **origin._asdict()}
 
 
@@ -216,17 +216,21 @@ def _parse_search(text: str) -> Search:
 def _holders_of_index(readers: Mapping[str, Reader], index: int) -> list[tuple[str, Holder]]:
     ((source, reader),) = readers.items()
     index = check_range("--index", index, len(reader))
-    return [(source, (index, origin)) for origin in reader.origins(index)]
+    return [(source, (index, origin)) for origin in reader.provenance.origins(index)]
 
 
 def _holders_of_record(
     readers: Mapping[str, Reader], search: Search, text: str
 ) -> list[tuple[str, Holder]]:
     holders = [
-        (source, holder) for source, reader in readers.items() for holder in reader.holders(search)
+        (source, holder)
+        for source, reader in readers.items()
+        for holder in reader.provenance.holders(search)
     ]
     if not search.met:
-        firsts = format_list(reader.origins(0)[0] for reader in readers.values() if len(reader))
+        firsts = format_list(
+            reader.provenance.origins(0)[0] for reader in readers.values() if len(reader)
+        )
         raise ArgumentError(
             f"--at {text} is in none of the loader's sources, whose first examples come from "
             f"{firsts}. Lines count from 1 and all else from 0, and a blank line is none."

@@ -11,7 +11,7 @@ import numpy as np
 
 from dethost.cli import flags, output, plot, user_code
 from dethost.errors import Error
-from dethost.formats.records import ShardMap
+from dethost.formats.shards import ShardMap
 from dethost.loader.loader import Loader
 from dethost.planning.order import Order
 from dethost.planning.permutation import permute
@@ -237,7 +237,7 @@ def _token_stats(reader: Reader) -> _TokenStats:
     if not len(reader):
         return _TokenStats()
     if isinstance(reader, PackedReader):
-        tokens, capacity = reader.tokens_and_room
+        tokens, capacity = reader.tokens_and_capacity
         return _TokenStats(tokens / len(reader), tokens / capacity)
     with contextlib.suppress(Error):  # It is for `verify` to report damage.
         return _sample_token_stats(reader)

@@ -10,7 +10,7 @@ from dethost.cli import output
 from dethost.errors import ArgumentError
 from dethost.factory.batcher import Keys
 from dethost.factory.reading import interleaved
-from dethost.formats.tfds_splits import ShardRange
+from dethost.formats.shards import ShardRange
 from dethost.planning.order import FILLER, Order
 from dethost.util.lazy import tf
 from dethost.verify.job import HostLoad, Job

@@ -13,7 +13,7 @@ from typing import Any
 
 import absl.logging
 
-from dethost.batching.user_functions import takes
+from dethost.batching.user_functions import accepts_arguments
 from dethost.cli import output
 from dethost.errors import ArgumentError
 from dethost.loader.loader import Loader
@@ -58,7 +58,7 @@ class LoaderMaker:
     @functools.cached_property
     def _function(self) -> Callable[..., Any]:
         function = import_function("--loader", self.spec)
-        if not takes(function, 0):
+        if not accepts_arguments(function, 0):
             raise ArgumentError(
                 f"--loader calls {self.spec} without arguments, but it needs some. Name a function "
                 "that calls it with those of your job."

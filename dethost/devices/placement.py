@@ -367,7 +367,7 @@ def _runs_by_host(sharding: Any, batch_size: int) -> dict[int, set[range]]:
     """Returns the runs of rows that each host's devices hold."""
     count = _shard_count(sharding, 0)
     if batch_size % count:
-        raise ArgumentError(arguments.indivisible(batch_size, count, "devices"))
+        raise ArgumentError(arguments.indivisible_message(batch_size, count, "devices"))
     runs: dict[int, set[range]] = {}
     for device, (rows,) in _for_rank(sharding, 1).devices_indices_map((batch_size,)).items():
         runs.setdefault(device.process_index, set()).add(range(batch_size)[rows])

@@ -22,7 +22,7 @@ from dethost.errors import ArgumentError
 from dethost.factory import counts
 from dethost.graphs.decoders import TreeDecoder, is_fixed, static_shape
 from dethost.graphs.example_graph import ExampleGraph, fill_value, flatten_row
-from dethost.graphs.runtime import as_written, assert_that, parallel_map
+from dethost.graphs.runtime import assert_that, parallel_map, without_autograph
 from dethost.planning.seeds import Seed, seed_words
 from dethost.util import trees
 from dethost.util.lazy import jax, tf
@@ -156,7 +156,7 @@ class Batcher:
                 return batch
             return add_mask(batch, _split_first_axis(mask, axes), self._padding.mask_key)
 
-        batches = flat.map(as_written(finish))
+        batches = flat.map(without_autograph(finish))
         return batches if dims else batches.unbatch()
 
     def _keys_at(self, start: Any, count: Any) -> Any:
@@ -230,7 +230,7 @@ class Batcher:
         def filler_batch(_: Any) -> Any:
             return self._stack(self._repeat(row_alone, size)), tf.zeros([size], tf.bool)
 
-        filler = tf.data.Dataset.range(1).map(as_written(filler_batch))
+        filler = tf.data.Dataset.range(1).map(without_autograph(filler_batch))
         real = self._flat_batches(elements, size, all_full=True, filler=row_beside_real)
         endless = real.concatenate(filler.repeat())
         if fill.may_overflow:
@@ -271,7 +271,7 @@ def _take_without_overflow(batches: Any, any_batch: Any, count: int, size: int) 
             return (leaves, mask), (held_leaves, tf.identity(held_mask))
 
     numbered = counts.enumerate_elements(batches.take(count + 1))
-    return numbered.scan(any_batch, as_written(hold_back)).skip(1)
+    return numbered.scan(any_batch, without_autograph(hold_back)).skip(1)
 
 
 def _partial_batch_axes(count: Any, dims: Sequence[int]) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from absl import logging
 
 from dethost.errors import ArgumentError
-from dethost.graphs.runtime import as_written
+from dethost.graphs.runtime import without_autograph
 from dethost.planning.shares import batch_count, describe_hosts
 from dethost.util import arguments
 from dethost.util.lazy import tf
@@ -221,4 +221,4 @@ def enumerate_elements(dataset: Any) -> Any:
     def attach_number(number: Any, element: Any) -> Any:
         return number + 1, (number, element)
 
-    return dataset.scan(tf.constant(0, tf.int64), as_written(attach_number))
+    return dataset.scan(tf.constant(0, tf.int64), without_autograph(attach_number))

@@ -25,7 +25,7 @@ from dethost.factory.batcher import Batcher, Fill, Keys, fold_in
 from dethost.graphs import purity
 from dethost.graphs.decoders import RecordDecoder, TreeDecoder
 from dethost.graphs.example_graph import ExampleGraph
-from dethost.graphs.runtime import as_written, on_cpu, parallel_map, with_autograph
+from dethost.graphs.runtime import on_cpu, parallel_map, with_autograph, without_autograph
 from dethost.planning.seeds import Seed
 from dethost.util import arguments
 from dethost.util.lazy import tf
@@ -249,7 +249,7 @@ def create_distributed_dataset(
     size = arguments.integer("global_batch_size", global_batch_size, least=1)
     replicas = strategy.num_replicas_in_sync
     if size % replicas:
-        raise ArgumentError(arguments.indivisible(size, replicas, "replicas"))
+        raise ArgumentError(arguments.indivisible_message(size, replicas, "replicas"))
 
     def create_pipeline(context: Any) -> Any:
         pipeline_id = context.input_pipeline_id
@@ -340,7 +340,7 @@ def _filter_and_cache(
 
     def filter_and_decode(dataset: Any) -> Any:
         if filter_fn is not None:
-            dataset = dataset.filter(as_written(keep))
+            dataset = dataset.filter(without_autograph(keep))
         if caches_decoded:
             dataset = parallel_map(dataset, decode)
         return dataset

@@ -17,11 +17,11 @@ from dethost.batching.user_functions import Function
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.factory import counts
 from dethost.formats import tfds_splits
-from dethost.formats.records import Records
+from dethost.formats.registry import open_tfds
+from dethost.formats.shards import ShardRange
 from dethost.formats.tfds import Catalog, is_stock
-from dethost.formats.tfds_splits import ShardRange
 from dethost.graphs.decoders import Decoder, RecordDecoder, TreeDecoder
-from dethost.graphs.runtime import as_written, guarded
+from dethost.graphs.runtime import guarded, without_autograph
 from dethost.planning.shares import Part, describe
 from dethost.storage.files import store_for
 from dethost.storage.store import is_url, unreadable
@@ -151,7 +151,7 @@ def interleaved(
     if is_url(ranges[0].path):
         parallelism = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}
     return files.interleave(
-        as_written(read),
+        without_autograph(read),
         cycle_length=1 if is_ordered else _CYCLE_LENGTH,
         block_length=_BLOCK_LENGTH,
         **parallelism,
@@ -181,18 +181,18 @@ def _tfrecord_reader(ranges: Sequence[ShardRange]) -> Function:
 
 def _storage_reader(ranges: Sequence[ShardRange], file_format: str) -> Function:
     """Returns a function that reads one of the ranges through dethost's readers, in chunks."""
-    records = Records.of_tfds(ranges, file_format)
-    total_bytes = sum(shard.version.size for shard in records.shards)
-    record_bytes = total_bytes / sum(shard.length for shard in records.shards)
-    chunk_bytes = _CHUNK_BYTES if records.is_remote else _LOCAL_CHUNK_BYTES
+    dataset = open_tfds(ranges, file_format)
+    total_bytes = sum(shard.size for shard in dataset.listed)
+    record_bytes = total_bytes / sum(shard.length for shard in dataset.listed)
+    chunk_bytes = _CHUNK_BYTES if dataset.files.store.is_remote else _LOCAL_CHUNK_BYTES
     chunk_size = max(1, int(chunk_bytes / max(record_bytes, _MIN_RECORD_BYTES)))
     starts = tf.constant(np.cumsum([0, *(shard.take for shard in ranges)]), tf.int64)
 
     def fetch(start: int, stop: int) -> np.ndarray:
-        (data,), damage = records.read(np.arange(start, min(start + chunk_size, stop)))
-        if damage:
-            raise DataError(damage[min(damage)].problem)
-        return data
+        raw = dataset.read_records(np.arange(start, min(start + chunk_size, stop)))
+        if raw.failures:
+            raise DataError(raw.failures[0].problem)
+        return raw.data
 
     callback = guarded(fetch)
 
@@ -204,7 +204,7 @@ def _storage_reader(ranges: Sequence[ShardRange], file_format: str) -> Function:
             data = tf.numpy_function(callback, [chunk_start, stop], tf.string, stateful=False)
             return tf.ensure_shape(data, [None])
 
-        chunks = tf.data.Dataset.range(start, stop, chunk_size).map(as_written(read_chunk))
+        chunks = tf.data.Dataset.range(start, stop, chunk_size).map(without_autograph(read_chunk))
         return counts.assert_count(chunks.unbatch(), stop - start)
 
     return read_shard

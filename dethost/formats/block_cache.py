@@ -23,7 +23,7 @@ _Key: TypeAlias = tuple[Hashable, int]
 _BlocksRef: TypeAlias = "weakref.ref[Blocks]"
 
 
-def most_bytes() -> int:
+def max_bytes() -> int:
     """Returns the size to which the cache may grow."""
     return arguments.from_environment("DETHOST_DECODED_CACHE_BYTES", 512 << 20)
 
@@ -66,7 +66,7 @@ class Blocks:
         # For each block, the highest number of a piece that was ever decoded.
         self._furthest: dict[Hashable, int] = {}
         self._ref = weakref.ref(self)
-        threads.give_locks(self)
+        threads.make_fork_safe(self)
 
     def make_locks(self) -> None:
         self._locks: dict[Hashable, threading.Lock] = {}
@@ -130,7 +130,7 @@ class _Lru:
         self._sizes = collections.OrderedDict[tuple[_BlocksRef, _Key], int]()
         self._held_bytes = 0
         self._repeated_bytes = 0
-        threads.give_locks(self)
+        threads.make_fork_safe(self)
 
     def make_locks(self) -> None:
         self._lock = threading.Lock()
@@ -144,7 +144,7 @@ class _Lru:
             self._held_bytes -= self._sizes.pop((blocks, key), 0)
 
     def add(self, blocks: _BlocksRef, key: _Key, size: int, *, is_repeat: bool) -> None:
-        ceiling = most_bytes()
+        ceiling = max_bytes()
         evicted = []
         with self._lock:
             self._held_bytes += size - self._sizes.pop((blocks, key), 0)

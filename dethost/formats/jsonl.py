@@ -1,53 +1,178 @@
-"""JSON Lines, plain or compressed: finding the lines, reading them, and parsing one."""
+"""JSON Lines, plain or compressed: finding the lines, reading them, and parsing them.
+
+A record is a line with the blank ones before it, which the index counts.
+"""
 
 import codecs
 import contextlib
+import dataclasses
 import functools
 import io
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import numpy as np
 
-from dethost.errors import DataError
-from dethost.formats import signatures
-from dethost.formats.block_cache import Blocks, Piece
-from dethost.formats.discovery import COMPRESSED
-from dethost.formats.index import ENTRY, IndexFormat, end_of
+from dethost.batching.failures import RowError
+from dethost.batching.processors import Processor
+from dethost.batching.raw import RawRecords
+from dethost.errors import ArgumentError, DataError
+from dethost.formats.base import Format, ShardFiles, ShardSet
+from dethost.formats.block_cache import Blocks, BlockStats, Piece
+from dethost.formats.discovery import COMPRESSED, NUMBERED, SIGNATURE_BYTES, refuse_other_content
+from dethost.formats.facts import Facts
+from dethost.formats.index import ENTRY, EntryBuilder, IndexFormat, data_end
+from dethost.formats.index_reader import IndexedReader
 from dethost.formats.shards import Shard
-from dethost.formats.spans import Cutter, SpanReader
 from dethost.storage.files import StoreFile
-from dethost.storage.store import Store, base_name, redact_url, unreadable
+from dethost.storage.store import Store, base_name, unreadable
+from dethost.util.lazy import pa
 from dethost.util.threads import stop_if_cancelled
-from dethost.util.vectors import Ints, runs
+from dethost.util.trees import Tree
+from dethost.util.vectors import Ints, UInt64s, runs
 
-LONGEST_LINE = 256 << 20
-DEEPEST = 100
+MAX_LINE_BYTES = 256 << 20
+MAX_DEPTH = 100
 # A compressed file may decode to either of these: bytes, or a multiple of its size.
-MOST_DECODED, MOST_EXPANSION = 512 << 20, 500
+MAX_DECODED_BYTES = 512 << 20
+MAX_EXPANSION = 500
 
 _CODECS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
 # Files that were joined with `cat` have byte-order marks in the middle too.
 _BLANK = b" \t\r\n" + codecs.BOM_UTF8
-_PIECE = 1 << 20
+_PIECE_BYTES = 1 << 20
 _ENTRY = np.dtype([*ENTRY.descr, ("blanks", "<u4")])
+# How many lines to look through for a column, and how many at a time.
+_PROBED_LINES = 1000
+_PROBED_AT_ONCE = 8
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, which is the limit. Flatten it"
 
 
-def codec_of(path: str) -> str | None:
-    if not (match := re.search(f"{COMPRESSED}$", base_name(path).lower())):
-        return None
-    if match[1] not in _CODECS:
-        raise DataError(
-            f"{redact_url(path)} is compressed with {match[1]}, but JSON Lines must be plain, gzip or "
-            "zstd. Decompress it."
+@dataclasses.dataclass(frozen=True)
+class JsonLines(Format["LineReader"]):
+    name = "jsonl"
+    suffix = rf"\.((jsonl|ndjson|ldjson|jsonlines){NUMBERED}({COMPRESSED})?|json{COMPRESSED})"
+    unit = "line"
+    may_be_empty = True
+
+    @property
+    def index_format(self) -> IndexFormat:
+        return IndexFormat(_scan, ".lines", _ENTRY)
+
+    def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
+        for shard in shards:
+            _codec_of(shard)  # Refuses an unknown one before any file is indexed.
+        return self, shards
+
+    def open(self, files: ShardFiles) -> "LineReader":
+        return LineReader(files, self)
+
+    def decoder(self) -> Processor[RawRecords]:
+        return _Parser(self.columns)
+
+    def check(self, dataset: ShardSet["LineReader"]) -> None:
+        """Refuses a column that none of the first lines has, as a misspelt one."""
+        columns = self.columns or ()
+        count = min(len(dataset), _PROBED_LINES)
+        seen: dict[str, None] = {}
+        for start in range(0, count, _PROBED_AT_ONCE):
+            if seen.keys() >= set(columns):
+                return
+            indices = np.arange(start, min(start + _PROBED_AT_ONCE, count))
+            for line in dataset.read_records(indices).data:
+                with contextlib.suppress(ValueError):
+                    seen.update(dict.fromkeys(parse(line)))
+        missing = [name for name in columns if name not in seen]
+        if seen and missing:
+            raise ArgumentError(
+                f"None of the first {count} lines of {dataset.listed[0]} has the column "
+                f"{missing[0]!r}. They have {list(seen)[:50]}. For a rarer one, leave columns out."
+            )
+
+    def facts(self, store: Store, shards: Sequence[Shard]) -> Facts:
+        compressed = [shard for shard in shards if _codec_of(shard)]
+        block_stats = None
+        if compressed:
+            lines = sum(shard.length for shard in compressed)
+            block_stats = BlockStats(sum(map(data_end, compressed)), lines / len(compressed))
+        return dataclasses.replace(
+            super().facts(store, shards),
+            example_bytes=sum(map(data_end, shards)) / max(sum(x.length for x in shards), 1),
+            runs_python=True,
+            holds_gil=not store.is_remote and not compressed,
+            block_stats=block_stats,
         )
-    return _CODECS[match[1]]
+
+
+class LineReader(IndexedReader):
+    """An index counts decompressed bytes. Those come from the block cache, in pieces."""
+
+    max_record_bytes = MAX_LINE_BYTES
+
+    def __init__(self, files: ShardFiles, format: JsonLines) -> None:
+        super().__init__(files, format)
+        self._is_compressed = np.array([_codec_of(shard) is not None for shard in files.shards])
+        self._blocks = Blocks()
+
+    def record_number(self, shard: int, record: int) -> int:
+        entries, _ = self.entries.pairs(np.array([shard]), np.array([record]))
+        return int(record) + int(entries["blanks"][0]) + 1
+
+    def block_start(self, shard: int, record: int) -> int:
+        return 0 if self._is_compressed[shard] else record
+
+    def cut(self, shards: Ints, starts: Ints, lengths: Ints) -> list[bytes]:
+        is_compressed = self._is_compressed[shards]
+        if not is_compressed.any():
+            return super().cut(shards, starts, lengths)
+        lines = super().cut(shards, starts, np.where(is_compressed, 0, lengths))
+        for shard, rows in runs(shards):
+            if self._is_compressed[shard]:
+                lines[rows] = self._decompress(shard, starts[rows], lengths[rows])
+        return lines
+
+    def _decompress(self, shard: int, starts: Ints, lengths: Ints) -> Iterator[bytes]:
+        store = self.files.store
+        file = self.files.shards[shard]
+        if not store.is_remote:
+            file.check_unchanged(store)
+        decode = functools.partial(_pieces, store, file)
+
+        @functools.lru_cache(1)
+        def piece(number: int) -> bytes:
+            return self._blocks.piece(shard, number, decode) or b""
+
+        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+            number, offset = divmod(start, _PIECE_BYTES)
+            stop = offset + length
+            line = piece(number)[offset:stop] if length else b""
+            if length and stop > _PIECE_BYTES:
+                later = range(_PIECE_BYTES, stop, _PIECE_BYTES)
+                rest = (piece(number + at // _PIECE_BYTES)[: stop - at] for at in later)
+                line = b"".join([line, *rest])
+            yield line
+
+
+class _Parser(Processor[RawRecords]):
+    def __init__(self, columns: Sequence[str] | None) -> None:
+        self._columns = columns
+
+    def run(self, raw: RawRecords, keys: UInt64s) -> list[Tree]:
+        examples = []
+        try:
+            for line in raw.data:
+                examples.append(parse(line))
+        except ValueError as error:
+            raise RowError(len(examples), f"{error}.", is_damage=True) from None
+        if self._columns is None:
+            return examples
+        return [{name: example.get(name) for name in self._columns} for example in examples]
 
 
 def parse(line: bytes) -> dict[str, Any]:
-    """Raises a ValueError with the cause."""
+    """Returns a line's object, or raises a ValueError with the cause."""
     try:
         example = json.loads(line.lstrip(_BLANK).decode())
     except UnicodeDecodeError as error:
@@ -57,119 +182,152 @@ def parse(line: bytes) -> dict[str, Any]:
         problem = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}, in {near!r}"
         raise ValueError(f"it is not valid JSON: {problem}") from None
     except RecursionError:
-        raise _too_deep() from None
+        raise ValueError(_TOO_DEEP) from None
     if type(example) is not dict:
         raise ValueError(f"it must be a JSON object, but is {example!r:.60}")
-    if len(line) > 2 * DEEPEST and _may_be_deep(example):
-        _refuse_deep(example)
+    if len(line) > 2 * MAX_DEPTH and _has_containers(example.values()) and _is_too_deep(example):
+        raise ValueError(_TOO_DEEP)
     return example
 
 
-def _may_be_deep(example: dict[str, Any]) -> bool:
-    return not {dict, list}.isdisjoint(map(type, example.values()))
+def _has_containers(values: Any) -> bool:
+    return not {dict, list}.isdisjoint(map(type, values))
 
 
-def _refuse_deep(example: dict[str, Any]) -> None:
+def _is_too_deep(example: dict[str, Any]) -> bool:
     level: list[Any] = [example]
-    for _ in range(DEEPEST):
+    for _ in range(MAX_DEPTH):
         groups = (each.values() if type(each) is dict else each for each in level)
-        nested = (group for group in groups if not {dict, list}.isdisjoint(map(type, group)))
-        if not (level := [x for group in nested for x in group if type(x) in (dict, list)]):
-            return
-    raise _too_deep()
+        nested = filter(_has_containers, groups)
+        level = [value for group in nested for value in group if type(value) in (dict, list)]
+        if not level:
+            return False
+    return True
 
 
-def _too_deep() -> ValueError:
-    return ValueError(f"it is nested more than {DEEPEST} deep, which is the limit. Flatten it")
+def _codec_of(shard: Shard) -> str | None:
+    match = re.search(f"{COMPRESSED}$", base_name(shard.path).lower())
+    if not match:
+        return None
+    if match[1] not in _CODECS:
+        raise DataError(
+            f"{shard} is compressed with {match[1]}, but JSON Lines must be plain, gzip or zstd. "
+            "Decompress it."
+        )
+    return _CODECS[match[1]]
 
 
-@contextlib.contextmanager
-def _decompressing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise unreadable(path, OSError(f"{error}. It is cut or damaged, so restore it.")) from error
-
-
-def _opened(store: Store, shard: Shard) -> IO[bytes]:
-    raw = StoreFile(store, shard.path, shard.version.size)
-    file = io.BufferedReader(raw, min(raw.best_read, shard.version.size + 1))
-    codec = codec_of(shard.path)
+def _open(store: Store, shard: Shard) -> IO[bytes]:
+    """Returns the file's text, decompressed."""
+    raw = StoreFile(store, shard.path, shard.size)
+    file = io.BufferedReader(raw, min(raw.read_size, shard.size + 1))
+    codec = _codec_of(shard)
     expected = f"compressed with {codec}" if codec else "JSON Lines"
     hint = "Name it so: .jsonl, .jsonl.gz, .jsonl.zst or .parquet."
-    head = file.peek(signatures.HEAD)
-    signatures.refuse_other(shard.path, head, expected, hint)
+    head = file.peek(SIGNATURE_BYTES)
+    refuse_other_content(shard.path, head, expected, hint)
     if codec is None:
         return file
     if head.lstrip(_BLANK).startswith(b'{"'):
-        raise DataError(f"{redact_url(shard.path)} should be {expected}, but is plain text. {hint}")
-    import pyarrow
+        raise DataError(f"{shard} should be {expected}, but is plain text. {hint}")
+    return io.BufferedReader(pa.CompressedInputStream(file, codec), 64 << 10)
 
-    return io.BufferedReader(pyarrow.CompressedInputStream(file, codec), 64 << 10)
+
+@contextlib.contextmanager
+def _translate_errors(shard: Shard) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = OSError(f"{error}. It is cut or damaged, so restore it.")
+        raise unreadable(shard.path, cause) from error
+
+
+def _pieces(store: Store, shard: Shard) -> Iterator[Piece]:
+    file = _open(store, shard)
+    left = data_end(shard)
+    buffer_bytes = min(shard.size, 8 << 20 if store.is_remote else 1 << 20) + (2 << 20)
+    try:
+        with _translate_errors(shard):
+            while content := file.read(_PIECE_BYTES):
+                left -= len(content)
+                yield Piece(content, len(content), buffer_bytes if left > 0 else 0)
+    except DataError:
+        shard.check_unchanged(store)
+        raise
+
+
+def _scan(store: Store, shard: Shard) -> np.ndarray:
+    builder = EntryBuilder()
+    blanks = []
+    line_count = record_count = 0
+    chunk = b""
+    for chunk in _chunks(store, shard):
+        ends, is_record = _find_records(chunk)
+        lines = line_count + np.flatnonzero(is_record)
+        if len(ends) and not record_count:
+            is_only = len(ends) == 1 and not chunk.endswith(b"\n")
+            _refuse_other_layout(shard, chunk[: ends[0]], lines[0] + 1, is_only)
+        # The first length includes what earlier chunks left open, and the last is still open.
+        is_long = np.diff([builder.end - builder.position, *ends, len(chunk)]) > MAX_LINE_BYTES
+        if is_long.any():
+            line = np.append(lines, line_count)[is_long.argmax()] + 1
+            raise DataError(
+                f"Line {line} of {shard} is longer than {MAX_LINE_BYTES >> 20} MiB, which is the "
+                "limit. Split its document."
+            )
+        builder.add(chunk, ends)
+        blanks.append(lines - np.arange(record_count, record_count + len(ends)))
+        line_count += len(is_record)
+        record_count += len(ends)
+    _refuse_cut(shard, chunk[chunk.rfind(b"\n") + 1 :], line_count)
+    entries = builder.entries(_ENTRY)
+    entries["blanks"] = np.concatenate([*blanks, [0]])
+    return entries
 
 
 def _chunks(store: Store, shard: Shard) -> Iterator[bytes]:
     """Yields runs of whole lines, except that a line which is too long is cut."""
-    file, left = _opened(store, shard), max(MOST_DECODED, MOST_EXPANSION * shard.version.size)
-    with _decompressing(shard.path):
-        while chunk := file.read(_PIECE):
+    file = _open(store, shard)
+    left = max(MAX_DECODED_BYTES, MAX_EXPANSION * shard.size)
+    with _translate_errors(shard):
+        while chunk := file.read(_PIECE_BYTES):
             stop_if_cancelled()
-            chunk += file.readline(LONGEST_LINE + 1)
-            if (left := left - len(chunk)) < 0:
+            chunk += file.readline(MAX_LINE_BYTES + 1)
+            left -= len(chunk)
+            if left < 0:
                 raise DataError(
-                    f"{redact_url(shard.path)} decodes to more than {MOST_EXPANSION} times its size "
-                    f"and {MOST_DECODED >> 20} MiB, which is the limit. Decompress it first."
+                    f"{shard} decodes to more than {MAX_EXPANSION} times its size and "
+                    f"{MAX_DECODED_BYTES >> 20} MiB, which is the limit. Decompress it first."
                 )
             yield chunk
 
 
-def _lines_of(chunk: bytes) -> tuple[Ints, np.ndarray]:
-    """Returns where each line ends, and whether it holds anything."""
+def _find_records(chunk: bytes) -> tuple[Ints, np.ndarray]:
+    """Returns where each line that is not blank ends, and for all lines whether they are such."""
+    if not chunk.strip(_BLANK):
+        return np.zeros(0, np.int64), np.zeros(chunk.count(b"\n"), bool)
     codes = np.frombuffer(chunk, np.uint8)
     ends = np.append(np.flatnonzero(codes[:-1] == ord("\n")) + 1, len(chunk))
     starts = np.append(0, ends[:-1])
-    is_real = codes[starts] == ord("{")
-    for line in np.flatnonzero(~is_real & (codes[starts] != ord("\n"))).tolist():
-        is_real[line] = bool(chunk[starts[line] : ends[line]].strip(_BLANK))
-    return ends, is_real
+    is_record = codes[starts] == ord("{")
+    for line in np.flatnonzero(~is_record & (codes[starts] != ord("\n"))).tolist():
+        is_record[line] = bool(chunk[starts[line] : ends[line]].strip(_BLANK))
+    return ends[is_record], is_record
 
 
-def _scan(store: Store, shard: Shard) -> np.ndarray:
-    """A record is a line with the blank ones before it, which the entries count."""
-    cutter, pad_values, lines, records, chunk = Cutter(), [], 0, 0, b""
-    for chunk in _chunks(store, shard):
-        if not chunk.strip(_BLANK):
-            ends, is_real = np.zeros(0, np.int64), np.zeros(chunk.count(b"\n"), bool)
-        else:
-            ends, is_real = _lines_of(chunk)
-            ends = ends[is_real]
-        numbers = lines + np.flatnonzero(is_real)
-        if len(ends) and not records:
-            is_only = len(ends) == 1 and not chunk.endswith(b"\n")
-            _refuse_other_layout(shard.path, chunk[: ends[0]], numbers[0] + 1, is_only)
-        lengths = np.diff([cutter.end - cutter.position, *ends, len(chunk)])
-        if (is_long := lengths > LONGEST_LINE).any():
-            raise DataError(
-                f"Line {np.append(numbers, lines)[is_long.argmax()] + 1} of {redact_url(shard.path)} "
-                f"is longer than {LONGEST_LINE >> 20} MiB, which is the limit. Split its document."
-            )
-        cutter.add(chunk, ends)
-        pad_values.append(numbers - np.arange(records, records + len(ends)))
-        lines, records = lines + len(is_real), records + len(ends)
-    if (last := chunk[chunk.rfind(b"\n") + 1 :]).strip(_BLANK):
-        try:
-            parse(last)
-        except ValueError as error:
-            raise DataError(
-                f"{redact_url(shard.path)} seems to be cut in line {lines}, its last: {error}. Restore "
-                "the file, or delete that line."
-            ) from None
-    entries = cutter.entries(_ENTRY)
-    entries["blanks"] = np.concatenate([*pad_values, [0]])
-    return entries
+def _refuse_cut(shard: Shard, unended_line: bytes, number: int) -> None:
+    if not unended_line.strip(_BLANK):
+        return
+    try:
+        parse(unended_line)
+    except ValueError as error:
+        raise DataError(
+            f"{shard} seems to be cut in line {number}, its last: {error}. Restore the file, or "
+            "delete that line."
+        ) from None
 
 
-def _refuse_other_layout(path: str, first: bytes, number: int, is_only: bool) -> None:
+def _refuse_other_layout(shard: Shard, first: bytes, number: int, is_only: bool) -> None:
     line = first.strip(_BLANK)
     convert = "Write one object on each line, as `jq -c '%s'` does."
     if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line[:2]:
@@ -184,63 +342,4 @@ def _refuse_other_layout(path: str, first: bytes, number: int, is_only: bool) ->
         cause = "ends in a bare carriage return. Save the file with LF or CRLF line endings."
     else:
         return
-    raise DataError(
-        f"{redact_url(path)} is not JSON Lines as dethost reads it: line {number} {cause}"
-    )
-
-
-LINES = IndexFormat(_scan, ".lines", _ENTRY)
-
-
-class LineReader(SpanReader):
-    noun = "Line"
-    longest = LONGEST_LINE
-
-    def __init__(self, store: Store, shards: Sequence[Shard], index_dir: str | None) -> None:
-        super().__init__(store, shards, LINES, index_dir)
-        self._is_compressed = np.array([codec_of(shard.path) is not None for shard in shards])
-        self._blocks = Blocks()
-
-    def number_of(self, shard: int, record: int) -> int:
-        entries, _ = self._entries.pairs(np.array([shard]), np.array([record]))
-        return int(record) + int(entries["blanks"][0]) + 1
-
-    def _cut(self, shards: Ints, starts: Ints, lengths: Ints) -> list[bytes]:
-        if not (is_compressed := self._is_compressed[shards]).any():
-            return super()._cut(shards, starts, lengths)
-        lines = super()._cut(shards, starts, lengths * ~is_compressed)
-        for shard, run in runs(shards):
-            if self._is_compressed[shard]:
-                lines[run] = self._decoded(shard, starts[run], lengths[run])
-        return lines
-
-    def _decoded(self, shard: int, starts: Ints, lengths: Ints) -> Iterator[bytes]:
-        if not self._store.is_remote:
-            self._shards[shard].check_unchanged(self._store)
-        decode = functools.partial(_pieces, self._store, self._shards[shard])
-
-        @functools.lru_cache(1)
-        def piece(number: int) -> bytes:
-            return self._blocks.piece(shard, number, decode) or b""
-
-        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
-            number, offset = divmod(start, _PIECE)
-            line = piece(number)[offset : offset + length] if length else b""
-            if length and offset + length > _PIECE:
-                more = range(_PIECE, offset + length, _PIECE)
-                rest = (piece(number + n // _PIECE)[: offset + length - n] for n in more)
-                line = b"".join([line, *rest])
-            yield line
-
-
-def _pieces(store: Store, shard: Shard) -> Iterator[Piece]:
-    file, left = _opened(store, shard), end_of(shard)
-    buffers = min(shard.version.size, 8 << 20 if store.is_remote else 1 << 20) + (2 << 20)
-    try:
-        with _decompressing(shard.path):
-            while content := file.read(_PIECE):
-                left -= len(content)
-                yield Piece(content, len(content), buffers * (left > 0))
-    except DataError:
-        shard.check_unchanged(store)
-        raise
+    raise DataError(f"{shard} is not JSON Lines as dethost reads it: line {number} {cause}")

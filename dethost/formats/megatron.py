@@ -1,167 +1,219 @@
-"""Megatron's pairs of files: bare tokens in a `.bin`, and their table in an `.idx`."""
+"""Megatron's pairs of files: bare tokens in a `.bin`, and their table in an `.idx`.
 
-import contextlib
+A document is a run of *sequences*. After its header, the table has each sequence's length, each
+sequence's offset, and each document's first sequence.
+"""
+
+import dataclasses
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dethost.batching.raw import Failure, Stored
+from dethost.batching.failures import RowError
+from dethost.batching.raw import RawRecords, check_budget
 from dethost.errors import DataError
-from dethost.formats import signatures
-from dethost.formats.shards import Shard, files_of, unmeasurable
-from dethost.formats.tokens import Pieces, refuse_long
-from dethost.formats.watch import Guard
+from dethost.formats.base import ShardFiles
+from dethost.formats.discovery import refuse_other_content
+from dethost.formats.facts import Facts
+from dethost.formats.shards import Shard, file_set, unmeasurable, with_sidecars
+from dethost.formats.tokens import DocumentReader, TokenFormat, refuse_other_dtype
 from dethost.storage.files import Tables
-from dethost.storage.store import Store, redact_url
+from dethost.storage.store import Store
 from dethost.util.vectors import Ints, objects
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
-_MOST_SEQUENCES = 1 << 24
+_MAX_SEQUENCES_IN_DOCUMENT = 1 << 24
 
 
 class Table(NamedTuple):
-    """An `.idx`, whose `length` counts the documents. Each is a run of sequences."""
+    """The header of an `.idx`, as a shard's metadata, and where the table's parts begin."""
 
-    file: Shard
     dtype: np.dtype[Any]
     sequences: int
+    documents: int
 
     @property
-    def offsets(self) -> int:
+    def offsets_at(self) -> int:
         return _HEADER.size + 4 * self.sequences
 
     @property
-    def bounds(self) -> int:
+    def bounds_at(self) -> int:
         return _HEADER.size + 12 * self.sequences
 
     @property
     def end(self) -> int:
-        return self.bounds + 8 * (self.file.length + 1)
+        return self.bounds_at + 8 * (self.documents + 1)
 
 
-def _table(file: Shard, head: bytes) -> Table:
-    path, size = redact_url(file.path), file.version.size
-    signatures.refuse_other(path, head, "Megatron's index", "Convert it.")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Megatron(TokenFormat):
+    """Each shard is a `.bin`, with its `.idx` as the sidecar."""
+
+    name = "Megatron's"
+
+    def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
+        indexes = _indexes_of(shards)
+        tables = list(map(_parse_header, indexes, file_set(store, indexes).heads(_HEADER.size)))
+        _check_ends(store, shards, tables)
+        for index, table in zip(indexes, tables, strict=True):
+            refuse_other_dtype(index, table.dtype, self.given_dtype)
+        pairs = zip(shards, tables, strict=True)
+        counted = [shard.counted(table.documents, table) for shard, table in pairs]
+        return self.with_dtype_of(shards, [table.dtype for table in tables]), counted
+
+    def open(self, files: ShardFiles) -> DocumentReader:
+        return _MegatronReader(files, self.dtype.itemsize)
+
+    def facts(self, store: Store, shards: Sequence[Shard]) -> Facts:
+        return dataclasses.replace(super().facts(store, shards), files=with_sidecars(shards))
+
+
+class _Spans(NamedTuple):
+    """Where documents lie in their `.bin`. One that is not valid has the size 0."""
+
+    starts: Ints
+    sizes: Ints
+    is_valid: np.ndarray
+
+
+class _MegatronReader(DocumentReader):
+    """There are no checksums, so a document is valid if its lengths and offsets agree."""
+
+    def __init__(self, files: ShardFiles, token_bytes: int) -> None:
+        super().__init__(files)
+        self._token_bytes = token_bytes
+        self._indexes = _indexes_of(files.shards)
+        tables: list[Table] = [shard.metadata for shard in files.shards]
+        ends = [table.end for table in tables]
+        self._tables = Tables(file_set(files.store, self._indexes), [0] * len(tables), ends)
+        self._sequences = np.array([table.sequences for table in tables], np.int64)
+        self._offsets_at = np.array([table.offsets_at for table in tables], np.int64)
+        self._bounds_at = np.array([table.bounds_at for table in tables], np.int64)
+
+    def read_sorted(self, shards: Ints, records: Ints, max_bytes: float) -> RawRecords:
+        with self.files.guard.over(shards):
+            spans = self._spans(shards, records)
+            check_budget(spans.sizes.sum(), max_bytes)
+            self.refuse_long(shards, records, spans.sizes)
+            data = self.files.ranges.cut(shards, spans.starts, spans.sizes)
+        return RawRecords(objects(data), failures=self._failures(shards, records, spans))
+
+    def sizes(self, shards: Ints, records: Ints) -> Ints:
+        with self.files.guard.over(shards):
+            return self._valid_spans(shards, records).sizes
+
+    def slices(
+        self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints
+    ) -> tuple[np.ndarray, list[RowError]]:
+        with self.files.guard.over(shards):
+            starts = self._valid_spans(shards, records).starts + offsets
+            return self.files.ranges.joined(shards, starts, lengths), []
+
+    def _valid_spans(self, shards: Ints, records: Ints) -> _Spans:
+        spans = self._spans(shards, records)
+        if not spans.is_valid.all():
+            raise unmeasurable(self._failures(shards, records, spans)[0])
+        return spans
+
+    def _failures(self, shards: Ints, records: Ints, spans: _Spans) -> list[RowError]:
+        detail = "its bounds, lengths and offsets disagree"
+        return [
+            self._indexes[shards[row]].damage(row, records[row], detail, "document")
+            for row in np.flatnonzero(~spans.is_valid).tolist()
+        ]
+
+    def _spans(self, shards: Ints, records: Ints) -> _Spans:
+        first, after = self._pairs_at(shards, self._bounds_at[shards] + 8 * records)
+        is_valid = (first >= 0) & (first <= after) & (after <= self._sequences[shards])
+        is_valid &= after - first <= _MAX_SEQUENCES_IN_DOCUMENT
+        counts = np.where(is_valid, after - first, 0)
+        # The sequences of all these documents, end to end.
+        documents = np.arange(len(shards)).repeat(counts)
+        heads = counts.cumsum() - counts
+        sequences = np.arange(len(documents)) + (first - heads)[documents]
+        starts, stops, fits = self._sequence_spans(shards[documents], sequences)
+        is_valid[documents[~fits]] = False
+        has_tokens = is_valid & (counts > 0)
+        begins = np.zeros_like(records)
+        ends = np.zeros_like(records)
+        begins[has_tokens] = starts[heads[has_tokens]]
+        ends[has_tokens] = stops[(heads + counts - 1)[has_tokens]]
+        return _Spans(begins, ends - begins, is_valid)
+
+    def _sequence_spans(self, shards: Ints, sequences: Ints) -> tuple[Ints, Ints, np.ndarray]:
+        """Returns where each sequence starts and stops, and whether that fits its length."""
+        lengths = self._tables.take(shards, _HEADER.size + 4 * sequences, "<i4")[:, 0]
+        starts, stops = self._pairs_at(shards, self._offsets_at[shards] + 8 * sequences)
+        file_sizes = self.files.ranges.sizes[shards]
+        stops = np.where(sequences + 1 == self._sequences[shards], file_sizes, stops)
+        fits = (starts >= 0) & (starts <= stops) & (stops <= file_sizes)
+        fits &= starts % self._token_bytes == 0
+        fits &= stops - starts == lengths * np.int64(self._token_bytes)
+        return starts, stops, fits
+
+    def _pairs_at(self, shards: Ints, places: Ints) -> tuple[Ints, Ints]:
+        """Returns the int64 at each place of the tables, and the next one."""
+        both = self._tables.take(np.tile(shards, 2), np.concatenate([places, places + 8]), "<i8")
+        return both[: len(shards), 0], both[len(shards) :, 0]
+
+
+def _indexes_of(shards: Sequence[Shard]) -> list[Shard]:
+    return [shard.sidecar for shard in shards if shard.sidecar]
+
+
+def _parse_header(index: Shard, head: bytes) -> Table:
+    refuse_other_content(index.path, head, "Megatron's index", "Convert it.")
     if len(head) < _HEADER.size or not head.startswith(_MAGIC):
         raise DataError(
-            f"{path} is no Megatron index: it begins with {head[:9]!r}, and not {_MAGIC!r}. "
+            f"{index} is no Megatron index: it begins with {head[:9]!r}, and not {_MAGIC!r}. "
             "Restore it, or move it away to read the .bin as bare tokens."
         )
     _, version, code, sequences, bounds = _HEADER.unpack(head)
     if version != 1 or code not in _DTYPES:
         raise DataError(
-            f"{path} has the version {version} and the dtype code {code}, and dethost reads "
+            f"{index} has the version {version} and the dtype code {code}, and dethost reads "
             "version 1 with the codes 1 to 8."
         )
-    table = Table(file._replace(length=bounds - 1), np.dtype(_DTYPES[code]), sequences)
+    table = Table(np.dtype(_DTYPES[code]), sequences, bounds - 1)
     # Multimodal indexes end with a byte for each sequence.
-    if size not in (table.end, table.end + sequences) or not bounds:
+    if index.size not in (table.end, table.end + sequences) or not bounds:
         raise DataError(
-            f"{path} has {size} bytes, but its {sequences} sequences and {bounds - 1} documents "
-            f"take {table.end}. Restore it."
+            f"{index} has {index.size} bytes, but its {sequences} sequences and {table.documents} "
+            f"documents take {table.end}. Restore it."
         )
     return table
 
 
-def tables_of(store: Store, indexes: Sequence[Shard], bins: Sequence[Shard]) -> list[Table]:
-    """Reads the headers, and checks that each table covers just its tokens."""
-    files = files_of(store, indexes)
-    tables = list(map(_table, indexes, files.heads(_HEADER.size)))
-    starts = [[t.offsets - 4, t.offsets, t.bounds - 8, t.bounds, t.end - 8] for t in tables]
+def _check_ends(store: Store, shards: Sequence[Shard], tables: Sequence[Table]) -> None:
+    """Checks by its first and last entries that each table covers just its tokens."""
+    starts = [
+        [
+            table.offsets_at - 4,
+            table.offsets_at,
+            table.bounds_at - 8,
+            table.bounds_at,
+            table.end - 8,
+        ]
+        for table in tables
+    ]
     lengths = [[4, 8, 8, 8, 8] if table.sequences else [0, 0, 0, 8, 8] for table in tables]
-    cut = files.cut(np.arange(len(tables)).repeat(5), np.ravel(starts), np.ravel(lengths))
-    numbers = np.reshape([int.from_bytes(each, "little", signed=True) for each in cut], (-1, 5))
-    for table, tokens, own in zip(tables, bins, numbers.tolist(), strict=True):
-        last_length, first_offset, last_offset, *bounds = own
-        if first_offset or bounds != [0, table.sequences]:
+    files = np.arange(len(tables)).repeat(5)
+    fields = file_set(store, _indexes_of(shards)).cut(files, np.ravel(starts), np.ravel(lengths))
+    numbers = np.reshape([int.from_bytes(x, "little", signed=True) for x in fields], (-1, 5))
+    for shard, table, entries in zip(shards, tables, numbers.tolist(), strict=True):
+        last_length, first_offset, last_offset, first_bound, last_bound = entries
+        if first_offset or (first_bound, last_bound) != (0, table.sequences):
             raise DataError(
-                f"{redact_url(table.file.path)} is damaged: its documents take the sequences "
-                f"{bounds[0]} to {bounds[1]} of {table.sequences}, from byte {first_offset} on. "
-                "Restore it."
+                f"{shard.sidecar} is damaged: its documents take the sequences {first_bound} to "
+                f"{last_bound} of {table.sequences}, from byte {first_offset} on. Restore it."
             )
-        if (end := last_offset + last_length * table.dtype.itemsize) != tokens.version.size:
+        end = last_offset + last_length * table.dtype.itemsize
+        if end != shard.size:
             raise DataError(
-                f"{redact_url(tokens.path)} has {tokens.version.size} bytes, but "
-                f"{redact_url(table.file.path)} lists {end}. One is cut or of another run: restore it."
+                f"{shard} has {shard.size} bytes, but {shard.sidecar} lists {end}. One is cut or "
+                "of another run: restore it."
             )
-    return tables
-
-
-class MegatronReader:
-    """There are no checksums, so a document is sound if its lengths and offsets agree."""
-
-    def __init__(self, store: Store, shards: Sequence[Shard], tables: dict[str, Table]) -> None:
-        self._shards, self._files = shards, files_of(store, shards)
-        self._own = own = [tables[shard.path] for shard in shards]
-        indexes = [table.file for table in own]
-        self._tables = Tables(files_of(store, indexes), [0] * len(own), [x.end for x in own])
-        self.guard = Guard(store, [*shards, *indexes])
-        self._width = own[0].dtype.itemsize
-        columns = [(table.sequences, table.offsets, table.bounds) for table in own]
-        self._sequences, self._offsets, self._bounds = np.array(columns, np.int64).T
-
-    def kept_open(self) -> contextlib.AbstractContextManager[None]:
-        return self._files.kept_open()
-
-    def stored_bytes(self, shards: Ints, records: Ints) -> None:
-        return None
-
-    def _pairs(self, shards: Ints, starts: Ints) -> tuple[Ints, Ints]:
-        both = self._tables.take(np.tile(shards, 2), np.concatenate([starts, starts + 8]), "<i8")
-        return both[: len(shards), 0], both[len(shards) :, 0]
-
-    def _spans(self, shards: Ints, records: Ints) -> tuple[Ints, Ints, np.ndarray]:
-        """Returns each document's first byte, its bytes, and whether it is sound."""
-        first, after = self._pairs(shards, self._bounds[shards] + 8 * records)
-        is_valid = (first >= 0) & (first <= after) & (after <= self._sequences[shards])
-        is_valid &= after - first <= _MOST_SEQUENCES
-        counts = (after - first) * is_valid
-        owners, heads = np.arange(len(shards)).repeat(counts), counts.cumsum() - counts
-        files, sequences = shards[owners], np.arange(len(owners)) + (first - heads)[owners]
-        lengths = self._tables.take(files, _HEADER.size + 4 * sequences, "<i4")[:, 0]
-        starts, stops = self._pairs(files, self._offsets[files] + 8 * sequences)
-        sizes = self._files.sizes[files]
-        stops = np.where(sequences + 1 == self._sequences[files], sizes, stops)
-        fits = (starts >= 0) & (starts <= stops) & (stops <= sizes) & (starts % self._width == 0)
-        is_valid[owners[~fits | (stops - starts != lengths * np.int64(self._width))]] = False
-        begins, ends, real = 0 * records, 0 * records, is_valid & (counts > 0)
-        begins[real], ends[real] = starts[heads[real]], stops[(heads + counts - 1)[real]]
-        return begins, ends - begins, is_valid
-
-    def _guarded(self, shards: Ints) -> contextlib.AbstractContextManager[None]:
-        used = np.unique(shards)
-        return self.guard.over([*used.tolist(), *(used + len(self._shards)).tolist()])
-
-    def _damage(self, shard: int, record: int) -> Failure:
-        detail = "its bounds, lengths and offsets disagree"
-        return self._own[shard].file.damage(record, detail, "Document")
-
-    def _sound_spans(self, shards: Ints, records: Ints) -> tuple[Ints, Ints]:
-        starts, lengths, is_valid = self._spans(shards, records)
-        for row in np.flatnonzero(~is_valid)[:1]:
-            raise unmeasurable(self._damage(shards[row], records[row]))
-        return starts, lengths
-
-    def sizes(self, shards: Ints, records: Ints) -> Ints:
-        with self._guarded(shards):
-            return self._sound_spans(shards, records)[1]
-
-    def slices(self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints) -> Pieces:
-        with self._guarded(shards):
-            starts = self._sound_spans(shards, records)[0] + offsets
-            return self._files.joined(shards, starts, lengths), {}
-
-    def read(self, shards: Ints, records: Ints, most_bytes: float) -> Stored | None:
-        with self._guarded(shards):
-            starts, lengths, is_valid = self._spans(shards, records)
-            if lengths.sum() > most_bytes:
-                return None
-            refuse_long(self._shards, shards, records, lengths)
-            data = self._files.cut(shards, starts, lengths)
-        bad = np.flatnonzero(~is_valid).tolist()
-        damage = {row: self._damage(shards[row], records[row]) for row in bad}
-        return Stored([objects(data)], damage)

@@ -1,171 +1,484 @@
-"""The rows of loose Parquet files, column by column."""
+"""Parquet: what the footers say, and the rows of each group, decoded in pieces."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pyarrow
 
 from dethost.batching.columns import Columns, column_of, holds_only
 from dethost.batching.copying import copy_example
-from dethost.batching.processors import Processed
-from dethost.batching.raw import Arrays, Stored
+from dethost.batching.processors import Processed, Processor
+from dethost.batching.raw import RawArrays, RawBatch, RawRecords, check_budget
+from dethost.errors import ArgumentError, DataError
 from dethost.formats import arrow
-from dethost.formats.block_cache import Blocks, Piece
-from dethost.formats.footers import Footer, digest_of, leaves_of, metadata_of, opened, translated
-from dethost.formats.shards import Shard, files_of
-from dethost.formats.watch import Guard
+from dethost.formats.base import Format, ShardFiles, ShardReader
+from dethost.formats.block_cache import Blocks, BlockStats, Piece
+from dethost.formats.discovery import NUMBERED, SIGNATURE_BYTES, refuse_other_content
+from dethost.formats.facts import Facts
+from dethost.formats.shards import LocalCopies, Shard, digest, file_set
 from dethost.storage.files import StoreFile
-from dethost.storage.store import Store, changed
+from dethost.storage.store import Store, changed, unreadable
+from dethost.util.lazy import pa, pq
 from dethost.util.vectors import Ints, UInt64s, runs
 
-_PIECE_BYTES, _PIECE_ROWS = 2 << 20, 4096
+MAX_GROUP_BYTES = 16 << 30
+
+_MAGIC = b"PAR1"
+_FOOTERS_AT_ONCE = 64
+_PIECE_BYTES = 2 << 20
+_PIECE_ROWS = 4096
+# A parsed footer takes about this many times its bytes.
 _PARSED_FOOTER_FACTOR = 8
+_TFDS_COLUMN = "data"
 
 
-class ParquetReader:
-    """Gives an array for each column, and then one that says which values are None."""
+class Footer(NamedTuple):
+    """What is kept of a footer, as a shard's metadata. The whole of it can take megabytes.
 
-    def __init__(
-        self, store: Store, shards: Sequence[Shard], footers: dict[str, Footer], kinds: Any
-    ) -> None:
-        self._store, self._shards, self._kinds = store, shards, kinds
-        self._footers = [footers[shard.path] for shard in shards]
-        self._blocks, self._guard = Blocks(), Guard(store, shards)
-        self._bases = np.cumsum([0, *(shard.length for shard in shards)])
-        # Row groups are numbered through all files.
-        self._first_groups = np.cumsum([0, *(len(footer.rows) for footer in self._footers)])
-        self._rows = np.concatenate([footer.rows for footer in self._footers])
-        self._starts = np.concatenate([[0], self._rows.cumsum()])
-        decoded = np.concatenate([footer.decoded for footer in self._footers])
-        self._row_bytes = np.maximum(decoded, 1) / np.maximum(self._rows, 1)
-        self._piece_rows = np.clip(_PIECE_BYTES // self._row_bytes, 1, _PIECE_ROWS).astype(np.int64)
+    Attributes:
+        length: Its bytes.
+        rows: The rows of each group.
+        stored: The bytes of each group's chosen columns.
+        decoded: The same, decompressed.
+    """
 
-    def kept_open(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    length: int
+    digest: str
+    rows: Ints
+    stored: Ints
+    decoded: Ints
 
-    def stored_bytes(self, shards: Ints, records: Ints) -> int:
-        return int(self._row_bytes[self._locate(shards, records)[0]].sum())
+    @classmethod
+    def of(cls, raw: bytes, metadata: Any, leaves: list[int]) -> "Footer":
+        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+        chunks = [[group.column(leaf) for leaf in leaves] for group in groups]
+        rows = [group.num_rows for group in groups]
+        stored = [sum(chunk.total_compressed_size for chunk in group) for group in chunks]
+        decoded = [sum(chunk.total_uncompressed_size for chunk in group) for group in chunks]
+        return cls(len(raw), digest(raw), *(np.array(x, np.int64) for x in (rows, stored, decoded)))
 
-    def group_start(self, shard: int, record: int) -> int:
-        return record - int(self._locate(np.array([shard]), np.array([record]))[1][0])
 
-    def _locate(self, shards: Ints, records: Ints) -> tuple[Ints, Ints]:
-        numbers = self._bases[shards] + records
-        groups = np.searchsorted(self._starts, numbers, "right") - 1
-        return groups, numbers - self._starts[groups]
+@dataclasses.dataclass(frozen=True)
+class Parquet(Format["ParquetReader"]):
+    """`types` has the Arrow type that each chosen column has in all files."""
 
-    def read(self, shards: Ints, records: Ints, most_bytes: float) -> Stored | None:
-        if self.stored_bytes(shards, records) > most_bytes:
-            return None
+    name = "parquet"
+    suffix = rf"\.(parquet|parq|pq){NUMBERED}(\.gzip|\.snappy)?"
+    unit = "row"
+
+    types: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def for_tfds(cls) -> "Parquet":
+        return _TfdsParquet(types={_TFDS_COLUMN: pa.large_binary()})
+
+    def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
+        columns = _CommonColumns(self.columns)
+        counted = []
+        for shard, raw in zip(shards, _read_footers(store, shards), strict=True):
+            with _translate_errors(shard):
+                metadata = _parse_footer(raw)
+                schema = _open(pa.BufferReader(raw), metadata).schema_arrow
+                types = [(field.name, arrow.plain_type(field.type)) for field in schema]
+                footer = Footer.of(raw, metadata, _leaves_of(schema, self.columns))
+            _check_groups(shard, footer, metadata.num_rows)
+            counted.append(shard.counted(int(footer.rows.sum()), footer))
+            if footer.rows.sum():
+                columns.add(shard, types, schema)
+        return dataclasses.replace(self, types=columns.types), counted
+
+    def open(self, files: ShardFiles) -> "ParquetReader":
+        return ParquetReader(files, self.types)
+
+    def decoder(self) -> Processor[Any]:
+        return _Decoder(self.types)
+
+    def facts(self, store: Store, shards: Sequence[Shard]) -> Facts:
+        decoded = sum(int(shard.metadata.decoded.sum()) for shard in shards)
+        groups = sum(len(shard.metadata.rows) for shard in shards)
+        rows = sum(shard.length for shard in shards)
+        return dataclasses.replace(
+            super().facts(store, shards),
+            example_bytes=decoded / max(rows, 1),
+            runs_python=not _Decoder(self.types).is_flat,
+            block_stats=BlockStats(decoded, rows / max(groups, 1)),
+        )
+
+    def content_digests(self, store: Store, shards: Sequence[Shard]) -> list[str]:
+        return [shard.metadata.digest for shard in shards]
+
+
+class _RowGroups:
+    """Where a file's row groups begin, and in pieces of how many rows each is decoded."""
+
+    def __init__(self, footer: Footer) -> None:
+        self.footer = footer
+        self.starts = np.concatenate([[0], footer.rows.cumsum()])
+        self.row_bytes = np.maximum(footer.decoded, 1) / np.maximum(footer.rows, 1)
+        self.piece_rows = np.clip(_PIECE_BYTES // self.row_bytes, 1, _PIECE_ROWS).astype(np.int64)
+
+    def group_of(self, rows: Ints) -> Ints:
+        return np.searchsorted(self.starts, rows, "right") - 1
+
+
+class ParquetReader(ShardReader):
+    """Gives an array for each column. Row groups are decoded in pieces, into the block cache."""
+
+    def __init__(self, files: ShardFiles, types: Mapping[str, Any]) -> None:
+        super().__init__(files)
+        self._types = types
+        self._blocks = Blocks()
+        self._groups: dict[int, _RowGroups] = {}
+
+    def _row_groups(self, shard: int) -> _RowGroups:
+        if shard not in self._groups:
+            self._groups[shard] = self._load_row_groups(shard)
+        return self._groups[shard]
+
+    def _load_row_groups(self, shard: int) -> _RowGroups:
+        return _RowGroups(self.files.shards[shard].metadata)
+
+    def stored_bytes(self, shards: Ints, records: Ints) -> int | None:
+        total = 0.0
+        for shard, rows in runs(shards):
+            groups = self._row_groups(shard)
+            total += groups.row_bytes[groups.group_of(records[rows])].sum()
+        return int(total)
+
+    def block_start(self, shard: int, record: int) -> int:
+        groups = self._row_groups(shard)
+        return int(groups.starts[groups.group_of(np.array([record]))[0]])
+
+    def read_sorted(self, shards: Ints, records: Ints, max_bytes: float) -> RawBatch:
+        check_budget(self.stored_bytes(shards, records) or 0, max_bytes)
         # Also what is cached, so that a changed file is an error however small it is.
-        with self._guard.over([] if self._store.is_remote else np.unique(shards).tolist()):
+        with self.files.guard.over_local(shards):
             parts = []
-            for shard, part in self._parts(shards, records):
-                # A footer tells nothing of how far a dictionary's values expand.
-                if len(part) > 1 and (most_bytes := most_bytes - part.nbytes) < 0:
-                    return None
-                parts.append((shard, part))
+            bytes_read = 0
+            for shard, rows in runs(shards):
+                for part in self._parts(shard, records[rows]):
+                    # A footer tells nothing of how far a dictionary's values expand.
+                    bytes_read += part.nbytes if len(part) > 1 else 0
+                    check_budget(bytes_read, max_bytes)
+                    parts.append((shard, part))
             try:
-                return self._converted([part for _, part in parts])
-            except (pyarrow.ArrowException, ValueError, OverflowError):
-                for shard, part in parts:
-                    with translated(self._shards[shard].path):
-                        self._converted([part])
+                return self._convert([part for _, part in parts])
+            except (pa.ArrowException, ValueError, OverflowError):
+                for shard, part in parts:  # To name the file.
+                    with _translate_errors(self.files.shards[shard]):
+                        self._convert([part])
                 raise
 
-    def _parts(self, shards: Ints, records: Ints) -> Iterator[tuple[int, Any]]:
-        groups, rows = self._locate(shards, records)
-        numbers, places = np.divmod(rows, self._piece_rows[groups])
-        for _, run in runs(self._starts[groups] + rows - places):
-            shard, group, own = int(shards[run.start]), int(groups[run.start]), places[run]
+    def _parts(self, shard: int, records: Ints) -> Iterator[Any]:
+        """Yields these rows of one file, as a record batch for each piece that they lie in."""
+        layout = self._row_groups(shard)
+        groups = layout.group_of(records)
+        pieces, places = np.divmod(records - layout.starts[groups], layout.piece_rows[groups])
+        for _, rows in runs(records - places):
+            group = int(groups[rows.start])
             decode = functools.partial(self._pieces, shard, group)
-            piece = self._blocks.piece(group, int(numbers[run.start]), decode)
-            if own[-1] - own[0] < len(own):
-                yield shard, piece.slice(own[0], len(own))
-            else:
-                yield shard, piece.take(own)
+            piece = self._blocks.piece((shard, group), int(pieces[rows.start]), decode)
+            wanted = places[rows]
+            is_run = wanted[-1] - wanted[0] < len(wanted)
+            yield piece.slice(wanted[0], len(wanted)) if is_run else piece.take(wanted)
 
-    def _converted(self, parts: list[Any]) -> Stored:
-        columns = pyarrow.Table.from_batches(parts).columns
-        # Text needs no copy to be joined, since each string is made apart anyway.
-        joined = (
-            x if arrow.is_string(x.type) else pyarrow.concat_arrays(x.chunks) for x in columns
-        )
-        pairs = list(map(arrow.values_of, joined))
-        values, nulls = zip(*pairs, strict=True)
-        return Stored([*values, np.stack(nulls, axis=1)], {})
-
-    def _metadata(self, shard: int) -> Iterator[Piece]:
-        footer, path = self._footers[shard], self._shards[shard].path
-        (raw,) = files_of(self._store, [self._shards[shard]]).tails(footer.length)
-        if digest_of(raw) != footer.digest:
-            raise changed(path)
-        yield Piece(metadata_of(raw), _PARSED_FOOTER_FACTOR * len(raw))
+    def _convert(self, parts: list[Any]) -> RawBatch:
+        columns = []
+        for column in pa.Table.from_batches(parts).columns:
+            # Text needs no copy to be joined, since each string is made apart anyway.
+            joined = column if arrow.is_string(column.type) else pa.concat_arrays(column.chunks)
+            columns.append(arrow.values_of(joined))
+        values, nulls = zip(*columns, strict=True)
+        return RawArrays(list(values), np.stack(nulls, axis=1))
 
     def _pieces(self, shard: int, group: int) -> Iterator[Piece]:
-        """It holds nothing of this reader, so that the cache goes when the reader does."""
-        metadata = self._blocks.piece(("footer", shard), 0, lambda: self._metadata(shard))
-        path, size = self._shards[shard].path, self._shards[shard].version.size
-        file = StoreFile(self._store, path, size, functools.partial(self._guard.over, [shard]))
-        own = int(group - self._first_groups[shard])
-        stored = int(self._footers[shard].stored[own])
-        return _decoded(file, path, metadata, own, self._kinds, self._piece_rows[group], stored)
+        """The result holds nothing of this reader, so that the cache goes when the reader does."""
+        metadata = self._blocks.piece((shard, "footer"), 0, lambda: self._metadata(shard))
+        layout = self._row_groups(shard)
+        file, read_bytes = self._open_file(shard)
+        plan = _GroupPlan(group, layout.piece_rows[group], layout.footer.stored[group], read_bytes)
+        return _decode_group(self.files.shards[shard], file, metadata, self._types, plan)
+
+    def _metadata(self, shard: int) -> Iterator[Piece]:
+        """Reads a footer again, and yields it parsed."""
+        file = self.files.shards[shard]
+        (raw,) = file_set(self.files.store, [file]).tails(file.metadata.length)
+        if digest(raw) != file.metadata.digest:
+            raise changed(file.path)
+        yield Piece(_parse_footer(raw), _PARSED_FOOTER_FACTOR * len(raw))
+
+    def _open_file(self, shard: int) -> tuple[Any, int]:
+        """Returns a shard as pyarrow can read it, and how many bytes to read at a time."""
+        guard = functools.partial(self.files.guard.over, [shard])
+        stored = self.files.shards[shard]
+        file = StoreFile(self.files.store, stored.path, stored.size, guard)
+        return file, file.read_size
 
 
-def _decoded(
-    file: StoreFile, path: str, metadata: Any, group: int, kinds: Any, rows: int, stored: int
+@dataclasses.dataclass(frozen=True)
+class _TfdsParquet(Parquet):
+    """TFDS's shards, with a serialized example in each row of one column."""
+
+    has_columns = False
+    unit = "record"
+
+    def open(self, files: ShardFiles) -> ParquetReader:
+        return _TfdsReader(files, self.types)
+
+    def facts(self, store: Store, shards: Sequence[Shard]) -> Facts:
+        return Format.facts(self, store, shards)
+
+
+class _TfdsReader(ParquetReader):
+    """There is no survey, so a footer is read on first use. A remote shard is copied whole."""
+
+    def __init__(self, files: ShardFiles, types: Mapping[str, Any]) -> None:
+        super().__init__(files, types)
+        self._copies = LocalCopies(files.store, files.shards)
+
+    def stored_bytes(self, shards: Ints, records: Ints) -> None:
+        return None
+
+    def block_start(self, shard: int, record: int) -> int:
+        return record
+
+    def read_sorted(self, shards: Ints, records: Ints, max_bytes: float) -> RawBatch:
+        # Local shards are all checked at once, so a cut one fails every host at its first step.
+        if not self.files.store.is_remote and len(self._groups) < len(self.files.shards):
+            for shard in range(len(self.files.shards)):
+                self._row_groups(shard)
+        return super().read_sorted(shards, records, max_bytes)
+
+    def _load_row_groups(self, shard: int) -> _RowGroups:
+        file = self.files.shards[shard]
+        with self.files.guard.over_local([shard]):
+            (piece,) = self._metadata(shard)
+        groups = _RowGroups(Footer.of(b"", piece.value, leaves=[]))
+        if groups.starts[-1] != file.length:
+            raise file.miscounted(groups.starts[-1])
+        # Each group is one piece, since one that is half read would keep its file open.
+        groups.piece_rows = np.maximum(groups.footer.rows, 1)
+        return groups
+
+    def _metadata(self, shard: int) -> Iterator[Piece]:
+        stored = self.files.shards[shard]
+        file, _ = self._open_file(shard)
+        with file, _translate_errors(stored, f" (it should hold {stored.length} records)"):
+            metadata = pq.read_metadata(file)
+        yield Piece(metadata, _PARSED_FOOTER_FACTOR * metadata.serialized_size)
+
+    def _open_file(self, shard: int) -> tuple[Any, int]:
+        with _translate_errors(self.files.shards[shard]):
+            return self._copies.open(shard, pa.OSFile), _PIECE_BYTES
+
+    def _convert(self, parts: list[Any]) -> RawBatch:
+        data, nulls = arrow.values_of(pa.Table.from_batches(parts)[_TFDS_COLUMN])
+        if nulls.any():
+            raise ValueError("a row group lacks records")
+        return RawRecords(data)
+
+
+class _GroupPlan(NamedTuple):
+    """How to decode one row group."""
+
+    number: int
+    piece_rows: int
+    stored_bytes: int
+    read_bytes: int
+
+
+def _decode_group(
+    shard: Shard, file: Any, metadata: Any, types: Mapping[str, Any], plan: _GroupPlan
 ) -> Iterator[Piece]:
-    with translated(path):
-        reader = opened(
+    with _translate_errors(shard):
+        reader = _open(
             file,
             metadata,
-            buffer_size=min(file.best_read, max(stored, 1024)),
+            buffer_size=min(plan.read_bytes, max(int(plan.stored_bytes), 1024)),
             pre_buffer=False,
             page_checksum_verification=True,
         )
-        left = metadata.row_group(group).num_rows
-        buffers = min(stored, file.best_read * len(leaves_of(reader.schema_arrow, kinds)))
+        leaves = _leaves_of(reader.schema_arrow, types)
+        buffer_bytes = min(int(plan.stored_bytes), plan.read_bytes * len(leaves))
+        left = metadata.row_group(plan.number).num_rows
         held: list[Any] = []
-        for batch in reader.iter_batches(rows, [group], list(kinds), use_threads=False):
-            columns = [_checked(batch.column(name), kind) for name, kind in kinds.items()]
-            held.append(pyarrow.RecordBatch.from_arrays(columns, list(kinds)))
+        batches = reader.iter_batches(
+            plan.piece_rows, [plan.number], list(types), use_threads=False
+        )
+        for batch in batches:
+            columns = [_validate(batch.column(name), kind) for name, kind in types.items()]
+            held.append(pa.RecordBatch.from_arrays(columns, list(types)))
             # pyarrow may end a batch early, as where a dictionary changes.
-            while left and sum(map(len, held)) >= (count := min(rows, left)):
+            while left and sum(map(len, held)) >= min(plan.piece_rows, left):
+                count = min(plan.piece_rows, left)
                 if len(held) > 1:
-                    held = pyarrow.Table.from_batches(held).combine_chunks().to_batches()
-                piece, left = held[0].slice(0, count), left - count
+                    held = pa.Table.from_batches(held).combine_chunks().to_batches()
+                piece = held[0].slice(0, count)
                 held = [held[0].slice(count)] if len(held[0]) > count else []
+                left -= count
                 size = piece.get_total_buffer_size() + 1024
-                yield Piece(piece, size, (buffers + 2 * size) * bool(left))
-        raise ValueError(f"row group {group} lacks {left} rows")
+                yield Piece(piece, size, buffer_bytes + 2 * size if left else 0)
+        raise ValueError(f"row group {plan.number} lacks {left} rows")
 
 
-def _checked(column: Any, kind: Any) -> Any:
+def _validate(column: Any, kind: Any) -> Any:
     # Text is checked when it becomes `str`.
-    column.validate(full=not pyarrow.types.is_string(column.type))
+    column.validate(full=not pa.types.is_string(column.type))
     return arrow.in_type(column, kind)
 
 
-class ParquetDecoder:
-    known = None
-
-    def __init__(self, kinds: dict[str, Any]) -> None:
-        self._names = list(kinds)
-        self._is_vector = [arrow.is_vector(kind) for kind in kinds.values()]
+class _Decoder(Processor[RawArrays]):
+    def __init__(self, types: Mapping[str, Any]) -> None:
+        self._names = list(types)
+        self._is_vector = [arrow.is_vector(kind) for kind in types.values()]
         self.is_flat = all(
             arrow.is_number(kind) or arrow.is_string(kind) or arrow.is_vector(kind)
-            for kind in kinds.values()
+            for kind in types.values()
         )
 
-    def run(self, arrays: Arrays, keys: UInt64s) -> Processed:
-        *columns, nulls = arrays
-        pairs = list(zip(columns, self._is_vector, strict=True))
-        is_plain = self.is_flat and not nulls.any()
-        if is_plain and all(holds_only(x, (np.ndarray,)) for x, is_vector in pairs if is_vector):
-            stacked = [column_of(list(x)) if is_vector else x for x, is_vector in pairs]
-            return Columns(dict.fromkeys(self._names, 0), stacked)
-        rows = zip(*map(arrow.listed, columns, nulls.T), strict=True)
+    def run(self, raw: RawArrays, keys: UInt64s) -> Processed:
+        assert raw.nulls is not None
+        pairs = list(zip(raw.values, self._is_vector, strict=True))
+        vectors = (values for values, is_vector in pairs if is_vector)
+        # A vector that holds a None is a list, and no array.
+        if (
+            self.is_flat
+            and not raw.nulls.any()
+            and all(holds_only(x, (np.ndarray,)) for x in vectors)
+        ):
+            columns = [column_of(list(x)) if is_vector else x for x, is_vector in pairs]
+            return Columns(dict.fromkeys(self._names, 0), columns)
+        rows = zip(*map(arrow.to_list, raw.values, raw.nulls.T), strict=True)
         return [copy_example(dict(zip(self._names, row, strict=True))) for row in rows]
+
+
+class _CommonColumns:
+    """The chosen columns of the files so far. It refuses a file that has others."""
+
+    def __init__(self, columns: Sequence[str] | None) -> None:
+        self._columns = columns
+        self._first: Shard | None = None
+        self._labels: dict[str, Any] = {}
+        self.types: dict[str, Any] = {}
+
+    def add(self, shard: Shard, all_types: list[tuple[str, Any]], schema: Any) -> None:
+        types = self._choose(shard, all_types)
+        self.types = self._merge(shard, types) if self._first else types
+        self._first = self._first or shard
+        for name, classes in _class_labels(schema, types).items():
+            if self._labels.setdefault(name, classes) != classes:
+                raise DataError(
+                    f"The labels in {name!r} stand for {classes!r:.100} in {shard}, but for "
+                    f"{self._labels[name]!r:.100} in the files before it. Make a source of each "
+                    "kind, map their labels, and concatenate them."
+                )
+
+    def _choose(self, shard: Shard, all_types: list[tuple[str, Any]]) -> dict[str, Any]:
+        names = [name for name, _ in all_types]
+        chosen = self._columns or names
+        missing = [name for name in chosen if name not in names]
+        if missing:
+            message = f"{shard} has no column {missing[0]!r}. It has {names}."
+            if f"/{missing[0]}=" in shard.path:
+                message += (
+                    " A partition's folder is no column: make a source of each, and add it with "
+                    "map."
+                )
+            raise ArgumentError(message)
+        repeated = [name for name in chosen if names.count(name) > 1]
+        if repeated:
+            raise DataError(
+                f"{shard} has several columns named {repeated[0]!r}. Leave them out with columns=."
+            )
+        types = dict(all_types)
+        return {name: types[name] for name in chosen}
+
+    def _merge(self, shard: Shard, types: dict[str, Any]) -> dict[str, Any]:
+        merged = {}
+        for name in {**self.types, **types}:
+            if name in self.types and name in types:
+                merged[name] = arrow.common_type(self.types[name], types[name])
+            if merged.get(name) is None:
+                here = str(types.get(name, "absent")).replace("large_", "")
+                there = str(self.types.get(name, "absent")).replace("large_", "")
+                raise DataError(
+                    f"The column {name!r} is {here} in {shard}, but {there} in {self._first}. All "
+                    "files need the same columns: choose those that they share with columns=, or "
+                    "join several sources with dethost.concatenate."
+                )
+        return merged
+
+
+def _class_labels(schema: Any, columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the names of the classes in each column, as Hugging Face lists them."""
+    with contextlib.suppress(TypeError, ValueError, KeyError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {x: features[x]["names"] for x in columns if "names" in features.get(x, ())}
+    return {}
+
+
+def _read_footers(store: Store, shards: Sequence[Shard]) -> Iterator[bytes]:
+    for start in range(0, len(shards), _FOOTERS_AT_ONCE):
+        some = shards[start : start + _FOOTERS_AT_ONCE]
+        files = file_set(store, some)
+        tails = zip(some, files.tails(8), strict=True)
+        lengths = np.array([_footer_length(store, shard, tail) for shard, tail in tails])
+        yield from files.cut(np.arange(len(some)), files.sizes - lengths, lengths)
+
+
+def _footer_length(store: Store, shard: Shard, tail: bytes) -> int:
+    length = int.from_bytes(tail[:4], "little") + len(tail)
+    if tail[4:] == _MAGIC and length + len(_MAGIC) <= shard.size:
+        return length
+    (head,) = file_set(store, [shard]).heads(SIGNATURE_BYTES)
+    refuse_other_content(shard.path, head, "Parquet", "Decompress or convert it.")
+    cause = "encrypted" if tail[4:] == b"PARE" else "cut, still being written, or no Parquet"
+    raise DataError(f"{shard} has no readable footer: it is {cause}. Restore it.")
+
+
+def _parse_footer(footer: bytes) -> Any:
+    return pq.read_metadata(pa.BufferReader(_MAGIC + footer))
+
+
+def _check_groups(shard: Shard, footer: Footer, rows: int) -> None:
+    in_groups = sum(footer.rows.tolist())
+    if (footer.rows < 0).any() or in_groups != rows or rows > 2**48:
+        raise DataError(
+            f"{shard} is damaged: it claims {rows} rows, and its row groups {in_groups}. "
+            "Restore it."
+        )
+    largest = footer.decoded.max(initial=0)
+    if largest > MAX_GROUP_BYTES:
+        raise DataError(
+            f"A row group of {shard} decodes to {largest} bytes, and the limit is "
+            f"{MAX_GROUP_BYTES >> 30} GiB. Write smaller row groups, or choose fewer columns."
+        )
+
+
+def _open(file: Any, metadata: Any, **options: Any) -> Any:
+    # In nanoseconds, Spark's times before 1677 or after 2262 would wrap around.
+    return pq.ParquetFile(file, metadata=metadata, coerce_int96_timestamp_unit="us", **options)
+
+
+def _leaves_of(schema: Any, columns: Any) -> list[int]:
+    """Returns the numbers of the stored columns that make up these fields, or all with None."""
+    owners = [field.name for field in schema for _ in range(_leaf_count(field.type))]
+    return [number for number, name in enumerate(owners) if columns is None or name in columns]
+
+
+def _leaf_count(kind: Any) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    return sum(_leaf_count(kind.field(n).type) for n in range(kind.num_fields)) or 1
+
+
+@contextlib.contextmanager
+def _translate_errors(shard: Shard, note: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
+        detail = f"{str(error).strip().rstrip('.')}{note}. If it is damaged, restore it."
+        raise unreadable(shard.path, OSError(detail)) from error

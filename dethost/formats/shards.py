@@ -1,71 +1,307 @@
-"""What the readers of all file formats have in common."""
+"""The files of a dataset: where each index lies in them, and whether they have changed."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+import dataclasses
+import functools
+import hashlib
+import json
+import struct
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from dethost.batching.raw import Failure, Stored
+import google_crc32c
+import numpy as np
+from absl import logging
+
+from dethost.batching.failures import RowError
 from dethost.errors import DataError
+from dethost.storage import cache
 from dethost.storage.files import FileSet
-from dethost.storage.store import FileVersion, Store, changed, redact_url
+from dethost.storage.local import LocalStore
+from dethost.storage.store import FileVersion, Ranges, Store, changed, redact_url
+from dethost.util import threads
 from dethost.util.vectors import Ints
+
+T = TypeVar("T")
 
 UNCOUNTED = -1
 
+_END_BYTES = 16 << 10
+_FILES_AT_ONCE = 1024
+_WATCHED_BYTES_IN_ALL = 32 << 20
+_MIN_WATCHED_BYTES = 128 << 10
+_WATCHED_RANGES = 4
 
-class Shard(NamedTuple):
-    """A file of `length` records.
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One file of a dataset, as it was when the dataset was opened.
 
     Attributes:
-        summary: What its index says of a loose file, which no metadata lists.
+        length: Its number of records, or `UNCOUNTED` before that is known.
+        index_summary: What its index says of its content, where no metadata lists the file.
+        sidecar: A second file that belongs to it, such as Megatron's `.idx`.
+        metadata: What its format has learnt of it, such as a Parquet footer. It pickles.
     """
 
     path: str
     length: int
     version: FileVersion
-    summary: bytes = b""
+    index_summary: bytes = b""
+    sidecar: "Shard | None" = None
+    metadata: Any = dataclasses.field(default=None, compare=False)
 
-    def miscounted(self, found: int, detail: str = "") -> DataError:
-        if self.length == UNCOUNTED:
-            return DataError(
-                f"{redact_url(self.path)} is cut or damaged: {found} records were found{detail}. "
-                "Restore it."
-            )
-        return DataError(
-            f"{redact_url(self.path)} should hold {self.length} records, as the dataset's metadata "
-            f"says, but {found} were found{detail}. Restore it, or prepare the dataset again."
-        )
+    @property
+    def size(self) -> int:
+        """Its bytes."""
+        return self.version.size
+
+    def __str__(self) -> str:
+        """Its path as messages may show it."""
+        return redact_url(self.path)
+
+    def counted(self, length: int, metadata: Any = None) -> "Shard":
+        return dataclasses.replace(self, length=length, metadata=metadata)
 
     def check_unchanged(self, store: Store) -> FileVersion:
+        """Raises if the file has another size or tag now, and otherwise returns its version."""
         (now,) = store.stat([self.path])
         if (now.size, now.tag) != (self.version.size, self.version.tag):
             raise changed(self.path)
         return now
 
-    def damage(self, record: int, detail: str, noun: str = "Record") -> Failure:
-        problem = f"{noun} {record} of {redact_url(self.path)} is damaged: {detail}."
-        return Failure(problem, is_damage=True)
+    def miscounted(self, found: int, detail: str = "") -> DataError:
+        if self.length == UNCOUNTED:
+            return DataError(
+                f"{self} is cut or damaged: {found} records were found{detail}. Restore it."
+            )
+        return DataError(
+            f"{self} should hold {self.length} records, as the dataset's metadata says, but "
+            f"{found} were found{detail}. Restore it, or prepare the dataset again."
+        )
+
+    def damage(self, row: int, record: int, detail: str, unit: str = "record") -> RowError:
+        """Returns the failure of a row whose record in this file is damaged."""
+        sentence = f"{unit.capitalize()} {record} of {self} is damaged: {detail}."
+        return RowError.damaged(row, sentence)
 
 
-def unmeasurable(damage: Failure) -> DataError:
+def unmeasurable(damage: RowError) -> DataError:
+    """Returns the error for a damaged record whose length `pack` has asked for."""
     return DataError(
-        f"{damage.problem} Packing needs its length. Restore the file, or select the other "
-        "examples first."
+        f"{damage} Packing needs its length. Restore the file, or select the other examples first."
     )
 
 
-def files_of(store: Store, shards: Sequence[Shard]) -> FileSet:
-    return FileSet(
-        store, [shard.path for shard in shards], [shard.version.size for shard in shards]
-    )
+def file_set(store: Store, shards: Sequence[Shard]) -> FileSet:
+    """Returns what reads byte ranges of these shards, which it knows by their places."""
+    return FileSet(store, [shard.path for shard in shards], [shard.size for shard in shards])
 
 
-class ShardReader(Protocol):
-    def read(self, shards: Ints, records: Ints, most_bytes: float) -> Stored | None:
-        """Reads records that come sorted, none twice. It gives up on more than `most_bytes`."""
+def with_sidecars(shards: Sequence[Shard]) -> list[Shard]:
+    return [*shards, *(shard.sidecar for shard in shards if shard.sidecar)]
 
-    def stored_bytes(self, shards: Ints, records: Ints) -> int | None:
-        """Returns the records' size, if it is known without reading them."""
 
-    def kept_open(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a context within which files may stay open between reads."""
+def digest(content: Any) -> str:
+    """Returns a short digest of bytes. States and the names of indexes hold such digests."""
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def digest_of_json(values: Iterable[Any]) -> str:
+    return digest(json.dumps(list(values)).encode())
+
+
+def digests_of_ends(store: Store, shards: Sequence[Shard]) -> list[str]:
+    """Returns a digest of each file's size and of both its ends."""
+    digests = []
+    for start in range(0, len(shards), _FILES_AT_ONCE):
+        files = file_set(store, shards[start : start + _FILES_AT_ONCE])
+        heads = files.heads(_END_BYTES)
+        tails = files.tails(_END_BYTES)
+        for size, head, tail in zip(files.sizes, heads, tails, strict=True):
+            digests.append(digest(struct.pack("<Q", size) + head + tail))
+    return digests
+
+
+class ShardRange(NamedTuple):
+    """Records `skip` to `skip + take` of a shard that is listed with `length` records."""
+
+    path: str
+    length: int
+    skip: int
+    take: int
+
+
+class ShardMap:
+    """Where each index is stored, if the indices count through these ranges of files.
+
+    Attributes:
+        paths: The files, each once. A shard's *number* is its place here.
+        lengths: By path, the records in each file.
+        size: The number of indices.
+    """
+
+    def __init__(self, ranges: Sequence[ShardRange]) -> None:
+        self.ranges = list(ranges)
+        self.lengths = {part.path: part.length for part in ranges}
+        self.paths = list(self.lengths)
+        numbers = {path: number for number, path in enumerate(self.paths)}
+        self._shards = np.array([numbers[part.path] for part in ranges], np.int64)
+        self._skips = np.array([part.skip for part in ranges], np.int64)
+        self._starts = np.cumsum([0, *(part.take for part in ranges)])
+        self.size = int(self._starts[-1])
+
+    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
+        """Returns the number of each index's shard, and of its record in that shard."""
+        ranges = np.searchsorted(self._starts, indices, "right") - 1
+        return self._shards[ranges], indices - self._starts[ranges] + self._skips[ranges]
+
+    def place_of(self, index: int) -> tuple[int, int]:
+        """Locates one index."""
+        (shard,), (record,) = self.locate(np.array([index]))
+        return int(shard), int(record)
+
+    def indices_of(self, shard: int, record: int) -> list[int]:
+        """Returns the indices of a record, which the ranges may hold several times, or never."""
+        within = record - self._skips
+        holds = (self._shards == shard) & (within >= 0) & (within < np.diff(self._starts))
+        return list((self._starts[:-1] + within)[holds].tolist())
+
+    def describe(self, index: int) -> str:
+        shard, record = self.place_of(index)
+        return f"record {record} of {redact_url(self.paths[shard])}"
+
+
+class _Watch:
+    """Notices that a local file was overwritten, also if its size and time were put back.
+
+    It compares a sample of the content whenever the ctime changes, as that does under `chmod` too.
+    """
+
+    def __init__(self, shard: Shard, shard_count: int) -> None:
+        self._shard = shard
+        self._store = LocalStore()
+        budget = max(_WATCHED_BYTES_IN_ALL // shard_count, _MIN_WATCHED_BYTES)
+        self._is_whole = shard.size <= budget
+        if self._is_whole:
+            self._sample = Ranges.of(shard.path, shard.size, [0], [shard.size])
+        else:
+            length = budget // _WATCHED_RANGES
+            stride = shard.size // _WATCHED_RANGES
+            starts = [n * stride + (stride - length) // 2 for n in range(_WATCHED_RANGES)]
+            self._sample = Ranges.of(shard.path, shard.size, starts, [length] * _WATCHED_RANGES)
+        self._ctime_ns = shard.check_unchanged(self._store).ctime_ns
+        self._checksum = self._checksum_now()
+
+    def _checksum_now(self) -> int:
+        return int(google_crc32c.value(self._store.read(self._sample)))
+
+    def check(self) -> None:
+        ctime_ns = self._shard.check_unchanged(self._store).ctime_ns
+        if ctime_ns == self._ctime_ns:
+            return
+        if self._checksum_now() != self._checksum:
+            raise changed(self._shard.path)
+        self._ctime_ns = ctime_ns
+        if not self._is_whole:
+            logging.warning(
+                "%s was touched while it was being read, as by chmod or a new link. Its size, its "
+                "time and samples of its content are the same, so reading goes on. If it was "
+                "overwritten, restart the job.",
+                self._shard.path,
+            )
+
+
+class ChangeGuard:
+    """For data without checksums, where a read is right only if the file has not changed."""
+
+    def __init__(self, store: Store, shards: Sequence[Shard]) -> None:
+        self._store = store
+        self._shard_count = len(shards)
+        self._files = with_sidecars(shards)
+        self._has_sidecars = len(self._files) > len(shards)
+        self._watches: dict[int, _Watch] = {}
+        # By file, the other guards that have it, with its number there.
+        self._sharers: dict[int, list[tuple[ChangeGuard, int]]] = {}
+
+    def share_with(self, other: "ChangeGuard") -> None:
+        """Shares watches with a guard of some of these files, so that both find any change."""
+        for number, file in enumerate(other._files):
+            self._sharers.setdefault(self._numbers[file.path], []).append((other, number))
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {file.path: number for number, file in enumerate(self._files)}
+
+    @contextlib.contextmanager
+    def over(self, shards: Ints | Sequence[int]) -> Iterator[None]:
+        """Checks these shards after they were read. A change also explains any other error.
+
+        For a remote shard, that costs a request.
+        """
+        numbers = np.unique(np.asarray(shards, np.int64)).tolist()
+        if self._has_sidecars:
+            numbers += [number + self._shard_count for number in numbers]
+        for number in numbers:
+            if not self._store.is_remote and number not in self._watches:
+                self._start_watch(number)
+        try:
+            yield
+        except DataError:
+            self._check(numbers)
+            raise
+        self._check(numbers)
+
+    def over_local(self, shards: Ints | Sequence[int]) -> contextlib.AbstractContextManager[None]:
+        """Does the same on a disk, and nothing for remote shards."""
+        return contextlib.nullcontext() if self._store.is_remote else self.over(shards)
+
+    def _start_watch(self, number: int) -> None:
+        sharers = [*self._sharers.get(number, []), (self, number)]
+        earlier = (guard._watches.get(there) for guard, there in sharers)
+        watch = next(filter(None, earlier), None) or _Watch(self._files[number], len(self._files))
+        for guard, there in sharers:
+            guard._watches.setdefault(there, watch)
+
+    def _check(self, numbers: list[int]) -> None:
+        if not self._store.is_remote:
+            for number in numbers:
+                self._watches[number].check()
+            return
+        files = [self._files[number] for number in numbers]
+        versions = self._store.stat([file.path for file in files])
+        for file, version in zip(files, versions, strict=True):
+            if version != file.version:
+                raise changed(file.path)
+
+
+class LocalCopies:
+    """Local paths of shards. A remote shard is first copied whole into the cache folder."""
+
+    def __init__(self, store: Store, shards: Sequence[Shard]) -> None:
+        self._store = store
+        self._shards = shards
+        self._created = time.time()
+        self._private_suffix = f".{uuid.uuid4().hex[:12]}"
+        threads.make_fork_safe(self)
+
+    def make_locks(self) -> None:
+        self._locks = [threading.Lock() for _ in self._shards]
+
+    def open(self, number: int, opener: Callable[[str], T]) -> T:
+        """Returns what `opener` makes of a shard's local path. It must keep the file open."""
+        shard = self._shards[number]
+        if not self._store.is_remote:
+            return opener(shard.path)
+        # Where a version cannot vouch for the content, no other reader's copy will do.
+        suffix = self._private_suffix if self._created < shard.version.settled else ""
+        with self._locks[number]:
+            path = cache.local_copy(self._store, shard.path, shard.version, suffix)
+            try:
+                return opener(path)
+            except (DataError, FileNotFoundError):
+                # Another thread or process may have evicted the copy before it was open.
+                return opener(cache.local_copy(self._store, shard.path, shard.version, suffix))

@@ -17,7 +17,7 @@ from absl import logging
 
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.formats import tfds_splits
-from dethost.formats.tfds_splits import ShardRange
+from dethost.formats.shards import ShardRange
 from dethost.planning.shares import Part
 from dethost.storage.files import store_for
 from dethost.storage.store import (

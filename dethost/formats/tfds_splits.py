@@ -3,23 +3,15 @@
 import os
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from absl import logging
 
 from dethost.errors import ArgumentError, ArgumentTypeError
+from dethost.formats.shards import ShardRange
 from dethost.planning.shares import Part, describe, overlaps
 from dethost.util import arguments
 from dethost.util.lazy import tfds
-
-
-class ShardRange(NamedTuple):
-    """Records `skip` to `skip + take` of a shard that is listed with `length` records."""
-
-    path: str
-    length: int
-    skip: int
-    take: int
 
 
 class AnySplit(dict[str, Any]):

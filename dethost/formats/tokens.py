@@ -1,39 +1,339 @@
 """Files of bare tokens: their headers, and documents that are rows or that end with a token."""
 
-import contextlib
-import functools
+import abc
+import dataclasses
 import io
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from absl import logging
 
-from dethost.batching.raw import Failure, Stored
-from dethost.errors import ArgumentError, DataError
-from dethost.formats import signatures
-from dethost.formats.entries import Spans
-from dethost.formats.index import IndexFormat
-from dethost.formats.shards import Shard, files_of
-from dethost.formats.spans import Cutter, SpanReader
-from dethost.formats.watch import Guard
+from dethost.batching.columns import Columns, Ragged
+from dethost.batching.failures import RowError
+from dethost.batching.processors import Processor
+from dethost.batching.raw import RawRecords, check_budget
+from dethost.batching.slices import PackedFeatures, Slicer, Slices
+from dethost.batching.spec import ArraySpec
+from dethost.errors import ArgumentError, ArgumentTypeError, DataError
+from dethost.formats.base import Format, ShardFiles, ShardReader, ShardSet
+from dethost.formats.discovery import refuse_other_content
+from dethost.formats.index import EntryBuilder, IndexFormat
+from dethost.formats.index_reader import IndexedReader, Spans
+from dethost.formats.shards import Shard, file_set
+from dethost.planning.packing import PackRules
 from dethost.storage.files import StoreFile
-from dethost.storage.store import Store, redact_url
+from dethost.storage.store import Store
 from dethost.util.threads import stop_if_cancelled
-from dethost.util.vectors import Ints, objects
+from dethost.util.vectors import Ints, UInt64s, objects
 
-HEAD = 4096
-LONGEST_DOCUMENT = 1 << 30
+MAX_DOCUMENT_BYTES = 1 << 30
 
-_LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
-_LLM_C_HEADER = 1024
-_CHUNK = 8 << 20
-_MOST_CHECKED_BYTES = 64 << 10
+_INT32 = np.dtype(np.int32)
+_HEAD_BYTES = 4096
+# By magic number and version.
+_LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_LLM_C_HEADER_BYTES = 1024
+_CHUNK_BYTES = 8 << 20
+# A slice of a longer document is read alone, and so without the document's checksum.
+_MAX_CHECKED_BYTES = 64 << 10
 
-# The bytes of pieces of documents, end to end, and those that are damaged.
-Pieces = tuple[np.ndarray, dict[int, Failure]]
+
+class DocumentReader(ShardReader):
+    """Also reads documents' sizes and parts of them, in any order, for `pack`."""
+
+    @abc.abstractmethod
+    def sizes(self, shards: Ints, records: Ints) -> Ints:
+        """Returns each document's bytes."""
+
+    @abc.abstractmethod
+    def slices(
+        self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints
+    ) -> tuple[np.ndarray, list[RowError]]:
+        """Returns byte ranges of documents end to end, and the failures of damaged ones."""
+
+    def refuse_long(self, shards: Ints, records: Ints, sizes: Ints) -> None:
+        row = sizes.argmax()
+        if sizes[row] > MAX_DOCUMENT_BYTES:
+            raise DataError(
+                f"Document {records[row]} of {self.files.shards[shards[row]]} has {sizes[row]} "
+                f"bytes, and the limit is {MAX_DOCUMENT_BYTES >> 30} GiB. If the file holds many "
+                "documents, pass the eos_id that ends each."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenFormat(Format[DocumentReader]):
+    """What all files of tokens share. An example is `{"tokens": array}` of int32.
+
+    Attributes:
+        given_dtype: The user's dtype, which a file without a header needs.
+        dtype: How the files store their tokens, once they are surveyed.
+    """
+
+    unit = "document"
+    has_columns = False
+    is_mergeable = True
+
+    given_dtype: np.dtype[Any] | None = dataclasses.field(compare=False)
+    dtype: np.dtype[Any] = _INT32
+
+    def with_dtype_of(self, shards: Sequence[Shard], dtypes: Sequence[np.dtype[Any]]) -> Self:
+        """Returns the format with the one dtype that all these files have."""
+        examples = dict(zip(dtypes, shards, strict=True))
+        if len(examples) > 1:
+            held = " and ".join(f"{shard} holds {dtype}" for dtype, shard in examples.items())
+            raise DataError(
+                f"{held}. Make a source for each dtype, and join them with concatenate."
+            )
+        return dataclasses.replace(self, dtype=next(iter(examples), _INT32))
+
+    def read_bodies(self, store: Store, shards: Sequence[Shard]) -> tuple[Self, list["Body"]]:
+        heads = file_set(store, shards).heads(_HEAD_BYTES)
+        pairs = zip(shards, heads, strict=True)
+        bodies = [_body_of(shard, head, self.given_dtype) for shard, head in pairs]
+        return self.with_dtype_of(shards, [body.dtype for body in bodies]), bodies
+
+    def decoder(self) -> Processor[RawRecords]:
+        return _Decoder(self.dtype)
+
+    def slicer(self, dataset: ShardSet[DocumentReader], rules: PackRules) -> Slicer:
+        features = PackedFeatures.among({("tokens",): ArraySpec((None,), _INT32)}, rules)
+        lacking = features.lacking(rules)
+        if lacking:
+            raise ArgumentError(f"pack finds {lacking}. Token files have only 'tokens'.")
+        return _TokenSlicer(dataset, self.dtype, features)
+
+    def identity(self, shards: Sequence[Shard]) -> dict[str, Any]:
+        return {**super().identity(shards), "format": f"{self.dtype} tokens"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenRows(TokenFormat):
+    """Files that are one document each, or a matrix with a document in each row."""
+
+    name = "token rows"
+
+    def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
+        format, bodies = self.read_bodies(store, shards)
+        pairs = zip(shards, bodies, strict=True)
+        return format, [shard.counted(body.document_count, body) for shard, body in pairs]
+
+    def open(self, files: ShardFiles) -> DocumentReader:
+        return _RowReader(files)
+
+    def identity(self, shards: Sequence[Shard]) -> dict[str, Any]:
+        return {**super().identity(shards), "eos_id": None}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DelimitedTokens(TokenFormat):
+    """Files in which `eos_id` ends each document."""
+
+    name = "delimited tokens"
+
+    eos_id: int
+
+    @property
+    def index_format(self) -> IndexFormat:
+        dtype = f"{self.dtype.name}-be" if self.dtype.byteorder == ">" else self.dtype.name
+        return IndexFormat(self._scan, f".eos-{self.eos_id}-{dtype}")
+
+    def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
+        format, _ = self.read_bodies(store, shards)
+        if self.eos_id > np.iinfo(format.dtype).max:
+            raise ArgumentError(
+                f"eos_id={self.eos_id} is no {format.dtype.name}, as the tokens are. Check both."
+            )
+        return format, shards
+
+    def open(self, files: ShardFiles) -> DocumentReader:
+        return _DelimitedReader(files, self)
+
+    def check(self, dataset: ShardSet[DocumentReader]) -> None:
+        shards = dataset.listed
+        if all(shard.length <= 1 for shard in shards) and any(x.size > 1e5 for x in shards):
+            logging.warning(
+                "eos_id=%d divides none of the files, so each is one document. Check it and dtype.",
+                self.eos_id,
+            )
+
+    def identity(self, shards: Sequence[Shard]) -> dict[str, Any]:
+        return {**super().identity(shards), "eos_id": self.eos_id}
+
+    def _scan(self, store: Store, shard: Shard) -> np.ndarray:
+        file = StoreFile(store, shard.path, shard.size)
+        body = _body_of(shard, file.read(_HEAD_BYTES), self.dtype)
+        file.seek(body.offset)
+        builder = EntryBuilder(body.offset)
+        while chunk := file.read(_CHUNK_BYTES):
+            stop_if_cancelled()
+            is_end = np.frombuffer(chunk, self.dtype) == self.eos_id
+            is_end[-1] |= file.tell() == shard.size
+            builder.add(chunk, (np.flatnonzero(is_end) + 1) * self.dtype.itemsize)
+        return builder.entries()
+
+
+class _RowReader(DocumentReader):
+    def __init__(self, files: ShardFiles) -> None:
+        super().__init__(files)
+        bodies: list[Body] = [shard.metadata for shard in files.shards]
+        self._offsets = np.array([body.offset for body in bodies], np.int64)
+        self._sizes = np.array([x.shape[-1] * x.dtype.itemsize for x in bodies], np.int64)
+
+    def stored_bytes(self, shards: Ints, records: Ints) -> int:
+        return int(self._sizes[shards].sum())
+
+    def sizes(self, shards: Ints, records: Ints) -> Ints:
+        return self._sizes[shards]
+
+    def _starts(self, shards: Ints, records: Ints) -> Ints:
+        starts: Ints = self._offsets[shards] + records * self._sizes[shards]
+        return starts
+
+    def read_sorted(self, shards: Ints, records: Ints, max_bytes: float) -> RawRecords:
+        sizes = self._sizes[shards]
+        check_budget(sizes.sum(), max_bytes)
+        self.refuse_long(shards, records, sizes)
+        with self.files.guard.over(shards):
+            data = self.files.ranges.cut(shards, self._starts(shards, records), sizes)
+        return RawRecords(objects(data))
+
+    def slices(
+        self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints
+    ) -> tuple[np.ndarray, list[RowError]]:
+        starts = self._starts(shards, records) + offsets
+        with self.files.guard.over(shards):
+            return self.files.ranges.joined(shards, starts, lengths), []
+
+
+class _DelimitedReader(IndexedReader, DocumentReader):
+    def __init__(self, files: ShardFiles, format: DelimitedTokens) -> None:
+        super().__init__(files, format)
+        self._is_verified = np.zeros(len(files.shards), bool)
+
+    def _verified_spans(self, shards: Ints, records: Ints) -> Spans:
+        """Checks whole indexes, where no document's checksum would tell of a corrupt entry."""
+        spans = self.spans(shards, records)
+        unverified = np.unique(shards[~self._is_verified[shards]]).tolist()
+        for shard in unverified:
+            self.entries.verify(shard)
+            self._is_verified[shard] = True
+        return self.spans(shards, records) if unverified else spans
+
+    def sizes(self, shards: Ints, records: Ints) -> Ints:
+        return self._verified_spans(shards, records).lengths
+
+    def slices(
+        self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints
+    ) -> tuple[np.ndarray, list[RowError]]:
+        spans = self._verified_spans(shards, records)
+        is_long = spans.lengths > np.maximum(lengths, _MAX_CHECKED_BYTES)
+        order = np.lexsort([offsets, records, shards])
+        short = order[~is_long[order]]
+        long = order[is_long[order]]
+        data = np.empty(len(shards), object)
+        failures = []
+        if len(short):
+            whole = self.read_sorted(shards[short], records[short], math.inf)
+            bounds = map(slice, offsets[short].tolist(), (offsets + lengths)[short].tolist())
+            data[short] = objects(list(map(bytes.__getitem__, whole.data, bounds)))
+            failures = [failure.among(short) for failure in whole.failures]
+        with self.files.guard.over(shards[long]):
+            starts = spans.starts[long] + offsets[long]
+            data[long] = objects(self.files.ranges.cut(shards[long], starts, lengths[long]))
+        for failure in failures:
+            data[failure.row] = bytes(int(lengths[failure.row]))
+        return np.frombuffer(b"".join(data), np.uint8), failures
+
+    def cut(self, shards: Ints, starts: Ints, lengths: Ints) -> list[bytes]:
+        # A length beyond the limit may be a corrupt entry's, so the index is verified first.
+        return super().cut(shards, starts, np.where(lengths <= MAX_DOCUMENT_BYTES, lengths, 0))
+
+    def failure(self, row: int, shard: int, record: int, is_suspect: bool) -> RowError:
+        place = np.array([shard]), np.array([record])
+        self.refuse_long(*place, self.spans(*place).lengths)
+        return super().failure(row, shard, record, is_suspect)
+
+
+def _to_int32(tokens: np.ndarray, lengths: Ints) -> tuple[np.ndarray, list[RowError]]:
+    """Converts documents that lie end to end. One with a token beyond int32 has failed."""
+    values = tokens.astype(np.int32)
+    if np.can_cast(tokens.dtype, np.int32):
+        return values, []
+    wrong = np.flatnonzero(values != tokens)
+    rows, firsts = np.unique(lengths.cumsum().searchsorted(wrong, "right"), return_index=True)
+    failures = []
+    for row, token in zip(rows.tolist(), tokens[wrong[firsts]], strict=True):
+        problem = (
+            f"it has the token {token}, which is no int32. The file is damaged, or its dtype is "
+            f"not {tokens.dtype.name}."
+        )
+        failures.append(RowError(row, problem, is_damage=True))
+    return values, failures
+
+
+class _Decoder(Processor[RawRecords]):
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self._dtype = dtype
+
+    def run(self, raw: RawRecords, keys: UInt64s) -> Columns:
+        tokens = np.frombuffer(b"".join(raw.data), self._dtype)
+        lengths = np.fromiter(map(len, raw.data), np.int64) // self._dtype.itemsize
+        values, failures = _to_int32(tokens, lengths)
+        if failures:
+            raise failures[0]
+        return Columns({"tokens": 0}, [Ragged(values, lengths[:, None])])
+
+
+class _TokenSlicer(Slicer):
+    def __init__(
+        self, dataset: ShardSet[DocumentReader], dtype: np.dtype[Any], features: PackedFeatures
+    ) -> None:
+        self._dataset = dataset
+        self._dtype = dtype
+        self.features = features
+
+    def lengths(self, indices: Ints) -> Ints:
+        sizes = self._dataset.reader.sizes(*self._dataset.shard_map.locate(indices))
+        return sizes[:, None] // self._dtype.itemsize
+
+    def slices(self, indices: Ints, starts: Ints, lengths: Ints) -> Slices:
+        shards, records = self._dataset.shard_map.locate(indices)
+        width = self._dtype.itemsize
+        content, failures = self._dataset.reader.slices(
+            shards, records, starts * width, lengths[:, 0] * width
+        )
+        tokens = content.view(self._dtype)
+        if np.can_cast(self._dtype, np.int32):  # The rows widen them, which saves a copy.
+            return Slices([tokens], failures)
+        values, too_large = _to_int32(tokens, lengths[:, 0])
+        return Slices([values], failures + too_large)
+
+
+def as_dtype(dtype: Any) -> np.dtype[Any] | None:
+    """Checks a user's `dtype=`."""
+    if dtype is None:
+        return None
+    try:
+        given: np.dtype[Any] = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        given = np.dtype(object)
+    # Not `int`, whose width the user has not chosen.
+    if given.kind not in "iu" or dtype is int:
+        raise ArgumentTypeError(f"dtype must be an integer's, such as 'uint16', not {dtype!r:.80}.")
+    return given
+
+
+def refuse_other_dtype(shard: Shard, stored: np.dtype[Any], given: np.dtype[Any] | None) -> None:
+    if stored.kind not in "iu":
+        raise DataError(f"{shard} holds {stored} values, but tokens must be integers.")
+    if given is not None and given.name != stored.name:
+        raise ArgumentError(
+            f"dtype is {given.name}, but {shard} says that it holds {stored.name}. Leave dtype out."
+        )
 
 
 class Body(NamedTuple):
@@ -43,64 +343,69 @@ class Body(NamedTuple):
     offset: int
     shape: tuple[int, ...]
 
+    @property
+    def document_count(self) -> int:
+        return self.shape[0] if len(self.shape) == 2 else min(self.shape[0], 1)
 
-def body_of(path: str, head: bytes, size: int, dtype: np.dtype[Any] | None) -> Body:
+
+def _body_of(shard: Shard, head: bytes, dtype: np.dtype[Any] | None) -> Body:
     # Shorter signatures are also tokens.
-    signatures.refuse_other(path, head, "tokens", "Convert it.", fewest=6)
-    if head.startswith(b"\x93NUMPY"):
-        body = _numpy_body(path, head)
-    elif len(head) >= 12 and (words := struct.unpack_from("<3i", head))[0] in dict(list(_LLM_C)):
-        if words[:2] not in _LLM_C:
-            raise DataError(
-                f"{redact_url(path)} has llm.c's magic number {words[0]} with the version {words[1]}, "
-                f"and dethost knows only these pairs: {list(_LLM_C)}."
-            )
-        body = Body(np.dtype(_LLM_C[words[:2]]), _LLM_C_HEADER, (words[2] % 2**32,))
-    else:
-        return _bare_body(path, head, size, dtype)
-    refuse_other_dtype(path, body.dtype, dtype)
-    if (expected := body.offset + math.prod(body.shape) * body.dtype.itemsize) != size:
+    refuse_other_content(shard.path, head, "tokens", "Convert it.", min_signature=6)
+    body = _numpy_body(shard, head) or _llm_c_body(shard, head)
+    if body is None:
+        return _bare_body(shard, head, dtype)
+    refuse_other_dtype(shard, body.dtype, dtype)
+    expected = body.offset + math.prod(body.shape) * body.dtype.itemsize
+    if expected != shard.size:
         raise DataError(
-            f"{redact_url(path)} has {size} bytes, but its header announces {expected}. Restore it."
+            f"{shard} has {shard.size} bytes, but its header announces {expected}. Restore it."
         )
     return body
 
 
-def refuse_other_dtype(path: str, stored: np.dtype[Any], given: np.dtype[Any] | None) -> None:
-    if stored.kind not in "iu":
-        raise DataError(f"{redact_url(path)} holds {stored} values, but tokens must be integers.")
-    if given is not None and given.name != stored.name:
-        raise ArgumentError(
-            f"dtype is {given.name}, but {redact_url(path)} says that it holds {stored.name}. Leave "
-            "dtype out."
-        )
-
-
-def _numpy_body(path: str, head: bytes) -> Body:
-    file, npy = io.BytesIO(head), np.lib.format
+def _numpy_body(shard: Shard, head: bytes) -> Body | None:
+    if not head.startswith(b"\x93NUMPY"):
+        return None
+    file = io.BytesIO(head)
     try:
-        is_first = npy.read_magic(file) == (1, 0)
-        read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read(file)
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(file)
     except Exception as error:  # Its parser raises also those of `ast` and `tokenize`.
-        raise DataError(f"{redact_url(path)} has a damaged header: {error}. Restore it.") from error
+        raise DataError(f"{shard} has a damaged header: {error}. Restore it.") from error
     if len(shape) not in (1, 2) or min(shape) < 0 or (is_fortran and len(shape) == 2):
+        order = " in Fortran order" if is_fortran else ""
         raise DataError(
-            f"{redact_url(path)} has the shape {shape}{' in Fortran order' * is_fortran}, but tokens "
-            "must be one run, or rows in C order. Save them so, or use ArraySource."
+            f"{shard} has the shape {shape}{order}, but tokens must be one run, or rows in C "
+            "order. Save them so, or use ArraySource."
         )
     return Body(dtype, file.tell(), shape)
 
 
-def _bare_body(path: str, head: bytes, size: int, dtype: np.dtype[Any] | None) -> Body:
+def _llm_c_body(shard: Shard, head: bytes) -> Body | None:
+    if len(head) < 12:
+        return None
+    magic, version, count = struct.unpack_from("<iiI", head)
+    if all(magic != known for known, _ in _LLM_C_DTYPES):
+        return None
+    if (magic, version) not in _LLM_C_DTYPES:
+        raise DataError(
+            f"{shard} has llm.c's magic number {magic} with the version {version}, and dethost "
+            f"knows only these pairs: {list(_LLM_C_DTYPES)}."
+        )
+    return Body(np.dtype(_LLM_C_DTYPES[magic, version]), _LLM_C_HEADER_BYTES, (count,))
+
+
+def _bare_body(shard: Shard, head: bytes, dtype: np.dtype[Any] | None) -> Body:
     if dtype is None:
         raise ArgumentError(
-            f"{redact_url(path)} has no header, and no .idx beside it, so its dtype is unknown. Pass "
-            "the one that it was written with: nanoGPT uses dtype='uint16', and OLMo 'uint32'."
+            f"{shard} has no header, and no .idx beside it, so its dtype is unknown. Pass the one "
+            "that it was written with: nanoGPT uses dtype='uint16', and OLMo 'uint32'."
         )
-    if size % dtype.itemsize:
+    if shard.size % dtype.itemsize:
         raise DataError(
-            f"{redact_url(path)} has {size} bytes, which is no whole number of {dtype.name} tokens. It "
+            f"{shard} has {shard.size} bytes, which is no whole number of {dtype.name} tokens. It "
             "is cut, or has another dtype."
         )
     if dtype.itemsize == 2 and len(head) >= 256:
@@ -108,124 +413,9 @@ def _bare_body(path: str, head: bytes, size: int, dtype: np.dtype[Any] | None) -
         if high.max() < 4 and np.median(low) >= 4:
             logging.warning(
                 "Every second token of %s is close to 0, as if it held uint32 and not %s.",
-                *(redact_url(path), dtype.name),
+                shard,
+                dtype.name,
             )
     if dtype.kind == "i" and np.frombuffer(head, dtype).min(initial=0) < -1000:
-        logging.warning(
-            "%s has tokens far below 0, as if it held no %s.", redact_url(path), dtype.name
-        )
-    return Body(dtype, 0, (size // dtype.itemsize,))
-
-
-def refuse_long(shards: Sequence[Shard], numbers: Ints, records: Ints, lengths: Ints) -> None:
-    if lengths.max() > LONGEST_DOCUMENT:
-        row = lengths.argmax()
-        raise DataError(
-            f"Document {records[row]} of {redact_url(shards[numbers[row]].path)} has {lengths[row]} "
-            f"bytes, and the limit is {LONGEST_DOCUMENT >> 30} GiB. If the file holds many "
-            "documents, pass the eos_id that ends each."
-        )
-
-
-class RowReader:
-    """For files that are one document each, or rows of one length."""
-
-    def __init__(self, store: Store, shards: Sequence[Shard], bodies: dict[str, Body]) -> None:
-        self._shards, self._files = shards, files_of(store, shards)
-        self.guard = Guard(store, shards)
-        own = [bodies[shard.path] for shard in shards]
-        self._offsets = np.array([body.offset for body in own], np.int64)
-        self._lengths = np.array([body.shape[-1] * body.dtype.itemsize for body in own], np.int64)
-
-    def kept_open(self) -> contextlib.AbstractContextManager[None]:
-        return self._files.kept_open()
-
-    def stored_bytes(self, shards: Ints, records: Ints) -> int:
-        return int(self._lengths[shards].sum())
-
-    def sizes(self, shards: Ints, records: Ints) -> Ints:
-        return self._lengths[shards]
-
-    def _starts(self, shards: Ints, records: Ints) -> Ints:
-        starts: Ints = self._offsets[shards] + records * self._lengths[shards]
-        return starts
-
-    def slices(self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints) -> Pieces:
-        with self.guard.over(np.unique(shards).tolist()):
-            return self._files.joined(shards, self._starts(shards, records) + offsets, lengths), {}
-
-    def read(self, shards: Ints, records: Ints, most_bytes: float) -> Stored | None:
-        lengths = self._lengths[shards]
-        if lengths.sum() > most_bytes:
-            return None
-        refuse_long(self._shards, shards, records, lengths)
-        with self.guard.over(np.unique(shards).tolist()):
-            data = self._files.cut(shards, self._starts(shards, records), lengths)
-        return Stored([objects(data)], {})
-
-
-@functools.cache  # So that two of them compare equal.
-def ended_by(eos_id: int, dtype: np.dtype[Any]) -> IndexFormat:
-    name = dtype.name + "-be" * (dtype.byteorder == ">")
-    return IndexFormat(functools.partial(_scan, eos_id, dtype), f".eos-{eos_id}-{name}")
-
-
-def _scan(eos_id: int, dtype: np.dtype[Any], store: Store, shard: Shard) -> np.ndarray:
-    file = StoreFile(store, shard.path, size := shard.version.size)
-    cutter = Cutter(file.seek(body_of(shard.path, file.read(HEAD), size, dtype).offset))
-    while chunk := file.read(_CHUNK):
-        stop_if_cancelled()
-        is_end = np.frombuffer(chunk, dtype) == eos_id
-        is_end[-1] |= file.tell() == size
-        cutter.add(chunk, (np.flatnonzero(is_end) + 1) * dtype.itemsize)
-    return cutter.entries()
-
-
-class EndedReader(SpanReader):
-    def __init__(
-        self, store: Store, shards: Sequence[Shard], kind: IndexFormat, index_dir: str | None
-    ) -> None:
-        super().__init__(store, shards, kind, index_dir)
-        self.guard = Guard(store, shards)
-        self._is_verified = np.zeros(len(shards), bool)
-
-    def _verified_spans(self, shards: Ints, records: Ints) -> Spans:
-        """Checks whole indexes, where no document's checksum would tell of a corrupt entry."""
-        spans = self._entries.spans(shards, records, self.longest)
-        if self._is_verified[shards].all():
-            return spans
-        for shard in np.unique(shards[~self._is_verified[shards]]).tolist():
-            self._entries.renew(shard)
-            self._is_verified[shard] = True
-        return self._entries.spans(shards, records, self.longest)
-
-    def sizes(self, shards: Ints, records: Ints) -> Ints:
-        return self._verified_spans(shards, records).lengths
-
-    def slices(self, shards: Ints, records: Ints, offsets: Ints, lengths: Ints) -> Pieces:
-        """A checksum covers a whole document, so a slice of a long one goes without."""
-        spans = self._verified_spans(shards, records)
-        is_long = spans.lengths > np.maximum(lengths, _MOST_CHECKED_BYTES)
-        order = np.lexsort([offsets, records, shards])
-        short, long = order[~is_long[order]], order[is_long[order]]
-        data, damage = np.empty(len(shards), object), {}
-        if len(short):
-            whole = self.read(shards[short], records[short], math.inf)
-            assert whole is not None
-            bounds = map(slice, offsets[short].tolist(), (offsets + lengths)[short].tolist())
-            data[short] = objects(list(map(bytes.__getitem__, whole.arrays[0], bounds)))
-            damage = {int(short[row]): why for row, why in whole.failures.items()}
-        with self.guard.over(np.unique(shards[long]).tolist()):
-            starts = spans.starts[long] + offsets[long]
-            data[long] = objects(self._files.cut(shards[long], starts, lengths[long]))
-        for row in damage:
-            data[row] = bytes(int(lengths[row]))
-        return np.frombuffer(b"".join(data), np.uint8), damage
-
-    def _cut(self, shards: Ints, starts: Ints, lengths: Ints) -> list[bytes]:
-        return super()._cut(shards, starts, lengths * (lengths <= LONGEST_DOCUMENT))
-
-    def _damage(self, shard: int, record: int, indexes: dict[int, str]) -> Any:
-        place = np.array([shard]), np.array([record])
-        refuse_long(self._shards, *place, self._entries.spans(*place, self.longest).lengths)
-        return super()._damage(shard, record, indexes)
+        logging.warning("%s has tokens far below 0, as if it held no %s.", shard, dtype.name)
+    return Body(dtype, 0, (shard.size // dtype.itemsize,))

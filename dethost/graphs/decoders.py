@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dethost.batching.columns import Column, Ragged, RowError
+from dethost.batching.columns import Column, Ragged
+from dethost.batching.failures import RowError
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.graphs import parsing
 from dethost.graphs.runtime import on_cpu
-from dethost.graphs.tracing import failures, gist
+from dethost.graphs.tracing import error_summary, graph_error_types
 from dethost.util import trees
 from dethost.util.lazy import tf, tfds
 from dethost.util.trees import Tree
@@ -229,7 +230,7 @@ class FeatureSpec:
             with on_cpu():
                 tf.io.parse_example(tf.constant([], tf.string), features)
         except (ValueError, TypeError, tf.errors.OpError) as error:
-            raise ArgumentError(f"TensorFlow refuses features: {gist(error)}") from error
+            raise ArgumentError(f"TensorFlow refuses features: {error_summary(error)}") from error
         return cls(keys, fields)
 
     def blame(self, row: int, record: bytes) -> None:
@@ -237,10 +238,12 @@ class FeatureSpec:
         try:
             with on_cpu():
                 parsing.parse(tf.constant([record]), self.fields)
-        except failures() as error:
+        except graph_error_types() as error:
             keys = keys_in(record)
             found = "It is no tf.train.Example." if keys is None else f"It has the keys {keys}."
-            cause = re.sub(r"{{.*?}} *| *\[Op:.*", "", gist(error))  # Without the op's names.
+            cause = re.sub(
+                r"{{.*?}} *| *\[Op:.*", "", error_summary(error)
+            )  # Without the op's names.
             raise RowError(row, f"its record does not fit features: {cause} {found}") from error
 
 

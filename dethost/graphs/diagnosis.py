@@ -1,13 +1,14 @@
-"""Telling a damaged record from a sound one on which something else has failed."""
+"""Telling a damaged record from a valid one on which something else has failed."""
 
 import functools
 import types
 from typing import Any
 
-from dethost.batching.columns import RowError
+from dethost.batching.failures import RowError
 from dethost.graphs import parsing
 from dethost.graphs.decoders import RecordDecoder, TfdsSpec, WithAbsent, chosen_features
-from dethost.graphs.runtime import on_cpu
+from dethost.graphs.runtime import on_cpu, trace_function
+from dethost.graphs.tracing import error_summary, graph_error_types
 from dethost.util import trees
 from dethost.util.lazy import tf
 
@@ -15,21 +16,21 @@ from dethost.util.lazy import tf
 class Diagnosis:
     """Judges single records by the features that a source reads, with TFDS's stock decoders."""
 
-    def __init__(self, form: TfdsSpec) -> None:
-        self._form = form
+    def __init__(self, spec: TfdsSpec) -> None:
+        self._spec = spec
 
     @functools.cached_property
     def _features(self) -> Any:
-        return chosen_features(self._form.info, self._form.decoders)[0]
+        return chosen_features(self._spec.info, self._spec.decoders)[0]
 
     @functools.cached_property
     def optional(self) -> list[str]:
-        """The features that a sound record can lack, and for which TFDS has no default."""
+        """The features that a valid record can lack, and for which TFDS has no default."""
         return list(parsing.stand_ins(self._features))
 
     @functools.cached_property
     def _known_keys(self) -> set[str]:
-        return parsing.keys_of(self._form.info.features.get_serialized_info())
+        return parsing.keys_of(self._spec.info.features.get_serialized_info())
 
     @functools.cached_property
     def _decode(self) -> Any:
@@ -39,14 +40,15 @@ class Diagnosis:
         def decode(record: Any) -> Any:
             return decoder.example(decoder.fields(record))
 
-        traced = tf.function(decode, autograph=False)
-        return traced.get_concrete_function(tf.TensorSpec([], tf.string))
+        return trace_function(decode, tf.TensorSpec([], tf.string))
 
-    def blame(self, row: int, record: bytes, error: Exception, gist: str) -> None:
+    def blame(self, row: int, record: bytes, error: Exception) -> None:
         """Raises a `RowError`, if the record explains why a graph failed on it with `error`."""
         if self.is_damaged(record):
-            raise RowError(row, f"its record cannot be decoded: {gist}", is_damage=True) from error
-        if not isinstance(self._form.decoders, WithAbsent) and (absent := self.absent(record)):
+            problem = f"its record cannot be decoded: {error_summary(error)}"
+            raise RowError(row, problem, is_damage=True) from error
+        absent = [] if isinstance(self._spec.decoders, WithAbsent) else self.absent(record)
+        if absent:
             raise RowError(
                 row,
                 f"the optional features {absent} hold None, which no tensor can. Make "
@@ -55,15 +57,16 @@ class Diagnosis:
             ) from error
 
     def is_damaged(self, record: bytes) -> bool:
+        """Whether the record cannot be decoded, or is of another dataset."""
         try:
             with on_cpu():
                 _exhaust(self._decode(tf.constant(record)))
-        except (tf.errors.OpError, UnicodeDecodeError):
+        except graph_error_types():
             return True
         return self.foreign(record) is not None
 
     def absent(self, record: bytes) -> list[str]:
-        """Returns the optional features that a sound record lacks."""
+        """Returns the optional features that a valid record lacks."""
         held = _keys_in(record) if self.optional else set()
         return [key for key in self.optional if key not in held]
 
@@ -73,7 +76,8 @@ class Diagnosis:
             absent = self.absent(record)
         except Exception as error:  # Protobuf is stricter than TensorFlow's parser.
             return f"its record cannot be parsed: {error}"
-        if absent and (unknown := sorted(_keys_in(record) - self._known_keys)):
+        unknown = sorted(_keys_in(record) - self._known_keys) if absent else []
+        if unknown:
             return f"its record lacks the features {absent}, and has the unknown ones {unknown}."
         return None
 

@@ -1,4 +1,4 @@
-"""Running a TensorFlow graph on records or arrays."""
+"""The processors that run a TensorFlow graph: on records, on arrays, and on Python examples."""
 
 import dataclasses
 import functools
@@ -13,16 +13,16 @@ from dethost.batching.columns import (
     Column,
     Columns,
     Ragged,
-    RowError,
     as_ragged,
     holds_only,
     in_dtype,
     rows_of,
 )
+from dethost.batching.failures import RowError
 from dethost.batching.layout import NOTHING_RETURNED, Layout, layout_like
 from dethost.batching.padding import Padding
-from dethost.batching.processors import Processor, examples_of
-from dethost.batching.raw import Arrays
+from dethost.batching.processors import ArrayDecoder, Processed, Processor, examples_of, no_keys
+from dethost.batching.raw import RawArrays, RawBatch, RawRecords
 from dethost.batching.spec import ArraySpec, ExampleSpec
 from dethost.errors import ArgumentError
 from dethost.graphs import portions
@@ -41,12 +41,12 @@ from dethost.graphs.decoders import (
 )
 from dethost.graphs.diagnosis import Diagnosis
 from dethost.graphs.example_graph import ExampleGraph
-from dethost.graphs.runtime import on_cpu
+from dethost.graphs.runtime import on_cpu, trace_function
 from dethost.graphs.tracing import (
     ProcessOptions,
     check_traced,
-    failures,
-    gist,
+    error_summary,
+    graph_error_types,
     tensor_spec,
     to_numpy,
 )
@@ -56,59 +56,47 @@ from dethost.util.trees import Tree
 from dethost.util.vectors import UInt64s, objects
 
 
-def _key_words(keys: UInt64s) -> np.ndarray:
-    """Returns each key as `int32[2]`, with its low word first."""
-    return keys.astype("<u8").view("<i4").reshape(-1, 2)
+class GraphProcessor(Processor[RawRecords | RawArrays]):
+    """Parses, decodes and preprocesses many rows in one call.
 
+    `spec` says what the rows are: TFDS's records, records with a user's features, or arrays.
+    """
 
-class GraphProcessor:
-    """Parses, decodes and preprocesses a whole batch in one call."""
-
-    def __init__(
-        self, form: TfdsSpec | FeatureSpec | ExampleSpec, settings: ProcessOptions
-    ) -> None:
-        self._is_records = not isinstance(form, ExampleSpec)
-        self._form, self._settings = form, settings
-        self._graph: ExampleGraph = settings.trace(self._trace_example)
-        settings.refuse_stateful(self._graph.function)
-        if settings.preprocess is not None:
-            check_traced(self._graph.function.graph, settings.preprocess.function, settings.role)
+    def __init__(self, spec: TfdsSpec | FeatureSpec | ExampleSpec, options: ProcessOptions) -> None:
+        self._spec = spec
+        self._options = options
+        self._parses = not isinstance(spec, ExampleSpec)
+        self._graph: ExampleGraph = options.trace(self._trace_example)
+        options.refuse_stateful(self._graph.function)
+        if options.preprocess is not None:
+            check_traced(self._graph.function.graph, options.preprocess.function, options.role)
         if self._graph.is_dense:
-            self._batch = settings.trace(self._trace_batch)
+            self._batch_function = options.trace(self._trace_batch)
 
     def _trace_example(self) -> ExampleGraph:
-        form = self._form
-        decoder: Decoder
-        if isinstance(form, TfdsSpec):
-            decoder = RecordDecoder(form.info, form.decoders, form.as_supervised)
-        elif isinstance(form, FeatureSpec):
-            decoder = FeatureDecoder(form)
-        else:
-            if any(issubclass(spec.holds, Mapping) for spec in form.specs):
-                raise ArgumentError(
-                    "An array holds dicts, which TensorFlow cannot take. If they are whole "
-                    "examples, as in a Hugging Face dataset, use SequenceSource."
-                )
-            decoder = TreeDecoder(trees.unflatten(form.structure, map(tensor_spec, form.specs)))
-        return ExampleGraph(decoder, self._settings.preprocess, self._settings.padding)
+        return ExampleGraph(
+            _decoder_for(self._spec), self._options.preprocess, self._options.padding
+        )
 
     def _trace_batch(self) -> Any:
-        graph, is_records = self._graph, self._is_records
-        specs = [tf.TensorSpec([], tf.string)] if is_records else graph.decoder.specs
-        stacked = list(map(_column_spec, specs))
+        graph = self._graph
+        parses = self._parses
+        row_specs = [tf.TensorSpec([], tf.string)] if parses else graph.decoder.specs
+        column_specs = list(map(_column_spec, row_specs))
 
         def process(*tensors: Any) -> list[Column]:
             *inputs, keys = tensors
-            columns = tf.nest.pack_sequence_as(stacked, inputs)
-            return graph.many(graph.decoder.columns(columns[0]) if is_records else columns, keys)
+            columns = tf.nest.pack_sequence_as(column_specs, inputs)
+            return graph.many(graph.decoder.columns(columns[0]) if parses else columns, keys)
 
-        signature = [*tf.nest.flatten(stacked), tf.TensorSpec([None, 2], tf.int32)]
-        return tf.function(process, autograph=False).get_concrete_function(*signature)
+        keys_spec = tf.TensorSpec([None, 2], tf.int32)
+        return trace_function(process, *tf.nest.flatten(column_specs), keys_spec)
 
     @property
-    def known(self) -> tuple[Tree, list[ArraySpec]]:
+    def output_spec(self) -> ExampleSpec:
+        """It refuses results that no batch can hold."""
         graph = self._graph
-        if not graph.specs and self._settings.role == "preprocess_fn":
+        if not graph.specs and self._options.role == "preprocess_fn":
             raise ArgumentError(f"The result is {graph.structure!r}. {NOTHING_RETURNED}")
         for spec, rule in zip(graph.specs, graph.rules, strict=True):
             if not isinstance(spec, tf.TensorSpec):
@@ -117,32 +105,64 @@ class GraphProcessor:
                     "need arrays of one shape. Give a ragged feature a fixed shape in "
                     "Padding.shapes, and make any other a dense tensor in preprocess_fn."
                 )
-        specs = [ArraySpec(static_shape(s), np.dtype(s.dtype.as_numpy_dtype)) for s in graph.specs]
-        return graph.structure, specs
+        specs = [ArraySpec(static_shape(x), np.dtype(x.dtype.as_numpy_dtype)) for x in graph.specs]
+        return ExampleSpec(graph.structure, specs)
 
-    def run(self, arrays: Arrays, keys: UInt64s) -> Columns | list[Tree]:
+    def run(self, raw: RawRecords | RawArrays, keys: UInt64s) -> Processed:
+        arrays = [raw.data] if isinstance(raw, RawRecords) else raw.values
+        # Each key as an `int32[2]`, with its low word first.
+        key_words = keys.astype("<u8").view("<i4").reshape(-1, 2)
         try:
-            return self._call(arrays, keys)
-        except failures() as error:
-            for row in range(len(keys)):
-                self._blame(row, [array[row : row + 1] for array in arrays], keys[row : row + 1])
-            raise RowError(-1, f"{self._settings.role} failed: {gist(error)}") from error
+            if self._graph.is_dense:
+                return self._run_columns(arrays, key_words)
+            return self._run_singly(arrays[0], key_words)
+        except graph_error_types() as error:
+            # TensorFlow does not say which row has failed. The caller then tries each alone.
+            row = 0 if len(keys) == 1 else None
+            if row is not None and self._parses:
+                self._blame_record(arrays[0][0], error)
+            raise RowError(row, f"{self._options.role} failed: {error_summary(error)}") from error
 
-    def _call(self, arrays: Arrays, keys: UInt64s) -> Columns | list[Tree]:
-        words = _key_words(keys)
-        if not self._graph.is_dense:
-            with on_cpu():
-                return [self._one(*pair) for pair in zip(arrays[0], words, strict=True)]
+    def _blame_record(self, record: bytes, error: Exception) -> None:
+        """Raises a more telling `RowError`, if the record explains the error."""
+        if isinstance(self._spec, FeatureSpec):
+            self._spec.blame(0, record)
+        else:
+            self._diagnosis.blame(0, record, error)
+
+    @functools.cached_property
+    def _diagnosis(self) -> Diagnosis:
+        assert isinstance(self._spec, TfdsSpec)
+        return Diagnosis(self._spec)
+
+    def _run_singly(self, records: np.ndarray, key_words: np.ndarray) -> list[Tree]:
+        examples = []
+        with on_cpu():
+            for record, key in zip(records, key_words, strict=True):
+                leaves = self._graph.one(tf.constant(record), tf.constant(key))
+                examples.append(trees.unflatten(self._graph.structure, map(to_numpy, leaves)))
+        return examples
+
+    def _run_columns(self, arrays: list[np.ndarray], key_words: np.ndarray) -> Columns:
+        count = len(key_words)
 
         def process(rows: slice) -> list[Column]:
             try:
-                return self._many([array[rows] for array in arrays], words[rows])
+                return self._call([array[rows] for array in arrays], key_words[rows])
             except RowError as error:
-                raise error.among(range(len(keys))[rows]) from error.__cause__
+                raise error.among(range(count)[rows]) from error.__cause__
 
-        stored = portions.parsed_bytes(arrays[0]) if self._is_records else 0
-        columns = portions.in_portions(process, len(keys), max(stored, self._fixed_bytes))
+        record_bytes = portions.parsed_bytes(arrays[0]) if self._parses else 0
+        columns = portions.in_portions(process, count, max(record_bytes, self._fixed_bytes))
         return Columns(self._graph.structure, columns, self._has_one_size)
+
+    def _call(self, arrays: list[np.ndarray], key_words: np.ndarray) -> list[Column]:
+        inputs = (
+            _array_inputs(self._spec, arrays) if isinstance(self._spec, ExampleSpec) else arrays
+        )
+        dtypes = (spec.dtype for spec in self._batch_function.structured_input_signature[0])
+        with on_cpu():
+            return list(self._batch_function(*map(tf.constant, [*inputs, key_words], dtypes)))
 
     @functools.cached_property
     def _has_one_size(self) -> bool:
@@ -156,45 +176,40 @@ class GraphProcessor:
             for specs in (self._graph.decoder.specs, self._graph.specs)
         )
 
-    def _many(self, arrays: Arrays, words: np.ndarray) -> list[Column]:
-        inputs = arrays if self._is_records else self._array_inputs(arrays)
-        dtypes = (spec.dtype for spec in self._batch.structured_input_signature[0])
-        with on_cpu():
-            return list(self._batch(*map(tf.constant, [*inputs, words], dtypes)))
 
-    def _array_inputs(self, arrays: Arrays) -> list[np.ndarray]:
-        assert isinstance(self._form, ExampleSpec)
-        inputs: list[np.ndarray] = []
-        columns = self._form.run(arrays).columns
-        for column, spec, name in zip(columns, self._form.specs, self._form.names, strict=True):
-            if spec.dtype == object:
-                _refuse_other_objects(column, name)
-            elif isinstance(column, np.ndarray):
-                column = in_dtype(column, spec.dtype, name)
-            if isinstance(column, np.ndarray) and None in (spec.shape or ()):
-                column = as_ragged(column)
-            inputs += column if isinstance(column, Ragged) else [column]
-        return inputs
+def _decoder_for(spec: TfdsSpec | FeatureSpec | ExampleSpec) -> Decoder:
+    if isinstance(spec, TfdsSpec):
+        return RecordDecoder(spec.info, spec.decoders, spec.as_supervised)
+    if isinstance(spec, FeatureSpec):
+        return FeatureDecoder(spec)
+    if any(issubclass(leaf.holds, Mapping) for leaf in spec.specs):
+        raise ArgumentError(
+            "An array holds dicts, which TensorFlow cannot take. If they are whole examples, as in "
+            "a Hugging Face dataset, use SequenceSource."
+        )
+    return TreeDecoder(trees.unflatten(spec.structure, map(tensor_spec, spec.specs)))
 
-    def _one(self, record: bytes, key: np.ndarray) -> Tree:
-        leaves = self._graph.one(tf.constant(record), tf.constant(key))
-        return trees.unflatten(self._graph.structure, map(to_numpy, leaves))
 
-    def _blame(self, row: int, arrays: Arrays, key: UInt64s) -> None:
-        """Raises a `RowError` if this example fails on its own."""
-        try:
-            self._call(arrays, key)
-        except failures() as error:
-            if isinstance(self._form, TfdsSpec):
-                self._diagnosis.blame(row, arrays[0][0], error, gist(error))
-            elif isinstance(self._form, FeatureSpec):
-                self._form.blame(row, arrays[0][0])
-            raise RowError(row, f"{self._settings.role} failed: {gist(error)}") from error
+def _column_spec(spec: Any) -> Column:
+    if spec.shape.is_fully_defined():
+        return tf.TensorSpec([None, *spec.shape], spec.dtype)
+    shapes = tf.TensorSpec([None, spec.shape.rank], tf.int64)
+    return Ragged(tf.TensorSpec([None], spec.dtype), shapes)
 
-    @functools.cached_property
-    def _diagnosis(self) -> Diagnosis:
-        assert isinstance(self._form, TfdsSpec)
-        return Diagnosis(self._form)
+
+def _array_inputs(example: ExampleSpec, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Returns the arrays as `_column_spec` describes them, flattened."""
+    columns = ArrayDecoder(example).run(RawArrays(arrays), no_keys(0)).columns
+    inputs: list[np.ndarray] = []
+    for column, spec, name in zip(columns, example.specs, example.names, strict=True):
+        if spec.dtype == object:
+            _refuse_other_objects(column, name)
+        elif isinstance(column, np.ndarray):
+            column = in_dtype(column, spec.dtype, name)
+        if isinstance(column, np.ndarray) and None in (spec.shape or ()):
+            column = as_ragged(column)
+        inputs += column if isinstance(column, Ragged) else [column]
+    return inputs
 
 
 def _refuse_other_objects(column: Column, name: str) -> None:
@@ -210,28 +225,23 @@ def _refuse_other_objects(column: Column, name: str) -> None:
                 )
 
 
-def _column_spec(spec: Any) -> Column:
-    if spec.shape.is_fully_defined():
-        return tf.TensorSpec([None, *spec.shape], spec.dtype)
-    return Ragged(
-        tf.TensorSpec([None], spec.dtype), tf.TensorSpec([None, spec.shape.rank], tf.int64)
-    )
-
-
-class ObjectProcessor:
+class ObjectProcessor(Processor[RawBatch]):
     """Runs a TensorFlow function on Python examples, whose shapes are not known beforehand.
 
     An example shaped like the first goes through a graph with those static shapes, and any other
-    through one with open shapes. Its result so never depends on what else the batch holds.
+    through one with open shapes. So its result never depends on what else the batch holds.
     """
 
-    known = None
-
     def __init__(
-        self, decoder: Processor, leading: Callable[[], Iterator[Tree]], settings: ProcessOptions
+        self,
+        decoder: Processor[Any],
+        leading: Callable[[], Iterator[Tree]],
+        options: ProcessOptions,
     ) -> None:
         """`leading` yields the source's first examples, which tell the types."""
-        self._decoder, self._leading, self._settings = decoder, leading, settings
+        self._decoder = decoder
+        self._leading = leading
+        self._options = options
         self._lock = threading.Lock()
         self._graphs: dict[bool, GraphProcessor] = {}
 
@@ -251,65 +261,67 @@ class ObjectProcessor:
                     )
                     for leaf in self._layout.leaves
                 ]
-                form = ExampleSpec(self._layout.structure, specs)
-                self._graphs[is_like_first] = GraphProcessor(form, self._settings)
-                _ = self._graphs[is_like_first].known
+                graph = GraphProcessor(ExampleSpec(self._layout.structure, specs), self._options)
+                _ = graph.output_spec  # For its refusals.
+                self._graphs[is_like_first] = graph
             return self._graphs[is_like_first]
 
-    def run(self, arrays: Arrays, keys: UInt64s) -> list[Tree]:
-        rows = self._layout.arrays(examples_of(self._decoder.run(arrays, keys)))
+    def run(self, raw: RawBatch, keys: UInt64s) -> list[Tree]:
+        rows = self._layout.arrays(examples_of(self._decoder.run(raw, keys)))
         shapes = [leaf.shape for leaf in self._layout.leaves]
-        alike = np.array([[array.shape for array in row] == shapes for row in rows])
+        are_like_first = np.array([[array.shape for array in row] == shapes for row in rows])
         results: dict[int, Tree] = {}
-        for is_like_first in np.unique(alike).tolist():
-            chosen = np.flatnonzero(alike == is_like_first)
-            columns = [
+        for is_like_first in np.unique(are_like_first).tolist():
+            chosen = np.flatnonzero(are_like_first == is_like_first)
+            columns = zip(*(rows[row] for row in chosen), strict=True)
+            arrays = [
                 np.stack(column) if is_like_first or not shape else objects(column)
-                for *column, shape in zip(*(rows[row] for row in chosen), shapes, strict=True)
+                for column, shape in zip(columns, shapes, strict=True)
             ]
             try:
-                stacked = self._graph(is_like_first).run(columns, keys[chosen])
+                processed = self._graph(is_like_first).run(RawArrays(arrays), keys[chosen])
             except RowError as error:
                 raise error.among(chosen) from error.__cause__
-            assert isinstance(stacked, Columns)
-            results.update(zip(chosen.tolist(), stacked.examples(), strict=True))
+            results.update(zip(chosen.tolist(), examples_of(processed), strict=True))
         return [results[row] for row in range(len(rows))]
 
 
-class AbsentAsNone:
-    """Decodes records. It looks for absent features, which costs time, once one has failed."""
+class TfdsDecoder(Processor[RawRecords]):
+    """Decodes TFDS's records to NumPy values, with None for the optional features that one lacks.
 
-    known = None
+    Looking for absent features costs time, so it begins only once a record has failed.
+    """
 
-    def __init__(self, form: TfdsSpec) -> None:
-        self._form, self._settings = form, ProcessOptions("decoding")
-        self._strict = GraphProcessor(form, self._settings)
-        self._diagnosis = Diagnosis(form)
+    def __init__(self, spec: TfdsSpec) -> None:
+        self._spec = spec
+        self._options = ProcessOptions("decoding")
+        self._strict = GraphProcessor(spec, self._options)
+        self._diagnosis = Diagnosis(spec)
         self._has_failed = False
 
     @functools.cached_property
     def _lenient(self) -> GraphProcessor:
-        form = dataclasses.replace(self._form, decoders=WithAbsent(self._form.decoders))
-        return GraphProcessor(form, self._settings)
+        spec = dataclasses.replace(self._spec, decoders=WithAbsent(self._spec.decoders))
+        return GraphProcessor(spec, self._options)
 
-    def run(self, arrays: Arrays, keys: UInt64s) -> Columns | list[Tree]:
+    def run(self, raw: RawRecords, keys: UInt64s) -> Processed:
         if not self._has_failed:
             try:
-                return self._strict.run(arrays, keys)
+                return self._strict.run(raw, keys)
             except RowError:
                 if not self._diagnosis.optional:
                     raise
                 self._has_failed = True
-        decoded = self._lenient.run(arrays, keys)
-        examples = decoded.examples() if isinstance(decoded, Columns) else decoded
+        examples = examples_of(self._lenient.run(raw, keys))
         return [
-            map_maybes(functools.partial(self._value, row, record), example)
-            for row, (record, example) in enumerate(zip(arrays[0], examples, strict=True))
+            map_maybes(functools.partial(self._value_or_none, row, record), example)
+            for row, (record, example) in enumerate(zip(raw.data, examples, strict=True))
         ]
 
-    def _value(self, row: int, record: bytes, feature: Maybe) -> Any:
+    def _value_or_none(self, row: int, record: bytes, feature: Maybe) -> Any:
         if feature.is_present:
             return feature.value
-        if problem := self._diagnosis.foreign(record):
+        problem = self._diagnosis.foreign(record)
+        if problem:
             raise RowError(row, problem, is_damage=True)
         return None

@@ -56,7 +56,7 @@ def _keep_off_gpus() -> None:
             logging.info("Hid the GPUs from TensorFlow, which dethost uses only to load data.")
 
 
-def as_written(function: Function) -> Function:
+def without_autograph(function: Function) -> Function:
     """Keeps AutoGraph off one of dethost's functions, where it is slow, noisy and needless."""
     unconverted: Function = tf.autograph.experimental.do_not_convert(function)
     return unconverted
@@ -79,7 +79,7 @@ def trace_function(function: Function, *specs: Any) -> Any:
 
 def parallel_map(dataset: Any, function: Function) -> Any:
     """Maps one of dethost's functions over a dataset, in several threads but in order."""
-    return dataset.map(as_written(function), tf.data.AUTOTUNE, deterministic=True)
+    return dataset.map(without_autograph(function), tf.data.AUTOTUNE, deterministic=True)
 
 
 def assert_that(condition: Any, *message: Any) -> Any:

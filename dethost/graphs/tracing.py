@@ -57,7 +57,7 @@ class ProcessOptions:
             if self.role == "preprocess_fn" and _MISSING_RETURN.search(str(error)):
                 hint = NOTHING_RETURNED
             raise ArgumentError(
-                f"TensorFlow cannot trace {self.role}: {gist(error)}\n{hint}"
+                f"TensorFlow cannot trace {self.role}: {error_summary(error)}\n{hint}"
             ) from error
 
     def refuse_stateful(self, function: Any) -> None:
@@ -75,13 +75,13 @@ class ProcessOptions:
             logging.warning("%s LoaderOptions(allow_stateful=True) turns this off.", doubt)
 
 
-def failures() -> tuple[type[Exception], ...]:
+def graph_error_types() -> tuple[type[Exception], ...]:
     """Returns the types of the errors that running a graph raises."""
     # TensorFlow fails to decode its own message when that quotes a binary record.
     return tf.errors.OpError, UnicodeDecodeError
 
 
-def gist(error: Exception) -> str:
+def error_summary(error: Exception) -> str:
     """Returns the one line of a TensorFlow error that gives its cause."""
     if isinstance(error, UnicodeDecodeError):
         return ascii(error.object[:200].decode(errors="replace"))

@@ -7,13 +7,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from dethost.batching.raw import Stored
+from dethost.batching.raw import RawBatch
 from dethost.errors import ArgumentError
-from dethost.loader.collate import Reading
 from dethost.loader.engine import Engine, Input, Task
+from dethost.loader.reading import Reading
 from dethost.loader.views import View
 from dethost.planning.order import FILLER, Draws, WindowKey, Windows
-from dethost.util.threads import Threads, result_of
+from dethost.util.threads import ThreadPool, result_of
 from dethost.util.vectors import Ints
 
 # The window in use, and the next one.
@@ -26,7 +26,7 @@ class _Examples(NamedTuple):
     """A source's ascending indices, and what was read for each."""
 
     indices: Ints
-    stored: Stored
+    raw: RawBatch
 
 
 # By the number of the source.
@@ -40,7 +40,7 @@ class WindowBuffer:
         self._engine = engine
         self._windows = windows
         self._held: dict[WindowKey, Future[_Window]] = {}
-        example_bytes = max(reader.example_bytes or 0 for reader in engine.readers)
+        example_bytes = max(reader.facts.example_bytes or 0 for reader in engine.readers)
         self._check_fits(windows.size, example_bytes)
 
     def _check_fits(self, examples: float, example_bytes: float) -> None:
@@ -56,10 +56,9 @@ class WindowBuffer:
             f"than max_buffer_bytes={limit}. Raise that in LoaderOptions{alternative}."
         )
 
-    def read(self, task: Task, fetcher: Threads) -> Input:
+    def read(self, task: Task, fetcher: ThreadPool) -> Input:
         """Reads a task's real rows. If `fetcher` has a thread, that reads the next window."""
-        draws = self._engine.order.draws(task.step, task.count, task.rows)
-        draws = self._engine.without_excluded(draws)
+        draws = self._engine.draws(task.step, task.count, task.rows)
         real = np.flatnonzero(draws.indices != FILLER)
         if not len(real):
             return Input(draws, [])
@@ -86,16 +85,16 @@ class WindowBuffer:
 
     def _take(self, key: WindowKey, draws: Draws, rows: Ints) -> list[Reading]:
         """Returns what these rows draw from one window."""
-        window = result_of(self._fetch(key, Threads(0)))
+        window = result_of(self._fetch(key, ThreadPool(0)))
         readings = []
         for source, examples in window.items():
             of_source = rows[draws.sources[rows] == source]
             if len(of_source):
                 found = np.searchsorted(examples.indices, draws.indices[of_source])
-                readings.append(Reading(source, of_source, examples.stored.take(found)))
+                readings.append(Reading(source, of_source, examples.raw.take(found)))
         return readings
 
-    def _fetch(self, key: WindowKey, threads: Threads) -> Future[_Window]:
+    def _fetch(self, key: WindowKey, threads: ThreadPool) -> Future[_Window]:
         if key not in self._held:
             self._held[key] = threads.submit(functools.partial(self._load, key))
         return self._held[key]
@@ -124,15 +123,16 @@ def _join_by_source(pieces: list[Reading]) -> list[Reading]:
     readings = []
     for source, parts in sorted(by_source.items()):
         rows = np.concatenate([part.rows for part in parts])
-        stored = Stored.joined([part.stored for part in parts if part.stored is not None])
+        first, *others = (part.raw for part in parts if part.raw is not None)
+        raw = first.followed_by(others)
         ascending = rows.argsort()
-        readings.append(Reading(source, rows[ascending], stored.take(ascending)))
+        readings.append(Reading(source, rows[ascending], raw.take(ascending)))
     return readings
 
 
 def window_buffer(engine: Engine, view: View, step: int) -> WindowBuffer | None:
     """Returns a buffer where the order has windows, and refuses those that are too large."""
-    if any(reader.example_bytes is None for reader in engine.readers):
+    if any(reader.facts.example_bytes is None for reader in engine.readers):
         return None
     rows = view.rows(engine.order.batch_size(step))
     windows = engine.order.windows(rows, view.microbatches)

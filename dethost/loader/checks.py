@@ -32,7 +32,7 @@ class Checks:
         self._first_shapes: dict[Hashable, Shapes] = {}
         self._warnings: set[str] = set()
         # By host, the names of the damaged records that it has met.
-        self._tolerated: dict[Hashable, set[str]] = {}
+        self._tolerated: dict[Hashable, set[str | None]] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -113,17 +113,17 @@ class Checks:
     def count_damage(self, batch: Batch, view: View) -> None:
         """Counts a step's damaged records against the host's allowance, each record once."""
         allowed = self._engine.options.max_bad_records
-        for name, message in batch.damage:
+        for failure in batch.damage:
             with self._lock:
                 seen = self._tolerated.setdefault(view.host, set())
-                if name not in seen and len(seen) >= allowed:
+                if failure.record not in seen and len(seen) >= allowed:
                     raise DataError(
-                        f"At step {batch.step}: {message} That is more than max_bad_records="
+                        f"At step {batch.step}: {failure} That is more than max_bad_records="
                         f"{allowed}. Restore the file, or raise LoaderOptions.max_bad_records to "
                         "mask it."
                     )
-                seen.add(name)
-            logging.warning("At step %d: %s Its row is filler.", batch.step, message)
+                seen.add(failure.record)
+            logging.warning("At step %d: %s Its row is filler.", batch.step, failure)
 
 
 def _row_shapes(batch: Tree) -> Shapes:

@@ -1,5 +1,6 @@
-"""A batch as a pure function of step and rows."""
+"""The engine: NumPy batches as a pure function of steps and rows."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -9,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dethost.batching.columns import RowError
+from dethost.batching.failures import RowError, in_row_order
 from dethost.batching.padding import Padding
-from dethost.batching.raw import size_of
+from dethost.batching.raw import RawArrays, size_of
 from dethost.batching.user_functions import (
     BatchFunction,
     Function,
@@ -22,41 +23,33 @@ from dethost.batching.user_functions import (
 from dethost.errors import DataError, Error, ExampleError
 from dethost.graphs.batch_function import TracedBatchFunction
 from dethost.graphs.tracing import ProcessOptions
-from dethost.loader.collate import (
-    ROWS_UNSEEN,
-    Damage,
-    Finisher,
-    Reading,
-    RowMaker,
-    Rows,
-    readings_of,
-)
+from dethost.loader.collate import UNSIZED_ROWS, Collator, Finisher, Rows
 from dethost.loader.options import LoaderOptions
-from dethost.loader.reading import Intake
+from dethost.loader.reading import Reading, TaskReader
 from dethost.planning.exclusion import Exclusion
 from dethost.planning.order import FILLER, Draws, Order
-from dethost.sources.reader import Reader
+from dethost.sources.members import Member
 from dethost.util.pickling import Snapshot
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints
 
-_DEFAULT_BYTES = 64 << 20
+_DEFAULT_TASK_BYTES = 64 << 20
 
 
 class Task(NamedTuple):
-    """Some rows of `count` consecutive steps that have one batch size.
+    """Some rows of `count` consecutive steps that have one shape.
 
     Attributes:
         batch_dims: The leading axes of each leaf, if not just the rows.
-        most_bytes: The task ends early to stay within this. It always makes one batch.
+        max_bytes: The task ends early to stay within this. It always makes one batch.
     """
 
     step: int
     count: int  # type: ignore[assignment]
     rows: Ints
     batch_dims: tuple[int, ...] = ()
-    most_bytes: float = _DEFAULT_BYTES
+    max_bytes: float = _DEFAULT_TASK_BYTES
 
 
 class Input(NamedTuple):
@@ -71,7 +64,7 @@ class Batch(NamedTuple):
 
     step: int
     tree: Tree
-    damage: list[Damage]
+    damage: list[RowError]
 
 
 @dataclasses.dataclass
@@ -90,13 +83,18 @@ class Outcome:
 class Engine:
     """Makes the same batches of a task in any thread or process, whatever was made before.
 
+    It asks the order for the task's draws. The `TaskReader` reads them, the `Collator` processes
+    and pads them, and the `Finisher` makes each step's batch.
+
     Attributes:
+        members: The sources, as the order numbers them.
+        mask_key: None if batches get no mask.
         runs_python: Whether a user's Python code runs for each row or batch.
     """
 
     def __init__(
         self,
-        readers: Sequence[Reader],
+        members: Sequence[Member],
         order: Order,
         preprocess_fn: Function | None,
         batch_fn: Function | None,
@@ -105,55 +103,59 @@ class Engine:
         index_key: str | None = None,
         exclusion: Exclusion | None = None,
     ) -> None:
-        self.index_key, self.exclusion = index_key, exclusion
-        self.readers, self.order, self.padding, self.options = readers, order, padding, options
-        self.preprocess_fn, self.batch_fn = preprocess_fn, batch_fn
+        self.members = members
+        self.readers = [member.reader for member in members]
+        self.order = order
+        self.preprocess_fn = preprocess_fn
+        self.batch_fn = batch_fn
+        self.padding = padding
+        self.options = options
+        self.index_key = index_key
+        self.exclusion = exclusion
         # A graph keeps the values that it was traced with, and workers trace the function later.
         self._as_traced: Snapshot | None = None
         if options.num_workers and preprocess_fn is not None and not is_numpy_fn(preprocess_fn):
             with contextlib.suppress(Exception):  # The pool says what cannot be pickled.
                 self._as_traced = Snapshot(preprocess_fn)
-        tolerant = options.max_bad_records > 0
-        self._has_filler = order.allows_filler or tolerant or exclusion is not None
+        masks_damage = options.max_bad_records > 0
+        self._has_filler = order.allows_filler or masks_damage or exclusion is not None
         self.mask_key = padding.mask_key if self._has_filler else None
         preprocess = None
         if preprocess_fn is not None:
             preprocess = Preprocess(preprocess_fn, seeded=order.seed is not None)
-        settings = ProcessOptions("preprocess_fn", preprocess, padding, options.allow_stateful)
-        self.row_maker = RowMaker(readers, order, settings, exclusion, tolerant=tolerant)
-        self.specimens = self.row_maker.specimens
-        self._batch_function = _batch_function(batch_fn, options)
-        self.has_examples = len(readers[0]) > 0
-        self.runs_python = any(map(is_numpy_fn, (preprocess_fn, batch_fn))) or any(
-            reader.runs_python for reader in readers
-        )
+        processing = ProcessOptions("preprocess_fn", preprocess, padding, options.allow_stateful)
+        self.collator = Collator(members, order, processing, exclusion, masks_damage=masks_damage)
+        self.template = self.collator.template
+        self._batch_function = _as_batch_function(batch_fn, options)
+        self.has_examples = len(self.readers[0]) > 0
+        has_numpy_fn = is_numpy_fn(preprocess_fn) or is_numpy_fn(batch_fn)
+        self.runs_python = has_numpy_fn or any(x.facts.runs_python for x in self.readers)
 
     def __reduce__(self) -> tuple[Any, ...]:
         functions = self._as_traced or self.preprocess_fn, self.batch_fn
         others = self.padding, self.options, self.index_key, self.exclusion
-        return Engine, (self.readers, self.order, *functions, *others)
+        return Engine, (self.members, self.order, *functions, *others)
 
     @functools.cached_property
     def finisher(self) -> Finisher:
-        first_row = self.specimens.first_row if self.specimens.has_any else None
-        keys = self.mask_key, self.index_key
-        return Finisher(self.specimens.layout, *keys, self._batch_function, first_row)
+        return Finisher(self.template, self.mask_key, self.index_key, self._batch_function)
+
+    @functools.cached_property
+    def _task_reader(self) -> TaskReader:
+        processes_alike = self.preprocess_fn is None and self.members[0].source_key is None
+        return TaskReader(self.readers, processes_alike=processes_alike)
 
     def check_settings(self) -> None:
         """Raises now whatever would fail every batch. An example's own failure waits its step."""
-        if self.has_examples:
-            with contextlib.suppress(ExampleError, DataError):
-                blank = self.finisher.blank_batch(1)
-                if self._batch_function is not None:
-                    self._batch_function.check(blank, self.order.schedule.sizes[0])
-                if self.exclusion is not None:
-                    _ = self.specimens.filler
-            self.specimens.check_seams()
-
-    def warn_of_filler(self) -> None:
-        if self._has_filler and self.has_examples and any(x.pad_values for x in self.readers):
-            with contextlib.suppress(ExampleError, DataError):
-                self.specimens.warn_of_lost_blanks()
+        if not self.has_examples:
+            return
+        with contextlib.suppress(ExampleError, DataError):
+            blank = self.finisher.blank_batch(1)
+            if self._batch_function is not None:
+                self._batch_function.check(blank, self.order.batch_size(0))
+            if self.exclusion is not None:
+                _ = self.template.filler
+        self.template.check_boundaries()
 
     def check_shape(self, rows: int, batch_dims: tuple[int, ...]) -> None:
         """Raises now whatever would fail every batch of this shape."""
@@ -161,14 +163,22 @@ class Engine:
             with contextlib.suppress(ExampleError, DataError):
                 self._batch_function.outline(self.finisher.blank_batch(rows, batch_dims))
 
-    @functools.cached_property
-    def _intake(self) -> Intake:
-        return Intake(self.readers, is_plain=self.preprocess_fn is None)
+    def warn_of_filler(self) -> None:
+        if self._has_filler and self.has_examples:
+            with contextlib.suppress(ExampleError, DataError):
+                self.template.warn_of_lost_pad_values()
 
     def kept_open(self) -> contextlib.AbstractContextManager[None]:
-        return self._intake.kept_open()
+        """Returns a context within which the sources' files may stay open between tasks."""
+        return self._task_reader.kept_open()
+
+    def draws(self, step: int, count: int, rows: Ints) -> Draws:
+        """Returns the order's draws, with filler in the place of excluded examples."""
+        draws = self.order.draws(step, count, rows)
+        return draws if self.exclusion is None else self.exclusion.applied(draws)
 
     def batch(self, step: int, rows: Ints) -> Batch:
+        """Makes these rows of one step, or raises its error."""
         outcome = self.make(Task(step, 1, rows))
         if outcome.error is not None:
             raise outcome.error
@@ -178,85 +188,110 @@ class Engine:
         """Finishes as many of the steps as can be, so that an error comes at its own step."""
         outcome = Outcome()
         try:
-            self._add_batches(outcome, task, given or self._read(task))
+            given = given or self._read(task)
+            meter = _MemoryMeter(given.readings, task.max_bytes)
+            for batch in self._batches(task, given, meter):
+                outcome.batches.append(batch)
+                outcome.nbytes = meter.total
         except CancelledError:
             raise
         except Exception as error:
             outcome.error = error
         return outcome
 
-    def without_excluded(self, draws: Draws) -> Draws:
-        return draws if self.exclusion is None else self.exclusion.applied(draws)
-
     def _read(self, task: Task) -> Input:
-        draws = self.without_excluded(self.order.draws(task.step, task.count, task.rows))
-        return Input(draws, self._intake.read(draws, task.most_bytes))
+        draws = self.draws(task.step, task.count, task.rows)
+        return Input(draws, self._task_reader.read(draws, task.max_bytes))
 
-    def _add_batches(self, outcome: Outcome, task: Task, given: Input) -> None:
-        width = len(task.rows)
-        read = size_of([reading.stored.arrays for reading in given.readings if reading.stored])
-        made = 0
-        is_sized = self.row_maker.is_sized(given.readings)
-        stride = task.count if is_sized else max(1, ROWS_UNSEEN // width)
-        for first in range(0, task.count, stride):
-            stop, before = min(first + stride, task.count), made
-            rows, failure = self._sound_rows(given, first * width, stop * width)
-            read, made = max(read, rows.read_bytes), made + size_of(rows.leaves)
-            read -= _passed_on(given.readings, rows.leaves)
-            for batch in self._finished(task, rows, given.draws, first):
-                made += 0 if self.batch_fn is None else size_of(batch.tree)
-                outcome.nbytes = read + made
-                outcome.batches.append(batch)
+    def _batches(self, task: Task, given: Input, meter: "_MemoryMeter") -> Iterator[Batch]:
+        """Yields the task's batches, until one fails or the meter is full."""
+        for start, stop in self._chunks(task, given.readings):
+            rows = self.collator.collate(given.draws, given.readings, start, stop)
+            meter.add_rows(rows)
+            for batch in self._finish(task, given.draws, rows):
+                if self.batch_fn is not None:
+                    meter.add_result(batch.tree)
+                yield batch
                 # Rows that are made already are handed out, unless batch_fn would add to them.
-                if self.batch_fn is not None and made > task.most_bytes:
+                if self.batch_fn is not None and meter.is_full:
                     return
-            if failure is not None:
-                raise self._named(failure, task, given.draws, first) from failure.__cause__
-            # The next rows are taken to be as large as these.
-            if made + (made - before) > task.most_bytes:
+            if rows.failure is not None:
+                raise self._name_failure(task, given.draws, rows.failure, start)
+            if not meter.has_room_for_rows:
                 return
 
-    def _sound_rows(self, given: Input, start: int, stop: int) -> tuple[Rows, RowError | None]:
-        """Returns the rows up to the first that fails, and its error."""
-        draws, readings = given
-        failure = None
-        while stop > start:
-            try:
-                return self.row_maker.make(draws, readings, start, stop), failure
-            except RowError as error:
-                failure, stop = error, error.row
-                # A numpy_fn may have changed what was read.
-                readings = readings_of(draws, len(self.readers))
-        return Rows(start, start), failure
-
-    def _finished(self, task: Task, rows: Rows, draws: Draws, first: int) -> Iterator[Batch]:
+    def _chunks(self, task: Task, readings: Sequence[Reading]) -> Iterator[tuple[int, int]]:
+        """Cuts a task's rows into runs of whole steps, which are short where sizes are unknown."""
         width = len(task.rows)
-        damage: dict[int, list[Damage]] = {}
-        for row, record in sorted(rows.damage.items()):
-            damage.setdefault(task.step + row // width, []).append(record)
-        indices = np.where(rows.mask, draws.indices[first * width :][: len(rows.mask)], FILLER)
-        for number in range(len(rows.mask) // width):
+        steps = task.count if self.collator.is_sized(readings) else max(1, UNSIZED_ROWS // width)
+        for first in range(0, task.count, steps):
+            yield first * width, min(first + steps, task.count) * width
+
+    def _finish(self, task: Task, draws: Draws, rows: Rows) -> Iterator[Batch]:
+        """Yields the batch of each step that these rows hold whole."""
+        width = len(task.rows)
+        damage = collections.defaultdict(list)
+        for failure in in_row_order(rows.damage):
+            damage[(failure.row or 0) // width].append(failure)
+        indices = draws.indices[rows.start : rows.start + len(rows.is_real)]
+        indices = np.where(rows.is_real, indices, FILLER)
+        for number in range(rows.start // width, rows.stop // width):
             stop_if_cancelled()
-            step, own = task.step + first + number, slice(number * width, (number + 1) * width)
-            leaves = [leaf[own] for leaf in rows.leaves]
-            tree = self.finisher.finished(leaves, indices[own], task.batch_dims, step)
-            yield Batch(step, tree, damage.get(step, []))
+            step = task.step + number
+            part = slice(number * width - rows.start, (number + 1) * width - rows.start)
+            leaves = [leaf[part] for leaf in rows.leaves]
+            tree = self.finisher.finish(leaves, indices[part], task.batch_dims, step)
+            yield Batch(step, tree, damage.get(number, []))
 
-    def _named(self, failure: RowError, task: Task, draws: Draws, first: int) -> Error:
-        if failure.row < 0:
-            return failure.named(f"At or soon after step {task.step + first}")
-        example = self.readers[draws.sources[failure.row]].describe(draws.indices[failure.row])
-        return failure.named(f"At step {task.step + failure.row // len(task.rows)}, {example}")
-
-
-def _passed_on(readings: Sequence[Reading], leaves: Sequence[np.ndarray]) -> int:
-    """Returns the bytes of the leaves that are what was read, and so take no more memory."""
-    stored = readings[0].stored if len(readings) == 1 else None
-    arrays = [array for array in stored.arrays if array.dtype != object] if stored else []
-    return sum(x.nbytes for x in leaves if any(np.may_share_memory(x, y) for y in arrays))
+    def _name_failure(self, task: Task, draws: Draws, failure: RowError, start: int) -> Error:
+        width = len(task.rows)
+        if failure.row is None:
+            return failure.named(f"At or soon after step {task.step + start // width}")
+        example = self.members[draws.sources[failure.row]].describe(draws.indices[failure.row])
+        return failure.named(f"At step {task.step + failure.row // width}, {example}")
 
 
-def _batch_function(function: Function | None, options: LoaderOptions) -> BatchFunction | None:
+class _MemoryMeter:
+    """Counts what a task has read and what it has made. Only the latter is held to the limit."""
+
+    def __init__(self, readings: Sequence[Reading], max_bytes: float) -> None:
+        self._max_bytes = max_bytes
+        self._raw = [reading.raw for reading in readings if reading.raw is not None]
+        self._bytes_read = sum(raw.nbytes for raw in self._raw)
+        self._bytes_made = 0
+        self._made_before_rows = 0
+
+    def add_rows(self, rows: Rows) -> None:
+        self._made_before_rows = self._bytes_made
+        self._bytes_made += size_of(rows.leaves)
+        self._bytes_read = max(self._bytes_read, rows.bytes_read) - self._passed_on(rows.leaves)
+
+    def _passed_on(self, leaves: Sequence[np.ndarray]) -> int:
+        """Returns the bytes of the leaves that are what was read, and so take no more memory."""
+        if len(self._raw) != 1 or not isinstance(self._raw[0], RawArrays):
+            return 0
+        read = [array for array in self._raw[0].values if array.dtype != object]
+        return sum(x.nbytes for x in leaves if any(np.may_share_memory(x, y) for y in read))
+
+    def add_result(self, batch: Tree) -> None:
+        self._bytes_made += size_of(batch)
+
+    @property
+    def total(self) -> int:
+        return self._bytes_read + self._bytes_made
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes_made > self._max_bytes
+
+    @property
+    def has_room_for_rows(self) -> bool:
+        """Whether more rows would fit, if they are as large as the last."""
+        last = self._bytes_made - self._made_before_rows
+        return self._bytes_made + last <= self._max_bytes
+
+
+def _as_batch_function(function: Function | None, options: LoaderOptions) -> BatchFunction | None:
     if function is None:
         return None
     if is_numpy_fn(function):

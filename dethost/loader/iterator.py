@@ -18,7 +18,7 @@ from dethost.loader.engine import Engine
 from dethost.loader.prefetch import Delivery
 from dethost.loader.views import View
 from dethost.planning.exclusion import no_longer_excluded
-from dethost.planning.state import State, changed_traits, parse
+from dethost.planning.state import State, changed_fingerprint, parse
 from dethost.util import threads, trees
 
 
@@ -192,7 +192,7 @@ class LoaderIterator:
 
     def _warn_of_changes(self, state: State) -> None:
         """Warns of what leaves the order as it was, and may still change what the run reads."""
-        changes = changed_traits(state, self._codec.traits())
+        changes = changed_fingerprint(state, self._codec.fingerprint())
         if changes:
             logging.warning(
                 "The state was saved on data of this name and size that differs in its %s. Unless "

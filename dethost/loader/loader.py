@@ -11,6 +11,7 @@ from dethost.batching.user_functions import Function
 from dethost.devices.hosts import resolve_host
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.formats import block_cache
+from dethost.formats.facts import Facts
 from dethost.graphs import runtime
 from dethost.graphs.tracing import tensor_spec
 from dethost.loader.checks import Checks
@@ -22,8 +23,7 @@ from dethost.planning.block_shuffle import BlockShuffle
 from dethost.planning.exclusion import Exclusion
 from dethost.planning.order import Order, OrderSettings
 from dethost.planning.seeds import Seed
-from dethost.sources.mixture import SourceGroup, order_and_readers
-from dethost.sources.reader import Reader
+from dethost.sources.mixture import SourceGroup, order_and_members
 from dethost.sources.source import Source
 from dethost.util import arguments, trees
 from dethost.util.lazy import tf
@@ -103,11 +103,11 @@ class Loader:
             num_epochs=num_epochs,
             last_batch=last_batch,
         )
-        order, readers = order_and_readers(source, settings)
+        order, members = order_and_members(source, settings)
         # Not typed as an Order, since users also reach the members of its subclasses.
         self.plan: Any = order
         self._engine = Engine(
-            readers,
+            members,
             order,
             preprocess_fn,
             batch_fn,
@@ -120,8 +120,9 @@ class Loader:
         self._checks = Checks(self._engine)
         # The features that a mesh leaves out and that have been logged, once for all iterators.
         self._announced: set[str] = set()
-        _warn_of_many_requests(readers, order)
-        _warn_of_wasted_decoding(readers, order)
+        facts = [member.reader.facts for member in members]
+        _warn_of_many_requests(facts, order)
+        _warn_of_wasted_decoding(facts, order)
         self._engine.warn_of_filler()
 
     def __len__(self) -> int:
@@ -243,9 +244,9 @@ def engine_of(loader: Loader) -> Engine:
     return loader._engine
 
 
-def _warn_of_many_requests(readers: Sequence[Reader], order: Order) -> None:
-    remote = [reader for reader in readers if reader.is_remote and reader.block_stats is None]
-    if any(reader.is_scattered for reader in remote):
+def _warn_of_many_requests(sources: Sequence[Facts], order: Order) -> None:
+    remote = [facts for facts in sources if facts.is_remote and facts.block_stats is None]
+    if any(facts.is_scattered for facts in remote):
         logging.warning(
             "A packed row of remote data takes a request for each of its examples. After "
             "source.pack(...).prepare(directory), it takes one."
@@ -257,11 +258,11 @@ def _warn_of_many_requests(readers: Sequence[Reader], order: Order) -> None:
         )
 
 
-def _warn_of_wasted_decoding(readers: Sequence[Reader], order: Order) -> None:
+def _warn_of_wasted_decoding(sources: Sequence[Facts], order: Order) -> None:
     """Warns where a shuffle uses little of each block that it decodes, and no cache helps."""
-    all_stats = [reader.block_stats for reader in readers if reader.block_stats]
+    all_stats = [facts.block_stats for facts in sources if facts.block_stats]
     decoded_bytes = sum(stats.decoded_bytes for stats in all_stats)
-    if not order.shuffle or decoded_bytes <= block_cache.most_bytes():
+    if not order.shuffle or decoded_bytes <= block_cache.max_bytes():
         return
     in_block = max(stats.examples_in_block for stats in all_stats)
     run = (order.shuffle.block_size or 1) if isinstance(order.shuffle, BlockShuffle) else 1
@@ -276,7 +277,7 @@ def _warn_of_wasted_decoding(readers: Sequence[Reader], order: Order) -> None:
         in_block,
         f"each run of {run}" if run > 1 else "nearly every example",
         decoded_bytes / 1e6,
-        block_cache.most_bytes() / 1e6,
+        block_cache.max_bytes() / 1e6,
         longer_runs if order.allows_blocks else "",
     )
 

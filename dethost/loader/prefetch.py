@@ -18,7 +18,7 @@ from dethost.loader.block_buffer import window_buffer
 from dethost.loader.checks import Checks
 from dethost.loader.engine import Batch, Engine, Input, Outcome, Task
 from dethost.loader.views import MeshView, View
-from dethost.util.threads import Threads, result_of
+from dethost.util.threads import ThreadPool, result_of
 
 # A task has a fixed cost, so small steps are made together, up to these limits.
 _TASK_BYTES = 16 << 20
@@ -46,7 +46,7 @@ class Executor:
         self._buffer = window_buffer(engine, view, step)
         # The first step that the buffer has not passed yet.
         self._buffer_step = 0
-        is_remote = any(reader.is_remote for reader in engine.readers)
+        is_remote = any(reader.facts.is_remote for reader in engine.readers)
         self.has_slow_rows = engine.runs_python or (is_remote and not self._buffer)
         self.capacity = _tasks_at_once(engine) + 1
         count = thread_count(engine)
@@ -54,11 +54,11 @@ class Executor:
         with contextlib.ExitStack() as stack:
             stack.enter_context(engine.kept_open())
             self._make = engine.make
-            self._makers = Threads(count)
+            self._makers = ThreadPool(count)
             # One thread takes rows from the buffer, in order, and another reads its next window.
             buffer_threads = 1 if count and self._buffer else 0
-            self._reader = Threads(buffer_threads)
-            self._fetcher = Threads(buffer_threads)
+            self._reader = ThreadPool(buffer_threads)
+            self._fetcher = ThreadPool(buffer_threads)
             for threads in (self._makers, self._reader, self._fetcher):
                 stack.callback(threads.join)
             if engine.options.num_workers:
@@ -102,7 +102,7 @@ def _tasks_at_once(engine: Engine) -> int:
         # A worker gets a second task, to begin while the outcome of its first is being fetched.
         return 2 * options.num_workers
     only_reads = engine.preprocess_fn is None and engine.batch_fn is None
-    if only_reads and all(reader.holds_gil for reader in engine.readers):
+    if only_reads and all(reader.facts.holds_gil for reader in engine.readers):
         return options.num_threads or 1
     return options.threads
 
@@ -276,7 +276,7 @@ class Delivery:
         prefetch = engine.options.prefetch
         depth = _PLACED_AHEAD if prefetch is None else min(prefetch, _PLACED_AHEAD)
         self._depth = depth if isinstance(view, MeshView) else 0
-        self._placer = Threads(min(self._depth, 1))
+        self._placer = ThreadPool(min(self._depth, 1))
         self._placed: collections.deque[Future[Batch]] = collections.deque()
 
     def next(self) -> Any:

@@ -1,71 +1,105 @@
-"""Reading the examples of a task from its sources."""
+"""Reading all rows of a task at once, where they fit its share of memory."""
 
 import collections
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from dethost.batching.raw import OverBudget, RawBatch
 from dethost.errors import Error
-from dethost.loader.collate import Reading, readings_of
-from dethost.planning.order import Draws
-from dethost.sources.joint import Joint, kin_of
+from dethost.planning.order import FILLER, Draws
+from dethost.sources import index_maps
 from dethost.sources.reader import Reader
+from dethost.util.vectors import Ints, grouped
 
 
-class Intake:
-    """Reads sources of one kin together. `is_plain` says that no function tells them apart."""
+class Reading(NamedTuple):
+    """The rows of a task that one source fills.
 
-    def __init__(self, readers: Sequence[Reader], *, is_plain: bool) -> None:
-        self._readers, self._is_plain = readers, is_plain and readers[0].label is None
-        families: dict[Hashable, list[int]] = collections.defaultdict(list)
-        for source, reader in enumerate(readers if len(readers) > 1 else []):
-            if (kin := kin_of(reader)) is not None:
-                families[kin].append(source)
-        # By source, its joint and its place among the members.
-        self._places: dict[int, tuple[Joint, int]] = {}
-        for sources in families.values():
-            with contextlib.suppress(Error):
-                if len(sources) > 1 and (joint := Joint.of([readers[n] for n in sources])):
-                    self._places.update({n: (joint, place) for place, n in enumerate(sources)})
+    Attributes:
+        source: Its number. With `raw`, the rows may also be of other sources that decode alike.
+        rows: The ascending places among the task's draws.
+        raw: What was read for them. If None, they are read a few at a time, as they are processed.
+    """
+
+    source: int
+    rows: Ints
+    raw: RawBatch | None = None
+
+
+def readings_of(draws: Draws) -> list[Reading]:
+    """Returns the rows that are no filler, by source, and reads nothing."""
+    rows = np.flatnonzero(draws.indices != FILLER)
+    return [Reading(source, rows[places]) for source, places in grouped(draws.sources[rows])]
+
+
+class TaskReader:
+    """Reads from a Loader's sources. Those that can be merged are read in one go."""
+
+    def __init__(self, readers: Sequence[Reader], *, processes_alike: bool) -> None:
+        """`processes_alike` says that no function or label tells the sources' rows apart."""
+        self._readers = readers
+        self._processes_alike = processes_alike
+        self._merged: list[Reader] = []
+        # By source, its merged reader's place in that list, and its first index there.
+        self._groups = np.full(len(readers), -1)
+        self._offsets = np.zeros(len(readers), np.int64)
+        by_key: dict[Hashable, list[int]] = collections.defaultdict(list)
+        for source, reader in enumerate(readers):
+            by_key[index_maps.merge_key(reader)].append(source)
+        for key, sources in by_key.items():
+            if key is not None and len(sources) > 1:
+                with contextlib.suppress(Error):
+                    self._merge(sources)
+
+    def _merge(self, sources: list[int]) -> None:
+        readers = [self._readers[source] for source in sources]
+        merged = index_maps.merge(readers)
+        if merged is not None:
+            self._groups[sources] = len(self._merged)
+            self._offsets[sources] = np.cumsum([0, *map(len, readers[:-1])])
+            self._merged.append(merged)
 
     @contextlib.contextmanager
     def kept_open(self) -> Iterator[None]:
-        joints = {joint for joint, _ in self._places.values()}
         with contextlib.ExitStack() as stack:
-            for reader in (*self._readers, *(joint.reader for joint in joints)):
+            for reader in (*self._readers, *self._merged):
                 stack.enter_context(reader.kept_open())
             yield
 
-    def read(self, draws: Draws, most_bytes: float) -> list[Reading]:
-        wanted, found = readings_of(draws, len(self._readers)), []
-        each = most_bytes / max(sum(len(reading.rows) for reading in wanted), 1)
-        by_joint = collections.defaultdict(list)
-        for reading in wanted:
-            by_joint[self._places.get(reading.source, [None])[0]].append(reading)
-        for joint, readings in by_joint.items():
-            together = joint and self._together(joint, readings, draws, each)
-            found += together or [self._alone(reading, draws, each) for reading in readings]
-        return found
+    def read(self, draws: Draws, max_bytes: float) -> list[Reading]:
+        real = np.flatnonzero(draws.indices != FILLER)
+        row_bytes = max_bytes / max(len(real), 1)
+        readings = []
+        for group, places in grouped(self._groups[draws.sources[real]]):
+            rows = real[places]
+            raw = None if group < 0 else self._read_merged(group, draws, rows, row_bytes)
+            if raw is not None and self._processes_alike:
+                readings.append(Reading(int(draws.sources[rows].min()), rows, raw))
+                continue
+            for source, among in grouped(draws.sources[rows]):
+                if raw is None:
+                    readings.append(self._read_alone(source, draws, rows[among], row_bytes))
+                else:
+                    readings.append(Reading(source, rows[among], raw.take(among)))
+        return readings
 
-    def _alone(self, reading: Reading, draws: Draws, each: float) -> Reading:
-        source, rows, _ = reading
-        stored = self._readers[source].read_within(draws.indices[rows], each * max(len(rows), 1))
-        return Reading(source, rows, stored)
-
-    def _together(
-        self, joint: Joint, readings: list[Reading], draws: Draws, each: float
-    ) -> list[Reading] | None:
-        indices = np.empty_like(draws.indices)
-        for source, own, _ in readings:
-            indices[own] = joint.indices(self._places[source][1], draws.indices[own])
-        rows = np.sort(np.concatenate([reading.rows for reading in readings]))
+    def _read_alone(self, source: int, draws: Draws, rows: Ints, row_bytes: float) -> Reading:
         try:
-            stored = joint.reader.read_within(indices[rows], each * len(rows))
-        except Error:
+            raw = self._readers[source].read(draws.indices[rows], row_bytes * len(rows))
+        except OverBudget:
+            return Reading(source, rows)
+        return Reading(source, rows, raw)
+
+    def _read_merged(
+        self, group: int, draws: Draws, rows: Ints, row_bytes: float
+    ) -> RawBatch | None:
+        """Returns None if anything fails. The sources themselves then tell why."""
+        indices = draws.indices[rows] + self._offsets[draws.sources[rows]]
+        try:
+            raw = self._merged[group].read(indices, row_bytes * len(rows))
+        except (Error, OverBudget):
             return None
-        if stored is None or stored.failures:
-            return None
-        if self._is_plain:
-            return [Reading(readings[0].source, rows, stored)]
-        return [Reading(n, own, stored.take(rows.searchsorted(own))) for n, own, _ in readings]
+        return None if raw.failures else raw

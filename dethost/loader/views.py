@@ -81,7 +81,7 @@ class HostView:
     def deliver(self, batch: Tree, batch_size: int) -> Any:
         if not self.with_host_data and not self.microbatches:
             return batch
-        rows = shaped(self.rows(batch_size), self.batch_dims)
+        rows = with_batch_dims(self.rows(batch_size), self.batch_dims)
         if self.microbatches:
             batch, rows = _split_into_microbatches(
                 batch, rows, (self.microbatches, *(self.dims or [-1]))
@@ -133,7 +133,7 @@ class MeshView:
         return arrays, _host_data(objects, rows)
 
 
-def shaped(rows: np.ndarray, batch_dims: tuple[int, ...]) -> np.ndarray:
+def with_batch_dims(rows: np.ndarray, batch_dims: tuple[int, ...]) -> np.ndarray:
     """Gives an array of rows these leading axes in place of its first, if there are any."""
     return rows.reshape(*batch_dims, *rows.shape[1:]) if batch_dims else rows
 
@@ -147,7 +147,7 @@ def _split_into_microbatches(batch: Tree, rows: Ints, dims: tuple[int, ...]) -> 
                 f"need this host's {len(rows)} rows on axis 0. Keep them there in batch_fn."
             )
     rows = rows.reshape(dims)
-    return trees.map_leaves(lambda leaf: shaped(leaf, rows.shape), batch), rows
+    return trees.map_leaves(lambda leaf: with_batch_dims(leaf, rows.shape), batch), rows
 
 
 def _host_data(objects: Tree, rows: np.ndarray) -> dict[str, Any]:

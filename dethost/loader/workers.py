@@ -65,7 +65,7 @@ class WorkerPool:
         with contextlib.suppress(
             Error
         ):  # The workers then meet this error at the step where threads would.
-            layout = engine.specimens.layout
+            layout = engine.template.layout
         try:
             memfd.write(self._files[0].fileno(), (engine, layout))
         except DataError:
@@ -124,7 +124,7 @@ class WorkerPool:
             raise error
         if self._first_row is None or theirs is None or self._engine.options.allow_stateful:
             return
-        leaves = zip(self._engine.specimens.layout.leaves, self._first_row, theirs, strict=True)
+        leaves = zip(self._engine.template.layout.leaves, self._first_row, theirs, strict=True)
         names = [leaf.rule.name for leaf, here, there in leaves if _differ(here, there)]
         if names:
             logging.warning(
@@ -168,7 +168,7 @@ def _close_all() -> None:
 def _first_row(engine: Engine) -> list[np.ndarray] | None:
     """Returns the row of index 0, or None if that fails."""
     with contextlib.suppress(Error):
-        return engine.specimens.first_row()
+        return engine.template.first_row()
     return None
 
 
@@ -201,7 +201,7 @@ def _worker_engine() -> Engine:
                 f"The examples are like {layout.structure!r:.120}, whose class is no pytree in a "
                 "worker. Define and register it in a module, and not in the script or notebook."
             )
-        engine.specimens.layout = layout
+        engine.template.layout = layout
     _resources.enter_context(engine.kept_open())
     return engine
 

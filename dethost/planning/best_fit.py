@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dethost.util.vectors import Ints, ranges_up_to
+from dethost.util.vectors import Ints, concatenated_ranges
 
 # With several lengths, a piece is compared with about this many rows.
 _ROWS_IN_PARTITION = 256
@@ -106,7 +106,7 @@ def _by_histogram(descending: Ints, capacity: int, max_pieces: int) -> Fit:
     """Gives what placing the pieces one by one would, in steps that handle equal ones at once."""
     first, used, held, each = np.array(list(_placements(descending, capacity, max_pieces))).T
     pieces = used * each
-    rows, places = np.divmod(ranges_up_to(pieces), each.repeat(pieces))
+    rows, places = np.divmod(concatenated_ranges(pieces), each.repeat(pieces))
     return Fit(rows + first.repeat(pieces), places + held.repeat(pieces))
 
 

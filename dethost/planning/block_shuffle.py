@@ -9,7 +9,7 @@ from dethost.errors import ArgumentError
 from dethost.planning.permutation import derive, permute
 from dethost.planning.seeds import Purpose, epoch_keys
 from dethost.util import arguments
-from dethost.util.vectors import Ints, ranges_up_to
+from dethost.util.vectors import Ints, concatenated_ranges
 
 # The defaults, as the docstring of BlockShuffle describes them.
 _MAX_HOST_COUNT = 64
@@ -56,7 +56,7 @@ class BlockShuffle:
         if global_batch_size % lanes:
             raise ArgumentError(
                 f"lanes={lanes} must divide global_batch_size={global_batch_size}. "
-                f"Use {arguments.either(arguments.divisors_near(global_batch_size, lanes))}."
+                f"Use {arguments.join_with_or(arguments.divisors_near(global_batch_size, lanes))}."
             )
         window = self.window or max(_MIN_WINDOW, -(-_BLOCKS_MIXED // lanes))
         return BlockShuffle(self.block_size or _BLOCK_SIZE, window, lanes)
@@ -148,7 +148,7 @@ class BlockEpoch:
         lanes = np.unique(rows // self._lane_width)
         counts = np.clip(self._lengths[lanes] - window * self._window_size, 0, self._window_size)
         lanes = lanes.repeat(counts)
-        turns = window * self._window_size + ranges_up_to(counts)
+        turns = window * self._window_size + concatenated_ranges(counts)
         row_of_turn = (
             lanes * self._lane_width + (turns + self._turns_before[lanes]) % self._lane_width
         )

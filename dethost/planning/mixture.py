@@ -114,7 +114,7 @@ def _ratios(stage: Mapping[Any, Any], when: str, names: Collection[str] | None) 
             near = difflib.get_close_matches(str(name), list(names), n=5, cutoff=0)
             raise ArgumentError(
                 f"weights names {name!r}{when}, which is not among the sources. Add that source, "
-                f"or use one of their names, such as {arguments.either(map(repr, near))}."
+                f"or use one of their names, such as {arguments.join_with_or(map(repr, near))}."
             )
     exact = {name: _as_fraction(weight, f"{name!r}{when}") for name, weight in stage.items()}
     if not any(exact.values()):
@@ -315,7 +315,7 @@ class _MixtureCodec(StateCodec):
             "version": state.VERSION,
             "step": step,
             **self.settings(before),
-            "traits": self.traits_of(self.order.stages.names(before)),
+            "traits": self.fingerprint_of(self.order.stages.names(before)),
         }
 
     def check(self, saved: State, step: int) -> None:

@@ -106,7 +106,7 @@ class Described(Protocol):
         """JSON values that say which data this is. A state of other data is refused."""
 
     @property
-    def traits(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         """JSON values that change with the content. A state with other values gets a warning."""
 
 
@@ -318,7 +318,7 @@ class Order(abc.ABC):
             (source,) = self.sizes
         if isinstance(source, str) and source in self.sizes:
             return source
-        some = arguments.either(map(repr, list(self.sizes)[:_MAX_NAMES_SHOWN]))
+        some = arguments.join_with_or(map(repr, list(self.sizes)[:_MAX_NAMES_SHOWN]))
         raise ArgumentError(f"source={source!r:.80} is none of the sources. Pass one, as {some}.")
 
 
@@ -358,21 +358,26 @@ class StateCodec:
         # As a stored state has them, with lists for tuples and strings for keys.
         return dict(json.loads(json.dumps(settings)))
 
-    def traits(self) -> dict[str, Any]:
-        """Returns the sources' traits. A change in them draws only a warning."""
-        return self.traits_of(self.order.names)
+    def fingerprint(self) -> dict[str, Any]:
+        """Returns the sources' fingerprints. A change in them draws only a warning."""
+        return self.fingerprint_of(self.order.names)
 
-    def traits_of(self, names: Sequence[str]) -> dict[str, Any]:
-        """Returns what `traits` does, for these sources alone."""
+    def fingerprint_of(self, names: Sequence[str]) -> dict[str, Any]:
+        """Returns what `fingerprint` does, for these sources alone."""
         return {
-            f"{trait} of {name!r}": value
+            f"{key} of {name!r}": value
             for name in names
-            for trait, value in self.sources[name].traits.items()
+            for key, value in self.sources[name].fingerprint.items()
         }
 
     def state_at(self, step: int) -> State:
         """Returns the state of an iterator whose next batch is that of `step`."""
-        return {"version": state.VERSION, "step": step, **self.settings(), "traits": self.traits()}
+        return {
+            "version": state.VERSION,
+            "step": step,
+            **self.settings(),
+            "traits": self.fingerprint(),
+        }
 
     def restored_step(self, given: Any) -> int:
         """Returns a state's step, if the order goes on from there with nothing lost or repeated."""

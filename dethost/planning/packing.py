@@ -19,7 +19,7 @@ from dethost.planning.best_fit import best_fit
 from dethost.planning.permutation import derive, permute
 from dethost.util import arguments, threads
 from dethost.util.progress import progress
-from dethost.util.vectors import Ints, grouped, ranges_up_to
+from dethost.util.vectors import Ints, concatenated_ranges, grouped
 
 VERSION = 1
 GROUP = 2**20
@@ -158,7 +158,7 @@ class _FittedGroup:
         kept = rules.kept(lengths)
         piece_counts = (-(-kept // capacities)).max(axis=1)
         examples = np.arange(len(kept)).repeat(piece_counts)
-        pieces = ranges_up_to(piece_counts)
+        pieces = concatenated_ranges(piece_counts)
         sizes = np.minimum(kept[examples] - pieces[:, None] * capacities, capacities)
         rows, places = best_fit(sizes, capacities, rules.max_segments)
 
@@ -181,7 +181,7 @@ class _FittedGroup:
         """Returns what each of these ranges of rows holds."""
         heads = self._bounds[starts]
         counts = self._bounds[stops] - heads
-        places = heads.repeat(counts) + ranges_up_to(counts)
+        places = heads.repeat(counts) + concatenated_ranges(counts)
         return Segments(
             owners=np.arange(len(starts)).repeat(counts),
             indices=self._examples[places].astype(np.int64),
@@ -217,7 +217,7 @@ class _JoinedGroup:
         first = np.searchsorted(self._bounds, starts, "right") - 1
         counts = np.maximum(np.searchsorted(self._bounds, stops, "left") - first, 0)
         owners = np.arange(len(starts)).repeat(counts)
-        examples = first[owners] + ranges_up_to(counts)
+        examples = first[owners] + concatenated_ranges(counts)
         begins = np.maximum(self._bounds[examples], starts[owners])
         lengths = np.minimum(self._bounds[examples + 1], stops[owners]) - begins
         segments = Segments(owners, examples, begins - self._bounds[examples], lengths[:, None])
@@ -233,13 +233,13 @@ def _narrow(table: Ints) -> np.ndarray:
     return table.astype(np.min_scalar_type(table.max(initial=0)))
 
 
-class Packing:
+class PackPlan:
     """The rows of `size` examples, of which `measure` gives the lengths. Threads may share it.
 
     A copy in a worker holds the plan of one group, and more only once reads come back to others.
 
     >>> lengths = np.array([[2], [3], [1], [2]])
-    >>> packing = Packing(4, lengths.__getitem__, PackRules.of(4, "best_fit", "error", None))
+    >>> packing = PackPlan(4, lengths.__getitem__, PackRules.of(4, "best_fit", "error", None))
     >>> len(packing), packing.segments(np.array([0])).indices
     (2, array([1, 2]))
 
@@ -261,7 +261,7 @@ class Packing:
         self.overlong = Overlong()
         self._digests: list[str] = []
         extents = [0]
-        with progress("Packing", size, " examples") as bar:
+        with progress("PackPlan", size, " examples") as bar:
             for number in range(-(-size // GROUP)):
                 lengths = self._lengths(number)
                 kept = int(rules.kept(lengths).sum())
@@ -281,7 +281,7 @@ class Packing:
         self._held = collections.OrderedDict()
         self._max_held = max_held
         self._were_read: set[int] = set()
-        threads.give_locks(self)
+        threads.make_fork_safe(self)
 
     def make_locks(self) -> None:
         self._lock = threading.Lock()
@@ -342,7 +342,7 @@ class Packing:
         first = np.searchsorted(self._bounds, starts, "right") - 1
         counts = np.searchsorted(self._bounds, stops, "left") - first
         owners = np.arange(len(rows)).repeat(counts)
-        groups = list(grouped(first[owners] + ranges_up_to(counts)))
+        groups = list(grouped(first[owners] + concatenated_ranges(counts)))
         parts = []
         for number, places in groups:
             group = self._group(number, len(groups))

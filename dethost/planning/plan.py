@@ -262,8 +262,8 @@ class _PlanCodec(StateCodec):
     def settings(self) -> State:
         return settings_of(self.order, self.sources[ONLY].identity)
 
-    def traits(self) -> dict[str, Any]:
-        return dict(self.sources[ONLY].traits)
+    def fingerprint(self) -> dict[str, Any]:
+        return dict(self.sources[ONLY].fingerprint)
 
     def check(self, saved: State, step: int) -> None:
         current = self.settings()
@@ -309,10 +309,10 @@ def settings_of(plan: Plan, identity: Mapping[str, Any]) -> State:
 def host_rows(batch_size: int, host_id: int, host_count: int) -> range:
     """Returns the rows of a host. Laid end to end, those of all hosts are the global batch."""
     if batch_size % host_count:
-        fitting = arguments.either(arguments.divisors_near(batch_size, host_count))
+        fitting = arguments.join_with_or(arguments.divisors_near(batch_size, host_count))
         raise ArgumentError(
-            f"{arguments.indivisible(batch_size, host_count, 'hosts')} To keep these batches, run "
-            f"on {fitting} hosts."
+            f"{arguments.indivisible_message(batch_size, host_count, 'hosts')} To keep these "
+            f"batches, run on {fitting} hosts."
         )
     each = batch_size // host_count
     return range(host_id * each, (host_id + 1) * each)

@@ -104,9 +104,11 @@ def microbatch_size(batch_size: int, microbatches: int | None, holders: int, amo
     if microbatches is None:
         return batch_size
     if batch_size % holders:
-        raise ArgumentError(arguments.indivisible(batch_size, holders, among))
+        raise ArgumentError(arguments.indivisible_message(batch_size, holders, among))
     if batch_size % (microbatches * holders):
-        fitting = arguments.either(arguments.divisors_near(batch_size // holders, microbatches))
+        fitting = arguments.join_with_or(
+            arguments.divisors_near(batch_size // holders, microbatches)
+        )
         where = f" on {holders} {among}" if holders > 1 else ""
         raise ArgumentError(
             f"global_batch_size={batch_size} cannot be divided into microbatches={microbatches}"

@@ -98,13 +98,13 @@ def differences(name: str, saved: Any, current: Any) -> Iterator[tuple[str, str,
             yield from differences(f"{name}/{key}", saved[key], current[key])
 
 
-def changed_traits(state: State, traits: Mapping[str, Any]) -> list[str]:
-    """Describes the traits that both the state and the sources have, and that differ."""
+def changed_fingerprint(state: State, fingerprint: Mapping[str, Any]) -> list[str]:
+    """Describes where the state's fingerprint and that of the sources differ."""
     saved = state.get("traits")
     if not isinstance(saved, Mapping):
         return []
     return [
         f"{name} ({saved[name]!r:.80}, now {value!r})"
-        for name, value in traits.items()
+        for name, value in fingerprint.items()
         if name in saved and saved[name] != value
     ]

@@ -1,51 +1,27 @@
-"""Loose files of examples."""
+"""Loose files of examples, and of tokens."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from dethost.errors import ArgumentError, ArgumentTypeError
-from dethost.formats import manifest
-from dethost.formats.discovery import places_of
-from dethost.formats.naming import data_files
-from dethost.planning.packing import PackRules
-from dethost.sources.lines import JsonLines
-from dethost.sources.prepared import PreparedReader
-from dethost.sources.reader import Reader, Wrapper
-from dethost.sources.serialized import Serialized
-from dethost.sources.sharded import as_index_dir, uncounted
-from dethost.sources.slicers import Slicer
-from dethost.sources.source import NativeSource, as_name
+from dethost.formats import registry, tokens
+from dethost.formats.discovery import as_index_dir, places_of
+from dethost.formats.prepared import open_prepared
+from dethost.formats.prepared_folder import Folder, is_prepared
+from dethost.graphs.decoders import FeatureSpec
+from dethost.sources.file_reader import FileReader, PreparedReader, RecordReader
+from dethost.sources.reader import Reader
+from dethost.sources.source import BuiltInSource, as_name, checked_index
 from dethost.storage.store import redact_url
-from dethost.util.vectors import Ints
+from dethost.util import arguments
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
-class NamedFiles(Wrapper, NativeSource):
-    def __init__(self, reader: Reader, places: list[str], name: str) -> None:
-        super().__init__(reader)
-        self._name = name
-        self._shown = repr(redact_url(places[0])) + f" and {len(places) - 1} more" * (
-            len(places) > 1
-        )
-
-    def underlying(self, indices: Ints) -> tuple[Reader, Ints]:
-        return self._reader.underlying(indices)
-
-    def slicer(self, rules: PackRules) -> Slicer | None:
-        return self._reader.slicer(rules)
-
-    @property
-    def identity(self) -> dict[str, Any]:
-        named = {"name": self._name} if self._name else {}
-        return {"dataset": {**named, **self._reader.identity["dataset"]}}
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._shown})"
-
-
-class FileSource(NamedFiles):
+class FileSource(BuiltInSource):
     """The examples in Parquet, JSON Lines, TFRecord or ArrayRecord files, or in a prepared folder.
 
     >>> import pathlib, tempfile
@@ -77,46 +53,98 @@ class FileSource(NamedFiles):
         name: str | None = None,
         index_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        places, name = places_of(files), as_name(name, "")
-        reader = _opened(places, format, _as_columns(columns), features, as_index_dir(index_dir))
-        super().__init__(reader, places, name)
+        places = places_of(files)
+        name = as_name(name, "")
+        reader = _open(
+            places, format, _as_columns(columns), features, name, as_index_dir(index_dir)
+        )
+        super().__init__(reader, _describe(self, places))
 
     def input_of(self, index: int) -> int:
         """For a prepared folder, returns the index of the input that gave this example."""
-        if not isinstance(self._reader, PreparedReader):
+        reader = self._dethost_reader
+        if not isinstance(reader, PreparedReader):
             raise ArgumentError(f"Only a prepared folder has inputs, and {self!r} is none.")
-        return self._reader.input_at(self._checked(index))
+        return reader.provenance.input_of(checked_index(index, len(self)))
 
 
-def _as_columns(columns: Any) -> list[str] | None:
+class TokenSource(BuiltInSource):
+    """Documents of tokens, each as `{"tokens": array}` of int32.
+
+    It reads Megatron's `.idx` and `.bin`, llm.c's `.bin`, NumPy's `.npy`, and files without a
+    header. Megatron's table says where documents end, and so do the rows of a NumPy matrix. Any
+    other file is one document, unless there is an `eos_id`.
+
+    >>> import tempfile
+    >>> path = tempfile.mkdtemp() + "/train.bin"
+    >>> np.array([5, 6, 0, 7, 0], np.uint16).tofile(path)
+    >>> TokenSource(path, dtype="uint16", eos_id=0)[0]
+    {'tokens': array([5, 6, 0], dtype=int32)}
+
+    Args:
+        files: As for `FileSource`. For Megatron, name either file, or the prefix of both.
+        dtype: How a file without a header stores its tokens. It is never guessed.
+        eos_id: The token that ends each document, and stays its last.
+        name: What a state calls this dataset, beside the names and sizes of its files.
+        index_dir: A folder or URL with the indexes that an `eos_id` needs.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        *,
+        dtype: Any = None,
+        eos_id: int | None = None,
+        name: str | None = None,
+        index_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        places = places_of(files)
+        name = as_name(name, "")
+        eos_id = arguments.optional_integer("eos_id", eos_id, most=np.iinfo(np.int32).max)
+        folder = as_index_dir(index_dir)
+        listing = registry.find_token_files(places, tokens.as_dtype(dtype), eos_id)
+        super().__init__(FileReader(listing.open(folder), name), _describe(self, places))
+
+
+def _open(
+    places: list[str],
+    format: str | None,
+    columns: tuple[str, ...] | None,
+    features: Any,
+    name: str,
+    index_dir: str | None,
+) -> Reader:
+    if len(places) == 1 and format is None and is_prepared(places[0]):
+        _refuse("features", features, "a prepared folder", "Leave it out.")
+        return PreparedReader(open_prepared(Folder(places[0]), columns), name)
+    listing = registry.find_files(places, format, columns)
+    if listing.format.has_columns:
+        _refuse(
+            "features", features, listing.format.name, "Choose among its columns with columns=."
+        )
+        return FileReader(listing.open(index_dir), name)
+    _refuse(
+        "columns", columns, listing.format.name, "Name the features that you need in features=."
+    )
+    spec = None if features is None else FeatureSpec.of(features)
+    return RecordReader(listing.open(index_dir), name, spec)
+
+
+def _refuse(argument: str, value: Any, data: str, hint: str) -> None:
+    if value is not None:
+        raise ArgumentError(f"{argument}= does not apply to {data}. {hint}")
+
+
+def _as_columns(columns: Any) -> tuple[str, ...] | None:
     if columns is None:
         return None
     is_list = isinstance(columns, Iterable) and not isinstance(columns, str | bytes)
     names = list(columns) if is_list else []
     if not names or not all(isinstance(name, str) for name in names):
         raise ArgumentTypeError(f"columns must be a list such as ['text'], not {columns!r:.80}.")
-    return sorted(names) if isinstance(columns, set | frozenset) else list(dict.fromkeys(names))
+    return tuple(sorted(names) if isinstance(columns, set | frozenset) else dict.fromkeys(names))
 
 
-def _opened(
-    places: list[str], format: Any, columns: list[str] | None, features: Any, index_dir: str | None
-) -> Reader:
-    if len(places) == 1 and format is None and manifest.is_prepared(places[0]):
-        _refuse("features", features, "a prepared folder", "Leave it out.")
-        return PreparedReader(manifest.Folder(places[0]), columns)
-    store, format, files = data_files(places, format)
-    shards = uncounted(files, may_be_empty=format in ("jsonl", "tfrecord"))
-    if format in ("tfrecord", "array_record"):
-        _refuse("columns", columns, format, "Name the features that you need in features=.")
-        return Serialized(store, shards, format, features, index_dir)
-    _refuse("features", features, format, "Choose among its columns with columns=.")
-    if format == "jsonl":
-        return JsonLines(store, shards, columns, index_dir)
-    from dethost.sources.tables import ParquetTable  # pyarrow takes a while to import.
-
-    return ParquetTable(store, shards, columns)
-
-
-def _refuse(name: str, value: Any, what: str, hint: str) -> None:
-    if value is not None:
-        raise ArgumentError(f"{name}= does not apply to {what}. {hint}")
+def _describe(source: BuiltInSource, places: list[str]) -> str:
+    more = f" and {len(places) - 1} more" if len(places) > 1 else ""
+    return f"{type(source).__name__}({redact_url(places[0])!r}{more})"

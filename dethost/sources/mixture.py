@@ -1,6 +1,6 @@
 """Several named sources in one Loader: the `SourceGroup`, and `Mixture`, which is one.
 
-This is also where the Loader's `source` becomes an order and its readers.
+This is also where the Loader's `source` becomes an order and its members.
 """
 
 import abc
@@ -14,8 +14,7 @@ from dethost.planning.mixture import MixturePlan, Stages
 from dethost.planning.order import ONLY, Order, OrderSettings
 from dethost.planning.plan import Plan
 from dethost.sources.members import Member
-from dethost.sources.pack import warn_of_other_blanks
-from dethost.sources.reader import Reader
+from dethost.sources.pack import warn_of_other_pad_values
 from dethost.sources.source import Source, reader_of
 
 _SOURCE_METHODS = ("select", "find", "filter", "map", "prepare", "pack")
@@ -68,7 +67,7 @@ class Mixture(SourceGroup):
     Each source passes through its own epochs, in an order that depends only on the seed and its
     name. Within a stage, every source's count stays within 2 of its exact share.
 
-    >>> import dethost
+    >>> import dethost, numpy as np
     >>> sources = {"low": dethost.ArraySource(np.arange(9)), "high": dethost.SequenceSource([99])}
     >>> mixture = Mixture(sources, {0: {"low": 3, "high": 1}, 100: {"high": 1}})
     >>> loader = dethost.Loader(mixture, global_batch_size=4, shuffle=False)
@@ -99,7 +98,7 @@ class Mixture(SourceGroup):
                 raise ArgumentError(
                     f"The source {name!r} has weight, but is empty. Give it examples, or weight 0."
                 )
-        warn_of_other_blanks(self._readers[name] for name in drawn)
+        warn_of_other_pad_values(self._readers[name] for name in drawn)
 
     @property
     def weights(self) -> dict[str, int] | dict[int, dict[str, int]]:
@@ -114,13 +113,13 @@ class Mixture(SourceGroup):
         return f"Mixture({list(self._sources)!r:.200}, weights={self._stages.value!r:.300})"
 
 
-def order_and_readers(
+def order_and_members(
     source: Source | SourceGroup, settings: OrderSettings
-) -> tuple[Order, list[Reader]]:
-    """Returns a Loader's order, and a reader for each of the order's `names`."""
+) -> tuple[Order, list[Member]]:
+    """Returns a Loader's order, and a member for each of the order's `names`."""
     if not isinstance(source, SourceGroup):
         reader = reader_of(source)
-        return Plan(len(reader), **settings), [reader]
+        return Plan(len(reader), **settings), [Member(reader)]
     order = source.make_order(settings)
     places = {name: place for place, name in enumerate(source.sources)}
     return order, [

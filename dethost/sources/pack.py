@@ -1,259 +1,319 @@
-"""Rows that hold several examples of another source, as a reader."""
+"""`pack`: a reader of rows that each hold several examples of another, its *documents*."""
 
 import contextlib
-import copy
 import functools
+import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from absl import logging
 
-from dethost.batching.packable import RowForm
-from dethost.batching.processors import Processor
-from dethost.batching.raw import Failure, Stored
+from dethost.batching.failures import RowError
+from dethost.batching.processors import ArrayDecoder, Processor
+from dethost.batching.raw import RawArrays, check_budget
+from dethost.batching.slices import Slicer
 from dethost.errors import ArgumentError
 from dethost.formats import block_cache
+from dethost.formats.block_cache import BlockStats
+from dethost.formats.facts import Facts
 from dethost.graphs.processors import GraphProcessor
 from dethost.graphs.tracing import ProcessOptions
 from dethost.planning import packing
-from dethost.planning.packing import Packing, PackRules, Segments
-from dethost.sources.joint import Joint, kin_of
-from dethost.sources.measuring import ScannedSlicer
-from dethost.sources.provenance import Holder, Origin, Search
-from dethost.sources.reader import PROBED_ROWS, Reader
+from dethost.planning.packing import PackPlan, PackRules, Segments
+from dethost.sources import index_maps
+from dethost.sources.index_maps import Concatenation
+from dethost.sources.pack_rows import RowLayout
+from dethost.sources.pack_scan import ScanningSlicer
+from dethost.sources.provenance import Holder, Origin, Provenance, Search
+from dethost.sources.reader import PROBED_ROWS, Reader, slicer_for
 from dethost.util import trees
-from dethost.util.vectors import Ints, grouped
+from dethost.util.vectors import Ints
 
-_MOST_NAMED = 4
+_MAX_NAMED_DOCUMENTS = 4
 
 
-def warn_of_other_blanks(readers: Iterable[Reader]) -> None:
-    values: dict[str, list[Any]] = {}
-    for name, value in (pair for reader in readers for pair in (reader.pad_values or {}).items()):
-        if value == value and value not in values.setdefault(name, []):
-            values[name].append(value)
-    if differing := {name: own for name, own in values.items() if len(own) > 1}:
-        logging.warning(
-            "The packed sources pad with different values, %s, and all filler gets the first. "
-            "Give each pack the same values=.",
-            differing,
-        )
+def pack(documents: Reader, rules: PackRules, values: Any) -> "PackedReader":
+    """Plans the rows from the documents' lengths, and warns of what the user may not expect."""
+    slicer = slicer_for(documents, rules) or ScanningSlicer(documents, rules)
+    layout = RowLayout(slicer.features, rules, values)
+    with documents.kept_open():
+        plan = PackPlan(len(documents), slicer.lengths, rules)
+    _check_overflow(documents, plan)
+    _warn_of_features(slicer, plan, values)
+    _warn_of_decoding(documents, rules)
+    return PackedReader(documents, slicer, layout, plan)
 
 
 class PackedReader(Reader):
-    """A row fails as a whole if one of its examples does."""
+    """Asks the plan which slices a row holds, the slicer for those, and the layout for the row.
 
-    def __init__(self, reader: Reader, rules: PackRules, values: Any) -> None:
-        self._reader = reader
-        self._slicer = reader.slicer(rules) or ScannedSlicer(reader, rules)
-        self._rows = RowForm(self._slicer.chosen, rules, values)
-        with reader.kept_open():
-            self._packing = Packing(len(reader), self._slicer.lengths, rules)
-        self.is_remote, self.files, self.pad_values = (
-            reader.is_remote,
-            reader.files,
-            self._rows.pad_values,
-        )
-        self.runs_python = isinstance(self._slicer, ScannedSlicer)
-        self.holds_gil = reader.holds_gil
-        self.is_scattered = rules.method == "best_fit"
-        # Windows are read by one thread of the process that iterates, and only runs gain by them.
-        if not self.is_scattered and not reader.runs_python:
-            self.example_bytes = self._rows.row_bytes
-        if reader.block_stats and not self.is_scattered:
-            rows_of_block = reader.block_stats.examples_in_block * len(self) / max(len(reader), 1)
-            self.block_stats = block_cache.BlockStats(
-                reader.block_stats.decoded_bytes, rows_of_block
-            )
-        self._check_overflow()
-        self._warn(values)
+    A row fails as a whole if one of its documents does.
+    """
 
-    def _check_overflow(self) -> None:
-        rules, overlong = self._packing.rules, self._packing.overlong
-        if not overlong.count or rules.overflow == "split":
-            return
-        feature = f" in {rules.names[overlong.column]!r}" if rules.names else ""
-        verb = "is" if overlong.count == 1 else "are"
-        found = (
-            f"{overlong.count} of {len(self._reader)} examples {verb} longer than "
-            f"length={rules.length}"
-        )
-        if rules.overflow == "error":
-            ways = "'truncate' or 'drop'" if rules.names else "'split', 'truncate' or 'drop'"
-            raise ArgumentError(
-                f"{found}. The longest has {overlong.length} tokens{feature}, at "
-                f"{self._reader.describe(overlong.index)}. Raise the length, or pass "
-                f"overflow={ways}."
-            )
-        lost = self._packing.lost_tokens
-        logging.warning(
-            "%s, so overflow=%r leaves out %d of %d tokens.",
-            *(found, rules.overflow, lost, lost + self._packing.tokens),
-        )
+    def __init__(
+        self, documents: Reader, slicer: Slicer, layout: RowLayout, plan: PackPlan
+    ) -> None:
+        self.documents = documents
+        self.plan = plan
+        self._slicer = slicer
+        self._layout = layout
+        self.facts = self._derive_facts()
 
-    def _warn(self, values: Any) -> None:
-        specs = {trees.name_of(path): spec for path, spec in self._slicer.chosen.specs.items()}
-        if np.isscalar(values) and values and len(specs) > 1:
-            logging.warning(
-                "values=%r fills the padding of all of %s. If one is a mask, name the others, as "
-                "in values={%r: %r}.",
-                *(values, list(specs), next(iter(specs)), values),
-            )
-        has_matrices = any(len(spec.shape or ()) > 1 for spec in specs.values())
-        if has_matrices and self._packing.longest == 1:
-            logging.warning(
-                "Every example has the length 1, since pack joins arrays along their first axis. "
-                "If that is a tokenizer's batch axis, take [0] of its result."
-            )
-        if left_out := self._slicer.chosen.left_out:
-            logging.warning(
-                "pack leaves out the features %s. Rows hold the arrays of numbers that have a "
-                "length, and with max_segments also numbers and strings that every example has.",
-                left_out,
-            )
-        block_stats = self._reader.block_stats
-        if (
-            self.is_scattered
-            and block_stats
-            and block_stats.decoded_bytes > block_cache.most_bytes()
-        ):
-            logging.warning(
-                "A packed row takes its examples from anywhere, so each decodes a row group or "
-                "compressed file: the data's %d MB do not fit the cache of %d MB. Call "
-                "source.prepare(directory) before pack, or raise DETHOST_DECODED_CACHE_BYTES.",
-                *(block_stats.decoded_bytes / 1e6, block_cache.most_bytes() / 1e6),
-            )
+    def _derive_facts(self) -> Facts:
+        inner = self.documents.facts
+        is_scattered = self.plan.rules.method == "best_fit"
+        block_stats = None
+        if inner.block_stats and not is_scattered:
+            rows = inner.block_stats.examples_in_block * len(self) / max(len(self.documents), 1)
+            block_stats = BlockStats(inner.block_stats.decoded_bytes, rows)
+        # A size lets one thread of the iterating process read windows, by which only runs gain.
+        suits_windows = not is_scattered and not inner.runs_python
+        return Facts(
+            is_remote=inner.is_remote,
+            example_bytes=self._layout.row_bytes if suits_windows else None,
+            runs_python=isinstance(self._slicer, ScanningSlicer),
+            holds_gil=inner.holds_gil,
+            is_scattered=is_scattered,
+            block_stats=block_stats,
+            files=inner.files,
+            pad_values=self._layout.pad_values,
+        )
 
     def __len__(self) -> int:
-        return len(self._packing)
+        return len(self.plan)
 
-    def read(self, indices: Ints) -> Stored:
+    def _segments(self, rows: Ints) -> Segments:
+        return self.plan.segments(rows)
+
+    def read(self, indices: Ints, max_bytes: float = math.inf) -> RawArrays:
+        is_sized = not self.documents.facts.runs_python
+        check_budget(self.stored_bytes(indices) if is_sized else math.inf, max_bytes)
         if not len(indices):
-            shapes: list[Any] = [(0, *(spec.shape or ())) for spec in self._rows.form.specs]
-            return Stored(list(map(np.zeros, shapes, (x.dtype for x in self._rows.form.specs))), {})
-        segments = self._packing.segments(indices)
-        pieces, failures = self._slicer.slices(segments.indices, segments.starts, segments.lengths)
-        failed: dict[int, Failure] = {}
+            return RawArrays(self._layout.no_rows())
+        segments = self._segments(indices)
+        slices = self._slicer.slices(segments.indices, segments.starts, segments.lengths)
+        rows = self._layout.rows(len(indices), segments, slices.columns)
+        return RawArrays(rows, failures=self._row_failures(indices, segments, slices.failures))
+
+    def _row_failures(
+        self, indices: Ints, segments: Segments, of_slices: Sequence[RowError]
+    ) -> list[RowError]:
+        by_row: dict[int, RowError] = {}
         # An error comes before damage, which may be masked.
-        for place, failure in sorted(failures.items(), key=lambda x: (x[1].is_damage, x[0])):
-            row = int(segments.owners[place])
-            if row not in failed:
-                failed[row] = self._of_row(failure, int(segments.indices[place]), int(indices[row]))
-        return Stored(self._rows.rows(len(indices), segments, pieces), failed)
+        for failure in sorted(of_slices, key=lambda x: (x.is_damage, x.row)):
+            row = int(segments.owners[failure.row])
+            if row in by_row:
+                continue
+            document = self.documents.provenance.describe(int(segments.indices[failure.row]))
+            if failure.is_damage:
+                sentence = f"Packed row {indices[row]} holds {document}: {failure}"
+                by_row[row] = RowError.damaged(row, sentence)
+            else:
+                by_row[row] = RowError(row, f"it holds {document}: {failure}")
+            by_row[row].caused_by(failure.__cause__)
+        return [by_row[row] for row in sorted(by_row)]
 
-    def _of_row(self, failure: Failure, index: int, row: int) -> Failure:
-        example = self._reader.describe(index)
-        start = f"Packed row {row} holds {example}" if failure.is_damage else f"it holds {example}"
-        return failure._replace(problem=f"{start}: {failure.problem}")
+    def make_decoder(self) -> Processor[RawArrays]:
+        return ArrayDecoder(self._layout.spec)
 
-    def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
-        fits = not self._reader.runs_python and self.stored_bytes(indices) <= most_bytes
-        return self.read(indices) if fits else None
-
-    def stored_bytes(self, indices: Ints) -> float:
-        return len(indices) * self._rows.row_bytes
-
-    @property
-    def kin(self) -> Hashable | None:
-        if isinstance(self._slicer, ScannedSlicer) or (kin := kin_of(self._reader)) is None:
-            return None
-        return kin, self._packing.rules, repr((self._rows.form, self._rows.pad_values))
-
-    def joined(self, readers: Sequence[Any]) -> Reader | None:
-        documents = Joint.of([reader._reader for reader in readers])
-        slicer = documents and documents.reader.slicer(self._packing.rules)
-        if not documents or not slicer or slicer.chosen.specs != self._slicer.chosen.specs:
-            return None
-        whole: Any = copy.copy(self)
-        whole._reader, whole._slicer = documents.reader, slicer
-        whole._packing = _JointPacking([reader._packing for reader in readers], documents)
-        return cast(Reader, whole)
-
-    @property
-    def decoder(self) -> Processor:
-        return self._rows.form
-
-    def fused(self, settings: ProcessOptions) -> Processor | None:
-        return GraphProcessor(self._rows.form, settings) if settings.preprocess else None
+    def fuse(self, options: ProcessOptions) -> Processor[Any] | None:
+        return GraphProcessor(self._layout.spec, options) if options.preprocess else None
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
-        rules = self._packing.rules
+        rules = self.plan.rules
+        values = {name: repr(value) for name, value in self._layout.pad_values.items() if value}
         settings = {
             "packing": packing.VERSION,
             "length": rules.length,
             "method": rules.method,
             "overflow": rules.overflow,
             "max_segments": rules.max_segments,
-            "values": {name: repr(x) for name, x in self._rows.pad_values.items() if x} or None,
-            "lengths": self._packing.digest,
+            "values": values or None,
+            "lengths": self.plan.digest,
         }
-        return {"dataset": {"packed": self._reader.identity, **settings}}
+        return {"dataset": {"packed": self.documents.identity, **settings}}
 
     @property
-    def traits(self) -> dict[str, Any]:
-        return self._reader.traits
+    def fingerprint(self) -> dict[str, Any]:
+        return self.documents.fingerprint
+
+    @property
+    def provenance(self) -> "_PackedProvenance":
+        return _PackedProvenance(self.documents, self.plan)
 
     def kept_open(self) -> contextlib.AbstractContextManager[None]:
-        return self._reader.kept_open()
+        return self.documents.kept_open()
 
-    def describe(self, index: int) -> str:
-        held = self._packing.segments(np.array([index])).indices.tolist()
-        more = f" and {len(held) - _MOST_NAMED} more" * (len(held) > _MOST_NAMED)
-        return f"index {index} (a packed row of the examples {held[:_MOST_NAMED]}{more})"
+    def stored_bytes(self, indices: Ints) -> float:
+        return len(indices) * self._layout.row_bytes
+
+    @property
+    def tokens_and_capacity(self) -> tuple[int, int]:
+        """The real tokens in all rows, and how many would fit."""
+        return self.plan.tokens, len(self) * sum(self.plan.rules.capacities)
+
+    @property
+    def merge_key(self) -> Hashable | None:
+        of_documents = index_maps.merge_key(self.documents)
+        if of_documents is None or isinstance(self._slicer, ScanningSlicer):
+            return None
+        return of_documents, self.plan.rules, repr((self._layout.spec, self._layout.pad_values))
+
+    def merged(self, readers: Sequence["PackedReader"]) -> Reader | None:
+        documents = index_maps.merge([reader.documents for reader in readers])
+        slicer = None if documents is None else slicer_for(documents, self.plan.rules)
+        if documents is None or slicer is None:
+            return None
+        if slicer.features.specs != self._slicer.features.specs:
+            return None
+        return _MergedRows(readers, documents, slicer, self._layout)
+
+
+class _MergedRows(PackedReader):
+    """The rows of several packed readers end to end, cut from their merged documents."""
+
+    def __init__(
+        self, readers: Sequence[PackedReader], documents: Reader, slicer: Slicer, layout: RowLayout
+    ) -> None:
+        self._plans = [reader.plan for reader in readers]
+        self._rows = Concatenation(list(map(len, readers)))
+        self._first_documents = Concatenation([len(x.documents) for x in readers]).starts
+        super().__init__(documents, slicer, layout, readers[0].plan)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def _segments(self, rows: Ints) -> Segments:
+        parts = []
+        for part, places, inner in self._rows.split(rows):
+            owners, indices, starts, lengths = self._plans[part].segments(inner)
+            indices = indices + self._first_documents[part]
+            parts.append(Segments(places[owners], indices, starts, lengths))
+        return Segments.merged(parts)
+
+
+class _PackedProvenance(Provenance):
+    def __init__(self, documents: Reader, plan: PackPlan) -> None:
+        super().__init__(len(plan))
+        self._documents = documents
+        self._plan = plan
 
     def pieces(self, row: int) -> list[tuple[int, int, int]]:
-        found = self._packing.segments(np.array([row]))
-        columns = found.indices, found.starts, found.starts + found.lengths.max(axis=1)
-        return list(zip(*(column.tolist() for column in columns), strict=True))
+        """Returns the document, the start and the stop of each piece in a row."""
+        segments = self._plan.segments(np.array([row]))
+        stops = segments.starts + segments.lengths.max(axis=1)
+        columns = segments.indices.tolist(), segments.starts.tolist(), stops.tolist()
+        return list(zip(*columns, strict=True))
 
-    def landmarks(self) -> list[int]:
-        found = []
-        for first in self._reader.landmarks():
-            later = range(first, min(first + PROBED_ROWS, len(self._reader)))
-            found += next(filter(None, map(self._packing.rows_of, later)), [])[-1:]
-        return found
+    def describe(self, index: int) -> str:
+        documents = [document for document, _, _ in self.pieces(index)]
+        named = documents[:_MAX_NAMED_DOCUMENTS]
+        more = f" and {len(documents) - len(named)} more" if named != documents else ""
+        return f"index {index} (a packed row of the examples {named}{more})"
 
     def origins(self, index: int) -> list[Origin]:
         return [
             origin.as_piece(document, start, stop)
             for document, start, stop in self.pieces(index)
-            for origin in self._reader.origins(document)
+            for origin in self._documents.provenance.origins(document)
         ]
 
     def holders(self, search: Search) -> list[Holder]:
         return [
             (row, origin.as_piece(document, start, stop))
-            for document, origin in self._reader.holders(search)
-            for row in dict.fromkeys(self._packing.rows_of(document))
+            for document, origin in self._documents.provenance.holders(search)
+            for row in dict.fromkeys(self._plan.rows_of(document))
             for held, start, stop in self.pieces(row)
             if held == document
         ]
 
-    @property
-    def tokens_and_room(self) -> tuple[int, int]:
-        return self._packing.tokens, len(self) * sum(self._packing.rules.capacities)
+    def part_samples(self) -> list[int]:
+        """Returns for each part the last row of its first document that is in any."""
+        samples = []
+        for first in self._documents.provenance.part_samples():
+            documents = range(first, min(first + PROBED_ROWS, len(self._documents)))
+            rows = next(filter(None, map(self._plan.rows_of, documents)), [])
+            samples += rows[-1:]
+        return samples
 
-    def __repr__(self) -> str:
-        return f"<{len(self)} packed rows of {self._packing.rules.length}>"
+
+def _check_overflow(documents: Reader, plan: PackPlan) -> None:
+    rules = plan.rules
+    overlong = plan.overlong
+    if not overlong.count or rules.overflow == "split":
+        return
+    verb = "is" if overlong.count == 1 else "are"
+    found = (
+        f"{overlong.count} of {len(documents)} examples {verb} longer than length={rules.length}"
+    )
+    if rules.overflow == "error":
+        feature = f" in {rules.names[overlong.column]!r}" if rules.names else ""
+        ways = "'truncate' or 'drop'" if rules.names else "'split', 'truncate' or 'drop'"
+        raise ArgumentError(
+            f"{found}. The longest has {overlong.length} tokens{feature}, at "
+            f"{documents.provenance.describe(overlong.index)}. Raise the length, or pass "
+            f"overflow={ways}."
+        )
+    logging.warning(
+        "%s, so overflow=%r leaves out %d of %d tokens.",
+        found,
+        rules.overflow,
+        plan.lost_tokens,
+        plan.lost_tokens + plan.tokens,
+    )
 
 
-class _JointPacking:
-    """The rows of several packings end to end, of the examples of a joint reader."""
+def _warn_of_features(slicer: Slicer, plan: PackPlan, values: Any) -> None:
+    specs = {trees.name_of(path): spec for path, spec in slicer.features.specs.items()}
+    if np.isscalar(values) and values and len(specs) > 1:
+        logging.warning(
+            "values=%r fills the padding of all of %s. If one is a mask, name the others, as in "
+            "values={%r: %r}.",
+            values,
+            list(specs),
+            next(iter(specs)),
+            values,
+        )
+    has_matrices = any(spec.item_shape for spec in specs.values())
+    if has_matrices and plan.longest == 1:
+        logging.warning(
+            "Every example has the length 1, since pack joins arrays along their first axis. If "
+            "that is a tokenizer's batch axis, take [0] of its result."
+        )
+    if slicer.features.left_out:
+        logging.warning(
+            "pack leaves out the features %s. Rows hold the arrays of numbers that have a length, "
+            "and with max_segments also numbers and strings that every example has.",
+            slicer.features.left_out,
+        )
 
-    def __init__(self, packings: Sequence[Packing], documents: Joint) -> None:
-        self._packings, self._documents = packings, documents
-        self._firsts = np.cumsum([0, *map(len, packings)])
 
-    def __len__(self) -> int:
-        return int(self._firsts[-1])
+def _warn_of_decoding(documents: Reader, rules: PackRules) -> None:
+    blocks = documents.facts.block_stats
+    if rules.method == "best_fit" and blocks and blocks.decoded_bytes > block_cache.max_bytes():
+        logging.warning(
+            "A packed row takes its examples from anywhere, so each decodes a row group or "
+            "compressed file: the data's %d MB do not fit the cache of %d MB. Call "
+            "source.prepare(directory) before pack, or raise DETHOST_DECODED_CACHE_BYTES.",
+            blocks.decoded_bytes / 1e6,
+            block_cache.max_bytes() / 1e6,
+        )
 
-    def segments(self, rows: Ints) -> Segments:
-        parts = []
-        for number, places in grouped(np.searchsorted(self._firsts, rows, "right") - 1):
-            owners, indices, *rest = self._packings[number].segments(
-                rows[places] - self._firsts[number]
-            )
-            parts.append(Segments(places[owners], self._documents.indices(number, indices), *rest))
-        return Segments.merged(parts)
+
+def warn_of_other_pad_values(readers: Iterable[Reader]) -> None:
+    """Warns where packed sources that are joined or mixed pad a feature with different values."""
+    by_name: dict[str, list[Any]] = {}
+    for reader in readers:
+        for name, value in (reader.facts.pad_values or {}).items():
+            is_nan = value != value
+            if not is_nan and value not in by_name.setdefault(name, []):
+                by_name[name].append(value)
+    differing = {name: values for name, values in by_name.items() if len(values) > 1}
+    if differing:
+        logging.warning(
+            "The packed sources pad with different values, %s, and all filler gets the first. "
+            "Give each pack the same values=.",
+            differing,
+        )

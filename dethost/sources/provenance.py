@@ -2,10 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from dethost.formats.records import ShardMap
 from dethost.storage.store import is_url, redact_url
 
 
@@ -31,12 +29,13 @@ class Origin(NamedTuple):
         return self if is_piece else self._replace(document=document, start=start, stop=stop)
 
     def __str__(self) -> str:
-        return f"{self.unit} {self.record}" + f" of {self.file}" * bool(self.file)
+        place = f"{self.unit} {self.record}"
+        return f"{place} of {self.file}" if self.file else place
 
 
 @dataclasses.dataclass
 class Search:
-    """For a record of a file, or without a file for an index of a source that is made of no other.
+    """Asks for a record of a file. Without a file, it asks for an index of the innermost source.
 
     Attributes:
         met: The stored examples that were found, whether or not they reach a row.
@@ -54,14 +53,43 @@ class Search:
             return True
         return f"/{redact_url(path)}".endswith(f"/{self.file.rstrip('/')}")
 
-    def in_shards(
-        self, shard_map: ShardMap, record_of: Callable[[int, int], int | None]
-    ) -> Iterator[int]:
-        """Yields the indices. `record_of` turns a shard and `number` into its record, if any."""
-        for shard, path in enumerate(shard_map.paths):
-            if self.names(path) and (record := record_of(shard, self.number)) is not None:
-                yield from shard_map.indices_of(shard, record)
-
 
 # The index of an example, and the origin that it holds.
-Holder = tuple[int, Origin]
+Holder: TypeAlias = tuple[int, Origin]
+
+
+class Provenance:
+    """Leads from a reader's indices to the stored examples and back, for messages and `locate`.
+
+    This class suits examples that are known by their index alone. A reader of files, or of other
+    readers, has a subclass.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def describe(self, index: int) -> str:
+        """Names an example in a message."""
+        return f"index {index}"
+
+    def origins(self, index: int) -> list[Origin]:
+        """Returns the stored examples of which this one is made."""
+        return [Origin(None, "index", index)]
+
+    def holders(self, search: Search) -> list[Holder]:
+        """Returns the examples that are made of the stored one."""
+        found = [(x, origin) for x in self.indices_for(search) for origin in self.origins(x)]
+        search.met += [origin for _, origin in found]
+        return found
+
+    def indices_for(self, search: Search) -> list[int]:
+        """Returns the indices of the examples that are the stored one itself."""
+        return [search.number] if search.file is None and search.number < self._size else []
+
+    def part_samples(self) -> list[int]:
+        """Returns an index from each of the sources that were joined into this one, if it can."""
+        return [0] if self._size else []
+
+    def block_start(self, index: int) -> int:
+        """Returns the index from which decoding has to begin, to reach this one."""
+        return index

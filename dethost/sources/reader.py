@@ -1,116 +1,59 @@
-"""What the Loader needs of a source."""
+"""The `Reader`: all that the Loader, `pack` and `prepare` know of a source.
+
+A reader has four required members. What only some can do is a protocol: `Fusing`, `Slicing` and
+`Merging`. Callers use those through the functions beside them, which fall back on the plain way.
+"""
 
 import abc
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 import numpy as np
 
-from dethost.batching.columns import RowError
-from dethost.batching.processors import Processed, Processor, PythonProcessor, examples_of
-from dethost.batching.raw import Stored
+from dethost.batching.failures import RowError, isolate_failures
+from dethost.batching.processors import Processor, PythonProcessor, examples_of, no_keys
+from dethost.batching.raw import RawBatch
+from dethost.batching.slices import Slicer
 from dethost.batching.user_functions import is_numpy_fn
-from dethost.errors import DataError
-from dethost.formats.block_cache import BlockStats
-from dethost.formats.shards import Shard
+from dethost.formats.facts import Facts
 from dethost.graphs.processors import ObjectProcessor
 from dethost.graphs.tracing import ProcessOptions
 from dethost.planning.packing import PackRules
-from dethost.sources.provenance import Holder, Origin, Search
-from dethost.sources.slicers import Slicer
+from dethost.sources.provenance import Provenance
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints, UInt64s
 
-# How far to look for an example that is sound, and tells each feature's dtype.
+T = TypeVar("T")
+
+# How far to look for an example that is undamaged, and tells each feature's dtype.
 PROBED_ROWS = 1000
 
 
 class Reader(abc.ABC):
-    """Reads many rows at once, and says how they are decoded. Threads may share it, and it pickles.
+    """Reads many examples at once by index, and says how to decode them.
 
-    Attributes:
-        is_remote: Whether a read costs a request.
-        example_bytes: The average size of a row as it is read, where that is known.
-        runs_python: Whether each row takes calls of Python code.
-        holds_gil: Whether it is known that a second thread would only slow its reading down.
-        coarse: The blocks that its examples lie in, if they cannot be decoded one by one.
-        files: The files that it reads, where its identity and traits could miss an edit of them.
-        seams: Indices at which examples may begin to have other features.
-        is_scattered: Whether a row's data lies in many places, so that no order reads in runs.
-        blanks: For packed rows, what each feature holds in the padding, by name.
-        label: The feature that a mixture adds to say which source this is.
+    It gives the same example for an index every time. Threads may share it, and it pickles.
     """
 
-    is_remote = False
-    example_bytes: float | None = None
-    runs_python = False
-    holds_gil = False
-    block_stats: BlockStats | None = None
-    files: Sequence[Shard] = ()
-    part_boundaries: Sequence[int] = ()
-    is_scattered = False
-    pad_values: Mapping[str, Any] | None = None
-    label: str | None = None
+    facts = Facts()
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
-    def read(self, indices: Ints) -> Stored:
-        """Returns rows that belong to the caller. Only a fault of the whole source is raised."""
+    def read(self, indices: Ints, max_bytes: float = math.inf) -> RawBatch:
+        """Returns a row for each index, in any order and with repeats. They belong to the caller.
 
-    def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
-        """Reads, unless that may take more than `most_bytes`. The caller then reads bit by bit."""
-        return None
+        A bad example is one of the result's `failures`. Only a fault of the whole source is raised,
+        as a `DataError`. If the rows may take more than `max_bytes`, it raises `OverBudget`.
+        """
 
-    @property
     @abc.abstractmethod
-    def decoder(self) -> Processor:
-        """Turns what was read into examples."""
-
-    def fused(self, settings: ProcessOptions) -> Processor | None:
-        """Returns one TensorFlow graph that decodes and applies the function, if there is one."""
-        return None
-
-    def processor(self, settings: ProcessOptions) -> Processor:
-        """Decodes, and applies the user's function if there is one."""
-        preprocess = settings.preprocess
-        if preprocess and is_numpy_fn(preprocess.function):
-            return PythonProcessor(self.decoder, preprocess, settings.role)
-        if fused := self.fused(settings):
-            return fused
-        if preprocess:
-            return ObjectProcessor(self.decoder, lambda: self._leading_examples(settings), settings)
-        return self.decoder
-
-    def slicer(self, rules: PackRules) -> Slicer | None:
-        """Returns what reads lengths and slices, if that takes less than reading whole examples."""
-        return None
-
-    def underlying(self, indices: Ints) -> tuple["Reader", Ints]:
-        """Returns the innermost reader that gives just these examples, and their indices there."""
-        return self, indices
-
-    @property
-    def kin(self) -> Hashable | None:
-        """Equal for readers that decode alike, and that `joined` can read as one."""
-        return None
-
-    def joined(self, readers: Sequence[Any]) -> "Reader | None":
-        """Returns one reader of all examples of this one's kin. It is only good for reading."""
-        return None
-
-    def leading_indices(self, excluded: Ints | None) -> list[int]:
-        """Returns the indices of the examples that may be read to learn types and shapes."""
-        if excluded is None:
-            return list(range(min(len(self), PROBED_ROWS)))
-        firsts = np.arange(min(len(self), PROBED_ROWS + len(excluded)))
-        return list(np.setdiff1d(firsts, excluded, assume_unique=True)[:PROBED_ROWS].tolist())
-
-    def _leading_examples(self, settings: ProcessOptions) -> Iterator[Tree]:
-        for index in self.leading_indices(settings.excluded):
-            yield from examples_of(processed(self.decoder, self.read(np.array([index]))))
+    def make_decoder(self) -> Processor[Any]:
+        """Returns what turns the rows of `read` into examples."""
 
     @property
     @abc.abstractmethod
@@ -118,124 +61,134 @@ class Reader(abc.ABC):
         """JSON values that decide the examples. A state is refused where they differ."""
 
     @property
-    def traits(self) -> dict[str, Any]:
-        """Signs of the content that are cheap to get. A state warns when they have changed."""
+    def fingerprint(self) -> dict[str, Any]:
+        """JSON values that are cheap signs of the content. A state warns where they differ."""
         return {}
 
-    def is_damaged(self, stored: Stored, row: int) -> bool:
-        """Whether the stored data is to blame, for a row on which a processor has failed."""
-        return False
-
-    def stored_bytes(self, indices: Ints) -> float:
-        return len(indices) * (self.example_bytes or 0)
+    @property
+    def provenance(self) -> Provenance:
+        """Says where the examples come from."""
+        return Provenance(len(self))
 
     def kept_open(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context within which files may stay open between reads."""
         return contextlib.nullcontext()
 
-    def block_start(self, index: int) -> int:
-        """Returns the index from which decoding has to begin, to reach this one."""
-        return index
-
-    def describe(self, index: int) -> str:
-        return f"index {index}"
-
-    def landmarks(self) -> list[int]:
-        """Returns an index from each of the sources that were joined into this one, if it can."""
-        return [0] if len(self) else []
-
-    def origins(self, index: int) -> list[Origin]:
-        """Returns the stored examples of which this one is made."""
-        return [Origin(None, "index", index)]
-
-    def holders(self, search: Search) -> list[Holder]:
-        """Returns the examples that are made of the stored one."""
-        found = [(x, origin) for x in self._indices_for(search) for origin in self.origins(x)]
-        search.met += [origin for _, origin in found]
-        return found
-
-    def _indices_for(self, search: Search) -> list[int]:
-        return [search.number] if search.file is None and search.number < len(self) else []
-
-
-class Wrapper(Reader):
-    """Leaves everything to another reader, for a subclass to change some of it."""
-
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self.is_remote, self.example_bytes = reader.is_remote, reader.example_bytes
-        self.runs_python, self.holds_gil = reader.runs_python, reader.holds_gil
-        self.block_stats, self.part_boundaries, self.files = (
-            reader.block_stats,
-            reader.part_boundaries,
-            reader.files,
-        )
-        self.is_scattered, self.pad_values = reader.is_scattered, reader.pad_values
-
-    def __len__(self) -> int:
-        return len(self._reader)
-
-    def read(self, indices: Ints) -> Stored:
-        return self._reader.read(indices)
-
-    def read_within(self, indices: Ints, most_bytes: float) -> Stored | None:
-        return self._reader.read_within(indices, most_bytes)
-
-    @property
-    def decoder(self) -> Processor:
-        return self._reader.decoder
-
-    def fused(self, settings: ProcessOptions) -> Processor | None:
-        return self._reader.fused(settings)
-
-    @property
-    def identity(self) -> dict[str, Any]:
-        return self._reader.identity
-
-    @property
-    def traits(self) -> dict[str, Any]:
-        return self._reader.traits
-
-    def is_damaged(self, stored: Stored, row: int) -> bool:
-        return self._reader.is_damaged(stored, row)
-
     def stored_bytes(self, indices: Ints) -> float:
-        return self._reader.stored_bytes(indices)
+        """Returns about how much memory these rows would take, without reading them."""
+        return len(indices) * (self.facts.example_bytes or 0)
 
-    def kept_open(self) -> contextlib.AbstractContextManager[None]:
-        return self._reader.kept_open()
+    def is_damaged(self, raw: RawBatch, row: int) -> bool:
+        """Whether a row's data is to blame for a failure that its decoder did not notice."""
+        return False
 
-    def block_start(self, index: int) -> int:
-        return self._reader.block_start(index)
+    @functools.cached_property
+    def decoder(self) -> Processor[Any]:
+        """The result of `make_decoder`, made once in each process."""
+        return self.make_decoder()
 
-    def describe(self, index: int) -> str:
-        return self._reader.describe(index)
-
-    def landmarks(self) -> list[int]:
-        return self._reader.landmarks()
-
-    def origins(self, index: int) -> list[Origin]:
-        return self._reader.origins(index)
-
-    def holders(self, search: Search) -> list[Holder]:
-        return self._reader.holders(search)
+    def __getstate__(self) -> dict[str, Any]:
+        # A decoder may hold a TensorFlow graph.
+        return {name: value for name, value in vars(self).items() if name != "decoder"}
 
 
-def processed(processor: Processor, stored: Stored, keys: UInt64s | None = None) -> Processed:
-    """Processes rows of which none may have failed."""
-    for row, failure in sorted(stored.failures.items()):
-        if failure.is_damage:
-            raise DataError(failure.problem) from failure.cause
-        raise RowError(row, failure.problem) from failure.cause
-    if keys is None:
-        keys = np.zeros(len(stored.arrays[0]), np.uint64)
-    return processor.run(stored.arrays, keys)
+@runtime_checkable
+class Fusing(Protocol):
+    """A reader whose rows can go straight into a TensorFlow graph."""
+
+    def fuse(self, options: ProcessOptions) -> Processor[Any] | None:
+        """Returns one graph that decodes and applies the function, or None if it gains nothing.
+
+        The function is a TensorFlow function, if there is one at all.
+        """
 
 
-@contextlib.contextmanager
-def naming_rows(reader: Reader, indices: Ints) -> Iterator[None]:
-    """Turns a `RowError` among these indices into an error for the user."""
-    try:
-        yield
-    except RowError as error:
-        where = reader.describe(indices[error.row]) if error.row >= 0 else f"index {indices[0]} on"
-        raise error.named(f"At {where}") from error.__cause__
+def processor_for(reader: Reader, options: ProcessOptions) -> Processor[Any]:
+    """Returns what decodes a reader's rows, and applies the user's function if there is one."""
+    preprocess = options.preprocess
+    if preprocess and is_numpy_fn(preprocess.function):
+        return PythonProcessor(reader.decoder, preprocess, options.role)
+    fused = reader.fuse(options) if isinstance(reader, Fusing) else None
+    if fused is not None:
+        return fused
+    if preprocess is None:
+        return reader.decoder
+
+    def leading_examples() -> Iterator[Tree]:
+        for index in leading_indices(reader, options.excluded):
+            yield process_one(reader, reader.decoder, index, no_keys(1))
+
+    return ObjectProcessor(reader.decoder, leading_examples, options)
+
+
+@runtime_checkable
+class Slicing(Protocol):
+    """A reader that knows its examples' lengths, and reads parts of them, for `pack`."""
+
+    def slicer(self, rules: PackRules) -> Slicer | None:
+        """Returns None where that would take as much as reading whole examples."""
+
+
+def slicer_for(reader: Reader, rules: PackRules) -> Slicer | None:
+    return reader.slicer(rules) if isinstance(reader, Slicing) else None
+
+
+@runtime_checkable
+class Merging(Protocol):
+    """A reader that can be read as one with others, so that a read's fixed costs are paid once.
+
+    Callers use `index_maps.merge`, which also sees through selections.
+    """
+
+    @property
+    def merge_key(self) -> Hashable | None:
+        """Equal for readers that decode alike and can be merged. None if this one cannot be."""
+
+    def merged(self, readers: Sequence[Self]) -> Reader | None:
+        """Returns a reader of these end to end, which only has to `read` and to slice."""
+
+
+def process_rows(
+    reader: Reader, indices: Ints, raw: RawBatch, process: Callable[[RawBatch, Ints], T]
+) -> Iterator[tuple[Ints, T] | RowError]:
+    """Runs `process` around the rows that fail, in reading or in it, as `isolate_failures` does.
+
+    `raw` is what was read for `indices`. `process` gets some of its rows, and their places in it.
+    """
+    was_processed = np.zeros(len(indices), bool)
+
+    def attempt(rows: Ints) -> T:
+        if not raw.is_reusable and was_processed[rows].any():
+            part = reader.read(indices[rows])
+        else:
+            part = raw.take(slice(rows[0], rows[-1] + 1))
+        if part.failures:
+            raise part.failures[0]
+        was_processed[rows] = True
+        return process(part, rows)
+
+    return isolate_failures(attempt, len(indices))
+
+
+def process_one(reader: Reader, processor: Processor[Any], index: int, key: UInt64s) -> Tree:
+    """Reads and processes one example. Its failure is a `RowError`."""
+    raw = reader.read(np.array([index]))
+    if raw.failures:
+        raise raw.failures[0]
+    (example,) = examples_of(processor.run(raw, key))
+    return example
+
+
+def is_damage(reader: Reader, failure: RowError, raw: RawBatch) -> bool:
+    """Whether the stored data is to blame for the failure of one of these rows."""
+    if failure.row is None:
+        return False
+    return failure.is_damage or reader.is_damaged(raw, failure.row)
+
+
+def leading_indices(reader: Reader, excluded: Ints | None) -> list[int]:
+    """Returns the indices of the examples that may be read to learn types and shapes."""
+    if excluded is None:
+        return list(range(min(len(reader), PROBED_ROWS)))
+    firsts = np.arange(min(len(reader), PROBED_ROWS + len(excluded)))
+    return list(np.setdiff1d(firsts, excluded, assume_unique=True)[:PROBED_ROWS].tolist())

@@ -1,38 +1,107 @@
-"""Going through a source's examples in order."""
+"""Going through a source's examples outside a Loader: by index, in order, or with a predicate."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
-from dethost.batching.processors import examples_of
-from dethost.batching.raw import size_of
-from dethost.errors import Error
-from dethost.sources.reader import Reader, naming_rows, processed
+from dethost.batching.columns import Columns
+from dethost.batching.failures import RowError
+from dethost.batching.processors import Processed, examples_of, no_keys
+from dethost.batching.raw import RawBatch, size_of
+from dethost.batching.user_functions import Function, Preprocess
+from dethost.errors import ArgumentTypeError, Error
+from dethost.graphs.tracing import ProcessOptions
+from dethost.sources.reader import Reader, process_rows, processor_for
+from dethost.util.progress import progress
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints
 
-_MOST_ROWS, _MOST_REMOTE_ROWS, _MOST_BYTES = 1024, 8192, 8 << 20
+T = TypeVar("T")
+
+_MAX_ROWS = 1024
+_MAX_REMOTE_ROWS = 8192
+_MAX_BYTES = 8 << 20
+_FOUND_AT_ONCE = 256
 
 
 def examples_at(reader: Reader, indices: Ints) -> list[Tree]:
-    with naming_rows(reader, indices):
-        return list(examples_of(processed(reader.decoder, reader.read(indices))))
+    """Returns these examples, or raises the error of the first that fails."""
+    return [example for run in _decode(reader, indices, reader.read(indices)) for example in run]
 
 
 def examples(reader: Reader, indices: range) -> Iterator[Tree]:
     """Reads more at a time while examples are small. One that fails does so in its turn."""
-    most = _MOST_REMOTE_ROWS if reader.is_remote else _MOST_ROWS
-    start, count = indices.start, 1
+    max_rows = _MAX_REMOTE_ROWS if reader.facts.is_remote else _MAX_ROWS
+    start = indices.start
+    count = 1
     with reader.kept_open():
         while start < indices.stop:
-            own = np.arange(start, min(start + count, indices.stop))
+            wanted = np.arange(start, min(start + count, indices.stop))
             try:
-                found = examples_at(reader, own)
+                raw = reader.read(wanted)
             except Error:
-                if len(own) == 1:
+                if len(wanted) == 1:
                     raise
-                count = 1
+                count = 1  # The file at fault may be a later example's.
                 continue
-            size = max(size_of(found), len(own) * int(reader.example_bytes or 0), 1)
-            start, count = start + len(own), min(4 * count, most, _MOST_BYTES * count // size + 1)
-            yield from found
+            nbytes = 1
+            for run in _decode(reader, wanted, raw):
+                nbytes += size_of(run)
+                yield from run
+            nbytes = max(nbytes, len(wanted) * int(reader.facts.example_bytes or 0))
+            start += len(wanted)
+            count = min(4 * count, max_rows, _MAX_BYTES * count // nbytes + 1)
+
+
+def find(reader: Reader, predicate: Function) -> Ints:
+    """Returns the indices of the examples for which the predicate holds."""
+    if not callable(predicate):
+        raise ArgumentTypeError(f"predicate must be a function, not {predicate!r:.80}.")
+    options = ProcessOptions("the predicate", Preprocess(predicate, seeded=False))
+    processor = processor_for(reader, options)
+
+    def judge(raw: RawBatch, rows: Ints) -> np.ndarray:
+        return _as_booleans(processor.run(raw, no_keys(len(rows))))
+
+    found = [np.zeros(0, np.int64)]
+    with reader.kept_open(), progress("Finding", len(reader), " examples") as bar:
+        for start in range(0, len(reader), _FOUND_AT_ONCE):
+            indices = np.arange(start, min(start + _FOUND_AT_ONCE, len(reader)))
+            verdicts = list(_process(reader, indices, reader.read(indices), judge))
+            found.append(indices[np.concatenate(verdicts)])
+            bar.update(len(indices))
+    return np.concatenate(found)
+
+
+def _decode(reader: Reader, indices: Ints, raw: RawBatch) -> Iterator[list[Tree]]:
+    def decode(part: RawBatch, rows: Ints) -> list[Tree]:
+        return list(examples_of(reader.decoder.run(part, no_keys(len(rows)))))
+
+    return _process(reader, indices, raw, decode)
+
+
+def _process(
+    reader: Reader, indices: Ints, raw: RawBatch, process: Callable[[RawBatch, Ints], T]
+) -> Iterator[T]:
+    """Yields the results of runs of rows, and at the first failure raises the user's error."""
+    for outcome in process_rows(reader, indices, raw, process):
+        if not isinstance(outcome, RowError):
+            yield outcome[1]
+        elif outcome.row is None:
+            raise outcome.named(f"At or soon after index {indices[0]}")
+        else:
+            raise outcome.named(f"At {reader.provenance.describe(indices[outcome.row])}")
+
+
+def _as_booleans(results: Processed) -> np.ndarray:
+    if isinstance(results, Columns) and len(results.columns) == 1:
+        (column,) = results.columns
+        if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype == bool:
+            return column
+    verdicts = list(examples_of(results))
+    for row, verdict in enumerate(verdicts):
+        is_scalar = not isinstance(verdict, tuple | list) and not np.ndim(verdict)
+        if not is_scalar or np.asarray(verdict).dtype.kind not in "biu":
+            raise RowError(row, f"the predicate must return one boolean, not {verdict!r:.80}.")
+    return np.array(verdicts, bool)

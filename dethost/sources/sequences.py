@@ -8,13 +8,13 @@ import numpy as np
 
 from dethost.batching.copying import copying_caller
 from dethost.errors import ArgumentTypeError
-from dethost.sources.examples import ExampleReader
-from dethost.sources.source import NativeSource, as_name
-from dethost.sources.traits import sample_digest, sampled_indices
+from dethost.formats.facts import Facts
+from dethost.sources.examples import ExampleReader, sample_digest, sampled_indices
+from dethost.sources.source import BuiltInSource, as_name
 from dethost.util.pickling import ByPath
 
 
-class SequenceSource(ExampleReader, NativeSource):
+class SequenceSource(BuiltInSource):
     """Examples from a list, a Hugging Face or PyTorch dataset, a Grain source, or the like.
 
     >>> SequenceSource([{"text": "a"}, {"text": "b"}], name="letters")[1]
@@ -34,39 +34,46 @@ class SequenceSource(ExampleReader, NativeSource):
                 f"SequenceSource needs examples with len() and [i], not {sequence!r:.80}. Make a "
                 "list of a generator, and use ArraySource for a dict of arrays."
             )
-        super().__init__(sequence, "sequence", as_name(name, "sequence"))
-        self.holds_gil = self._reads_many() and self._is_plain_table()
+        super().__init__(_SequenceReader(sequence, as_name(name, "sequence")))
+
+
+class _SequenceReader(ExampleReader):
+    def __init__(self, sequence: Any, name: str) -> None:
+        super().__init__(sequence, "sequence", name)
+        self.facts = Facts(runs_python=True, holds_gil=self.reads_many and self._is_plain_table)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_sequence": ByPath(self._sequence), "_owner": None}
+        return {**super().__getstate__(), "_sequence": ByPath(self._sequence), "_caller": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _sequence=state["_sequence"].value)
-        self._owner = copying_caller(self._sequence)
+        self._caller = copying_caller(self._sequence)
 
+    @property
     def _is_hugging_face(self) -> bool:
         kind = type(self._sequence)
         return (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset")
 
+    @property
     def _is_plain_table(self) -> bool:
         # Images and sound, which decode outside the GIL, are structs.
-        return self._is_hugging_face() and "struct" not in str(self._sequence.data.schema.types)
+        return self._is_hugging_face and "struct" not in str(self._sequence.data.schema.types)
 
-    def _reads_many(self) -> bool:
+    @property
+    def reads_many(self) -> bool:
         # With a format or transform, or in another class, an example may depend on its neighbours.
-        return self._is_hugging_face() and self._sequence.format["type"] is None
+        return self._is_hugging_face and self._sequence.format["type"] is None
 
     @property
     def identity(self) -> dict[str, Any]:
         return {"dataset": self._name}
 
     @functools.cached_property
-    def traits(self) -> dict[str, Any]:
-        # Any other sequence may be slow to ask, or count what it is asked for.
+    def fingerprint(self) -> dict[str, Any]:
         rows = self._sequence
-        if self._is_plain_table():
-            rows = rows if self._reads_many() else rows.with_format(None)
+        if self._is_plain_table:
+            rows = rows if self.reads_many else rows.with_format(None)
         elif type(rows) not in (list, tuple, range, np.ndarray):
-            return {}
+            return {}  # Any other sequence may be slow to ask, or count what it is asked for.
         sample = [rows[index] for index in sampled_indices(len(rows))]
         return {"sampled rows": sample_digest(sample)}

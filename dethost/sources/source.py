@@ -1,6 +1,7 @@
-"""The class that all sources have in common."""
+"""`Source`, the base of dethost's own sources, and the way from any source to its reader."""
 
 import abc
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
@@ -9,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from dethost.batching.user_functions import Function
-from dethost.errors import ArgumentTypeError, OutOfRangeError
+from dethost.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from dethost.formats.prepared import open_prepared
 from dethost.planning.packing import PackRules
-from dethost.sources import finding, scanning
-from dethost.sources.custom import CustomReader
-from dethost.sources.examples import ExampleReader
-from dethost.sources.mapping import Mapped
-from dethost.sources.pack import PackedReader
-from dethost.sources.prepared import PreparedReader
-from dethost.sources.preparing import prepare
+from dethost.sources import index_maps, scanning
+from dethost.sources.examples import CustomReader, ExampleReader, declared_facts, declared_identity
+from dethost.sources.file_reader import PreparedReader
+from dethost.sources.index_maps import Concatenation, IndexMapReader, Prefix
+from dethost.sources.mapping import MappedReader
+from dethost.sources.pack import PackedReader, pack, warn_of_other_pad_values
+from dethost.sources.prepare import prepare
 from dethost.sources.reader import Reader
-from dethost.sources.selection import Selection
 from dethost.util import arguments
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints
@@ -68,7 +69,7 @@ class Source(abc.ABC):
         >>> len(dethost.ArraySource(np.arange(10)).select([7, 2, 2]))
         3
         """
-        return _Selected(reader_of(self), indices)
+        return BuiltInSource(index_maps.select(reader_of(self), indices))
 
     def find(self, predicate: Function) -> Ints:
         """Returns the indices of the examples for which `predicate` is true.
@@ -83,7 +84,7 @@ class Source(abc.ABC):
         Args:
             predicate: A TensorFlow function or a `numpy_fn`, from one example to one boolean.
         """
-        return finding.find(reader_of(self), predicate)
+        return scanning.find(reader_of(self), predicate)
 
     def filter(self, predicate: Function) -> "Source":
         """Returns `select(find(predicate))`: a source with a length like any other."""
@@ -100,7 +101,7 @@ class Source(abc.ABC):
             function: A TensorFlow function or a `numpy_fn`, from one example to one. It gets no
                 key, so an example is the same in every epoch.
         """
-        return _Mapped(reader_of(self), function)
+        return BuiltInSource(MappedReader(reader_of(self), function))
 
     def prepare(
         self,
@@ -128,8 +129,10 @@ class Source(abc.ABC):
             executor: Runs the work, as Dask's `client.get_executor()` does. By default, a large job
                 runs on local worker processes.
         """
-        reader = reader_of(self)
-        return PreparedSource(prepare(reader, directory, function, version, executor), None, reader)
+        inputs = reader_of(self)
+        folder = prepare(inputs, directory, function, version, executor)
+        reader = PreparedReader(open_prepared(folder), inputs=inputs)
+        return PreparedSource(reader, f"FileSource({str(folder)!r})")
 
     def pack(
         self,
@@ -163,55 +166,70 @@ class Source(abc.ABC):
             values: What the padding holds: one value, or a dict by feature. By default, zeros.
         """
         rules = PackRules.of(length, method, overflow, max_segments)
-        return PackedSource(reader_of(self), rules, values)
+        reader = pack(reader_of(self), rules, values)
+        return PackedSource(reader, f"<{len(reader)} packed rows of {rules.length}>")
 
 
-class NativeSource(Reader, Source):
-    """A source that is its own reader, as dethost's are."""
+class BuiltInSource(Source):
+    """A source that holds a `Reader`, as all of dethost's do. `description` is its `repr`."""
+
+    def __init__(self, reader: Reader, description: str | None = None) -> None:
+        # Named so that no attribute of a user's subclass replaces them.
+        self._dethost_reader = reader
+        self._dethost_description = description
+
+    # Unlike plain properties, these let a subclass assign other values.
+    @functools.cached_property
+    def identity(self) -> Any:
+        return self._dethost_reader.identity
+
+    @functools.cached_property
+    def example_bytes(self) -> float | None:  # type: ignore[override]
+        return self._dethost_reader.facts.example_bytes
+
+    @functools.cached_property
+    def is_remote(self) -> bool:  # type: ignore[override]
+        return self._dethost_reader.facts.is_remote
+
+    def __len__(self) -> int:
+        return len(self._dethost_reader)
 
     def __getitem__(self, index: int) -> Tree:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[Tree]:
-        checked = np.array([self._checked(index) for index in indices], np.int64)
-        return scanning.examples_at(self, checked) if len(checked) else []
+        checked = np.array([checked_index(index, len(self)) for index in indices], np.int64)
+        return scanning.examples_at(self._dethost_reader, checked) if len(checked) else []
 
     def __iter__(self) -> Iterator[Tree]:
-        is_own = reader_of(self) is self and not isinstance(self, ExampleReader)
-        return scanning.examples(self, range(len(self))) if is_own else super().__iter__()
+        reader = reader_of(self)
+        if isinstance(reader, ExampleReader):  # Reading ahead would gain nothing.
+            return super().__iter__()
+        return scanning.examples(reader, range(len(reader)))
 
-    def _checked(self, index: Any) -> int:
-        if isinstance(index, slice | list):
-            raise ArgumentTypeError(
-                f"A source takes one index, not {index!r:.80}. For several, use select, as in "
-                "source.select(range(3, 8))."
-            )
-        return _checked_index(index, len(self))
+    def __repr__(self) -> str:
+        return self._dethost_description or super().__repr__()
 
 
-class _Selected(Selection, NativeSource):
-    pass
-
-
-class _Mapped(Mapped, NativeSource):
-    pass
-
-
-class PreparedSource(PreparedReader, NativeSource):
+class PreparedSource(BuiltInSource):
     """What `prepare` returns."""
+
+    _dethost_reader: PreparedReader
 
     def input_of(self, index: int) -> int:
         """Returns the index, in the source that was prepared, of the example that gave this one."""
-        return self.input_at(self._checked(index))
+        return self._dethost_reader.provenance.input_of(checked_index(index, len(self)))
 
 
-class PackedSource(PackedReader, NativeSource):
+class PackedSource(BuiltInSource):
     """What `pack` returns: a source whose examples are rows."""
+
+    _dethost_reader: PackedReader
 
     @property
     def efficiency(self) -> float:
         """The real tokens as a share of all tokens in the rows."""
-        tokens, room = self.tokens_and_room
+        tokens, room = self._dethost_reader.tokens_and_capacity
         return tokens / room if room else 1.0
 
     def segments(self, row: int) -> list[tuple[int, int, int]]:
@@ -219,27 +237,71 @@ class PackedSource(PackedReader, NativeSource):
 
         With a dict of lengths, `stop` is that of the feature of which the row holds most.
         """
-        return self.pieces(self._checked(row))
+        return self._dethost_reader.provenance.pieces(checked_index(row, len(self)))
 
     def rows_of(self, index: int) -> list[int]:
         """Returns the rows that hold an example's pieces, in their order. An empty one has none."""
-        return self._packing.rows_of(_checked_index(index, len(self._reader)))
+        reader = self._dethost_reader
+        return reader.plan.rows_of(checked_index(index, len(reader.documents)))
 
 
-def _checked_index(index: Any, size: int) -> int:
+def concatenate(sources: Iterable[Source]) -> Source:
+    """Returns a source with all examples of the first, then all of the second, and so on.
+
+    They may be of any kinds, and need the same features only after `preprocess_fn`.
+
+    >>> import dethost
+    >>> list(concatenate([dethost.SequenceSource([1, 2]), dethost.SequenceSource([3])]))
+    [1, 2, 3]
+    """
+    if isinstance(sources, Source | Mapping | set | frozenset) or not isinstance(sources, Iterable):
+        raise ArgumentTypeError(f"concatenate needs a list of sources, not {sources!r:.80}.")
+    given = list(sources)
+    for number, source in enumerate(given):
+        if not isinstance(source, Source):
+            raise ArgumentTypeError(
+                f"concatenate needs sources, but item {number} is {source!r:.80}. Wrap it, as in "
+                "FileSource(path) or SequenceSource(examples)."
+            )
+    if not given:
+        raise ArgumentError("concatenate needs at least one source.")
+    parts = list(map(reader_of, given))
+    reader = IndexMapReader(parts, Concatenation(list(map(len, parts))))
+    warn_of_other_pad_values(reader.used_parts.values())
+    return BuiltInSource(reader)
+
+
+def reader_of(source: Source) -> Reader:
+    """Returns what reads the examples that `source[i]` gives, also if a subclass changes them."""
+    is_built_in = type(source).__getitem__ is BuiltInSource.__getitem__
+    if not (is_built_in and isinstance(source, BuiltInSource)):
+        return CustomReader(source)
+    reader = source._dethost_reader
+    facts = declared_facts(source, reader.facts)
+    # Only a subclass is asked for its identity, which can take a while to work out.
+    is_subclass = not type(source).__module__.startswith("dethost.")
+    has_other_identity = is_subclass and source.identity != reader.identity
+    if len(source) == len(reader) and facts == reader.facts and not has_other_identity:
+        return reader
+    identity = declared_identity(source)
+    if not isinstance(identity, dict):
+        identity = {"dataset": identity}
+    return IndexMapReader([reader], Prefix(len(source), facts, identity))
+
+
+def checked_index(index: Any, size: int) -> int:
+    """Returns a user's index as a number from 0 on, or refuses it."""
+    if isinstance(index, slice | list):
+        raise ArgumentTypeError(
+            f"A source takes one index, not {index!r:.80}. For several, use select, as in "
+            "source.select(range(3, 8))."
+        )
     number = arguments.integer("A source's index", index, least=-(2**63))
     if not -size <= number < size:
         raise OutOfRangeError(
             f"There is no index {number}: the source has {size} examples, numbered from 0."
         )
     return number % size
-
-
-def reader_of(source: Source) -> Reader:
-    """Returns what reads the examples that `source[i]` gives, also where a subclass changes it."""
-    if isinstance(source, NativeSource) and type(source).__getitem__ is NativeSource.__getitem__:
-        return source
-    return CustomReader(source)
 
 
 def as_name(name: Any, default: str) -> str:

@@ -170,7 +170,7 @@ class Tables:
         total = self._bases[-1]
         self._memory = np.empty(total, np.uint8) if total <= _MAX_TABLE_BYTES_IN_MEMORY else None
         self._is_loaded = np.zeros(len(lengths), bool)
-        threads.give_locks(self)
+        threads.make_fork_safe(self)
 
     def make_locks(self) -> None:
         self._lock = threading.Lock()
@@ -240,7 +240,7 @@ class StoreFile(io.RawIOBase):
         self._position = 0
 
     @property
-    def best_read(self) -> int:
+    def read_size(self) -> int:
         """The number of bytes to ask for at a time."""
         return _REQUEST_BYTES if self._store.is_remote else 1 << 20
 

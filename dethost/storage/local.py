@@ -150,7 +150,7 @@ def _stat(path: str) -> FileVersion:
     return FileVersion(
         size=status.st_size,
         tag=status.st_mtime_ns % 2**64,
-        touched=status.st_ctime_ns,
+        ctime_ns=status.st_ctime_ns,
         is_folder=stat.S_ISDIR(status.st_mode),
     )
 

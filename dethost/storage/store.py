@@ -37,7 +37,7 @@ class FileVersion(NamedTuple):
 
     size: int
     tag: int
-    touched: int = 0
+    ctime_ns: int = 0
     settled: float = 0
     is_folder: bool = False
 

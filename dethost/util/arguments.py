@@ -50,7 +50,7 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
     """Returns the one of `choices` that `value` spells, in any case."""
     if isinstance(value, str) and value.strip().lower() in choices:
         return value.strip().lower()
-    raise ArgumentError(f"{name}={value!r} is unknown. Use {either(map(repr, choices))}.")
+    raise ArgumentError(f"{name}={value!r} is unknown. Use {join_with_or(map(repr, choices))}.")
 
 
 def function(name: str, value: Any) -> None:
@@ -110,24 +110,24 @@ def from_environment(name: str, default: int) -> int:
     return integer(name, number, least=1)
 
 
-def either(options: Iterable[object]) -> str:
+def join_with_or(options: Iterable[object]) -> str:
     """Lists alternatives in prose.
 
-    >>> either([1, 2, 4])
+    >>> join_with_or([1, 2, 4])
     '1, 2 or 4'
     """
     *others, last = map(str, options)
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def indivisible(size: int, count: int, among: str) -> str:
+def indivisible_message(size: int, count: int, among: str) -> str:
     """Returns the message for a batch size that `count` does not divide.
 
-    >>> indivisible(100, 32, "devices")
+    >>> indivisible_message(100, 32, "devices")
     'global_batch_size=100 cannot be divided among 32 devices. Use 96 or 128.'
     """
     below = size - size % count
-    fitting = either([below, below + count] if below else [count])
+    fitting = join_with_or([below, below + count] if below else [count])
     return f"global_batch_size={size} cannot be divided among {count} {among}. Use {fitting}."
 
 

@@ -49,7 +49,7 @@ def result_of(future: Future[T]) -> T:
     return future.result()
 
 
-class Threads:
+class ThreadPool:
     """A pool that starts tasks in the order of submission. With no thread, `submit` runs them.
 
     At exit, `ThreadPoolExecutor` would first finish all that was submitted, however long it takes.
@@ -117,7 +117,7 @@ class HasLocks(Protocol):
 _lock_holders: weakref.WeakSet[HasLocks] = weakref.WeakSet()
 
 
-def give_locks(holder: HasLocks) -> None:
+def make_fork_safe(holder: HasLocks) -> None:
     """Calls `holder.make_locks` now, and in each process that is forked from this one."""
     holder.make_locks()
     _lock_holders.add(holder)

@@ -41,10 +41,10 @@ def starts_of(lengths: Ints) -> Ints:
     return starts
 
 
-def ranges_up_to(counts: Ints) -> Ints:
+def concatenated_ranges(counts: Ints) -> Ints:
     """Concatenates `range(count)` for each count.
 
-    >>> ranges_up_to(np.array([2, 0, 3]))
+    >>> concatenated_ranges(np.array([2, 0, 3]))
     array([0, 1, 0, 1, 2])
     """
     numbers: Ints = np.arange(counts.sum()) - starts_of(counts).repeat(counts)
@@ -78,7 +78,7 @@ def end_to_end(content: np.ndarray, starts: Ints, lengths: Ints) -> np.ndarray:
         block_counts = -(-lengths[chosen] // size)
         ranges = chosen.repeat(block_counts)
         # A range's last block ends where the range does, and so overlaps the block before it.
-        within = np.minimum(ranges_up_to(block_counts) * size, lengths[ranges] - size)
+        within = np.minimum(concatenated_ranges(block_counts) * size, lengths[ranges] - size)
         blocks = _windows(content, size)[starts[ranges] + within]
         _windows(joined, size)[offsets[ranges] + within] = blocks
     return joined

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dethost.batching.columns import RowError
 from dethost.errors import Error
-from dethost.loader.collate import readings_of
 from dethost.loader.loader import Loader, engine_of
+from dethost.loader.reading import readings_of
 from dethost.planning.order import FILLER, Draws, Order
 from dethost.sources import scanning
 from dethost.verify.snapshots import digest, features_of, row_digests, snapshot_of, spec_of
@@ -92,16 +91,16 @@ def digest_stages(loader: Loader, step: int, row: int | None) -> StageDigests:
     """Makes a row, or with None all rows, once more, and stops short of `batch_fn`."""
     engine = engine_of(loader)
     draws = draws_at(loader, step, row)
-    readings = readings_of(draws, len(engine.readers))
+    readings = readings_of(draws)
     examples = []
     leaves = []
     # A damaged record that the Loader masks has no stages.
-    with contextlib.suppress(Error, RowError):
+    with contextlib.suppress(Error):
         for source, rows, _ in readings:
-            if len(rows):
-                examples += scanning.examples_at(engine.readers[source], draws.indices[rows])
-    with contextlib.suppress(Error, RowError):
-        leaves = engine.row_maker.make(draws, readings, 0, len(draws.indices)).leaves
+            examples += scanning.examples_at(engine.readers[source], draws.indices[rows])
+    with contextlib.suppress(Error):
+        made = engine.collator.collate(draws, readings, 0, len(draws.indices))
+        leaves = [] if made.failure else made.leaves
     return StageDigests(digest(snapshot_of(tuple(examples))), digest(snapshot_of(tuple(leaves))))
 
 
@@ -140,10 +139,10 @@ def settings_of(loader: Loader) -> dict[str, Any]:
 
 
 def describe_loader(loader: Loader) -> dict[str, Any]:
-    """Returns the settings, and the sources' traits, which sample their content."""
+    """Returns the settings, and the sources' fingerprints, which sample their content."""
     engine = engine_of(loader)
-    traits = engine.order.state_codec(engine.readers).traits()
-    return {**settings_of(loader), **traits}
+    fingerprint = engine.order.state_codec(engine.readers).fingerprint()
+    return {**settings_of(loader), **fingerprint}
 
 
 def describe_row(loader: Loader, step: int, row: int) -> str:
@@ -152,13 +151,13 @@ def describe_row(loader: Loader, step: int, row: int) -> str:
     index = int(draws.indices[0])
     if index == FILLER:
         return "filler"
-    return engine_of(loader).readers[int(draws.sources[0])].describe(index)
+    return engine_of(loader).members[int(draws.sources[0])].describe(index)
 
 
 def draws_at(loader: Loader, step: int, row: int | None = None) -> Draws:
     """Returns what stands in a row, or with None in all rows. An excluded example is filler."""
     rows = np.arange(loader.plan.batch_size(step)) if row is None else np.array([row])
-    return engine_of(loader).without_excluded(loader.plan.draws(step, 1, rows))
+    return engine_of(loader).draws(step, 1, rows)
 
 
 def sources_at(loader: Loader, step: int) -> set[int]:
@@ -192,14 +191,14 @@ def choose_steps(loader: Loader, first_count: int) -> tuple[list[int], list[str]
     reached = {source for step in steps for source in sources_at(loader, step)}
     max_steps = len(steps) + _MAX_PART_STEPS
     missed = []
-    for source, reader in enumerate(engine_of(loader).readers):
-        part_samples = reader.landmarks()
+    for source, member in enumerate(engine_of(loader).members):
+        part_samples = member.reader.provenance.part_samples()
         if source in reached and len(part_samples) <= 1:
             continue
         for index in part_samples:
             step = _step_near(loader, source, index) if len(steps) < max_steps else None
             if step is None:
-                missed.append(reader.describe(index))
+                missed.append(member.describe(index))
             else:
                 steps.add(step)
     return sorted(steps), missed

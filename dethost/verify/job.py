@@ -93,7 +93,7 @@ class Job:
     def loads(self, host_count: int) -> list[HostLoad]:
         """Returns the work of hosts 0, 1, ..."""
         if self.batch_size % host_count:
-            raise ArgumentError(arguments.indivisible(self.batch_size, host_count, "hosts"))
+            raise ArgumentError(arguments.indivisible_message(self.batch_size, host_count, "hosts"))
         return self._share_loads(host_count) if self.policy else self._row_loads(host_count)
 
     def _share_loads(self, host_count: int) -> list[HostLoad]:

@@ -7,12 +7,14 @@ use the planner's formulas.
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dethost.batching.raw import Stored
+from dethost.batching.processors import ArrayDecoder
+from dethost.batching.raw import RawArrays
 from dethost.batching.spec import ArraySpec, ExampleSpec
 from dethost.errors import Error
 from dethost.loader.loader import Loader
@@ -20,7 +22,8 @@ from dethost.loader.options import LoaderOptions
 from dethost.planning.order import FILLER
 from dethost.planning.plan import Plan
 from dethost.planning.shares import Part, RemainderOptions, overlaps
-from dethost.sources.source import NativeSource
+from dethost.sources.reader import Reader
+from dethost.sources.source import BuiltInSource
 from dethost.util.vectors import Ints
 from dethost.verify.findings import (
     Finding,
@@ -180,10 +183,8 @@ def _check_host_rows(plan: Plan, loads: Sequence[HostLoad]) -> list[Finding]:
 # What a real Loader gives each host.
 
 
-class _IndexSource(NativeSource):
-    """A source of any size, whose examples are `{"index": index}`."""
-
-    decoder = ExampleSpec({"index": 0}, [ArraySpec((), np.dtype(np.int64))])
+class _IndexReader(Reader):
+    """Has any size, and its examples are `{"index": index}`."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -191,11 +192,11 @@ class _IndexSource(NativeSource):
     def __len__(self) -> int:
         return self._size
 
-    def read(self, indices: Ints) -> Stored:
-        return Stored([indices.copy()], {})
+    def read(self, indices: Ints, max_bytes: float = math.inf) -> RawArrays:
+        return RawArrays([indices.copy()])
 
-    def read_within(self, indices: Ints, most_bytes: float) -> Stored:
-        return self.read(indices)
+    def make_decoder(self) -> ArrayDecoder:
+        return ArrayDecoder(ExampleSpec({"index": 0}, [ArraySpec((), np.dtype(np.int64))]))
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -207,7 +208,7 @@ def _check_running_loader(job: Job, loads: Sequence[HostLoad]) -> list[Finding]:
     # In stored order, since shuffling a few rows costs more than all the rest of a host's step.
     job = dataclasses.replace(job, seed=None, block_shuffle=None)
     plan = job.plan
-    source = _IndexSource(job.size)
+    source = BuiltInSource(_IndexReader(job.size))
     loader = Loader(source, options=LoaderOptions(prefetch=0), **job.loader_settings)
     hosts = _sample_hosts(loads)
     steps = plan.num_steps or 0

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from dethost.errors import DataError, Error
+from dethost.errors import Error
 from dethost.factory.dataset import create_dataset
 from dethost.factory.instruction import host_share, plain_instruction
 from dethost.graphs.decoders import Maybe, WithAbsent, map_maybes
-from dethost.graphs.runtime import as_written
-from dethost.loader.loader import Loader
+from dethost.graphs.runtime import without_autograph
+from dethost.loader.loader import Loader, engine_of
 from dethost.planning.order import FILLER
-from dethost.sources.tfds import TfdsSource
+from dethost.sources.tfds import TfdsReader, TfdsSource
 from dethost.util import trees
 from dethost.util.lazy import jax, tf
 from dethost.util.progress import progress
-from dethost.util.vectors import Ints, UInt64s
+from dethost.util.vectors import UInt64s
 from dethost.verify.findings import (
     Finding,
     Report,
@@ -113,7 +113,8 @@ def stored_fingerprints(job: Job) -> UInt64s:
     """Returns each example's fingerprint by index, from one pass in stored order."""
     rows = int(np.clip(_MAX_BATCH_BYTES / max(example_bytes(job), 1), 1, _MAX_BATCH_ROWS))
     loader = loader_for(job, global_batch_size=rows, shuffle=False, num_epochs=1, last_batch="pad")
-    assert isinstance(loader.source, TfdsSource)
+    (reader,) = engine_of(loader).readers
+    assert isinstance(reader, TfdsReader)
     fingerprints = []
     absent: collections.Counter[str] = collections.Counter()
     with progress("Decoding", job.size, " examples") as bar:
@@ -122,7 +123,7 @@ def stored_fingerprints(job: Job) -> UInt64s:
             bar.update(len(fingerprints[-1]))
             incomplete_rows = np.flatnonzero(batch["mask"] & ~batch["is_complete"])
             if len(incomplete_rows):
-                absent.update(_absent_features(loader.source, step * rows + incomplete_rows))
+                absent.update(reader.absent_features(step * rows + incomplete_rows))
     for name, count in absent.items():
         logging.warning(
             "The feature %r is None in %d of the examples, which is fine if it is optional.",
@@ -130,17 +131,6 @@ def stored_fingerprints(job: Job) -> UInt64s:
             count,
         )
     return _concatenate(fingerprints)
-
-
-def _absent_features(source: TfdsSource, indices: Ints) -> Iterator[str]:
-    """Yields the names of the features that each record lacks. A foreign record is an error."""
-    (records,), failures = source.read(indices)
-    if failures:
-        raise DataError(failures[min(failures)].problem)
-    for index, record in zip(indices.tolist(), records, strict=True):
-        if problem := source.diagnosis.foreign(record):
-            raise DataError(f"At {source.describe(index)}: {problem}")
-        yield from source.diagnosis.absent(record)
 
 
 def _concatenate(fingerprints: Sequence[UInt64s]) -> UInt64s:
@@ -199,9 +189,9 @@ def _preprocess_fn(seed: int | None) -> Any:
         return {"fingerprint": fingerprint(example), "is_complete": is_complete}
 
     if seed is None:
-        return as_written(summarize)
+        return without_autograph(summarize)
     # With a seed, only a required parameter keeps the key out of the example.
-    return as_written(lambda example, rng: summarize(example))
+    return without_autograph(lambda example, rng: summarize(example))
 
 
 def _real_fingerprints(batch: Any) -> UInt64s:
@@ -218,7 +208,7 @@ def fingerprint(example: Any) -> Any:
     hashes = []
     for _, leaf in sorted(trees.flatten(example), key=lambda pair: pair[0]):
         if isinstance(leaf, tf.data.Dataset):
-            leaf = leaf.reduce(tf.zeros([8], tf.uint8), as_written(_chain_fingerprint))
+            leaf = leaf.reduce(tf.zeros([8], tf.uint8), without_autograph(_chain_fingerprint))
         for tensor in tf.nest.flatten(leaf, expand_composites=True):
             hashes += [_hash(tensor), _hash(tf.shape(tensor, tf.int64))]
     of_values = _hash(tf.concat(hashes, 0))

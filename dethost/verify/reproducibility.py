@@ -76,7 +76,7 @@ def usable_host_counts(
     for count in skipped:
         if not may_skip[count] or not usable:
             size = next(size for size in batch_sizes if size % count)
-            raise ArgumentError(arguments.indivisible(size, count, "hosts"))
+            raise ArgumentError(arguments.indivisible_message(size, count, "hosts"))
     return usable, skipped
 
 

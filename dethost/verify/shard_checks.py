@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dethost.batching.raw import Stored
+from dethost.batching.raw import RawRecords
 from dethost.errors import DataError
-from dethost.formats.records import Records
+from dethost.formats.registry import open_tfds
+from dethost.formats.shards import ShardRange
 from dethost.formats.tfds import Catalog
-from dethost.formats.tfds_splits import ShardRange
 from dethost.planning.shares import Part
 from dethost.storage.files import store_for
 from dethost.storage.store import ForbiddenError, MissingError, redact_url
@@ -60,24 +60,26 @@ def _possible_originals(catalog: Catalog, used: Mapping[str, ShardRange]) -> lis
     return [shard for shard, size in sizes.items() if size in used_sizes and shard.path not in used]
 
 
-def _read_chunks(shard: ShardRange, catalog: Catalog, index_dir: str | None) -> Iterator[Stored]:
+def _read_chunks(
+    shard: ShardRange, catalog: Catalog, index_dir: str | None
+) -> Iterator[RawRecords]:
     whole = shard._replace(skip=0, take=shard.length)
-    records = Records.of_tfds([whole], catalog.file_format, index_dir)
-    chunk = max(1, _CHUNK_BYTES * shard.length // max(records.shards[0].version.size, 1))
-    with records.kept_open():
+    dataset = open_tfds([whole], catalog.file_format, index_dir)
+    chunk = max(1, _CHUNK_BYTES * shard.length // max(dataset.listed[0].size, 1))
+    with dataset.reader.kept_open():
         for start in range(0, shard.length, chunk):
-            yield records.read(np.arange(start, min(start + chunk, shard.length)))
+            yield dataset.read_records(np.arange(start, min(start + chunk, shard.length)))
 
 
-def _digest_or_fault(chunks: Iterator[Stored], bar: Any) -> bytes | Finding:
+def _digest_or_fault(chunks: Iterator[RawRecords], bar: Any) -> bytes | Finding:
     """Returns a digest of a shard's records, or the reason why not all of them can be read."""
     digest = hashlib.sha256()
     problems: list[str] = []
     try:
-        for (records,), failures in chunks:
-            problems += [failure.problem for failure in failures.values()]
-            digest.update(b"".join(filter(None, records)))
-            bar.update(len(records))
+        for chunk in chunks:
+            problems += [failure.problem for failure in chunk.failures]
+            digest.update(b"".join(filter(None, chunk.data)))
+            bar.update(len(chunk))
     except DataError as error:
         message = str(error).removesuffix(f" {_RESTORE_HINT}")
         return Finding("unreadable shard", message, _RESTORE_HINT)

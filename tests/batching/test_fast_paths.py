@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dethost import Padding
 from dethost.batching import copying
-from dethost.batching.columns import RowError
+from dethost.batching.failures import RowError
 from dethost.batching.generators import seeds_of
 from dethost.batching.layout import Layout, layout_like
 

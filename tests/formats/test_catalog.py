@@ -16,6 +16,7 @@ from helpers import alone, in_order, real, shard_paths
 import dethost
 from dethost import TfdsSource
 from dethost.formats.tfds import Catalog, is_stock
+from dethost.sources.source import reader_of
 from dethost.testing import FakeBuilder, write_dataset
 
 F = tfds.features
@@ -265,7 +266,7 @@ def test_an_old_dataset_without_a_fitting_class(tmp_path, command, name, given):
 def test_traits_tell_the_order_of_folders_and_not_their_place(tmp_path, other_size):
     def traits(*names):
         folders = [tmp_path / name / "small" / "1.0.0" for name in names]
-        return TfdsSource(tfds.builder_from_directories(folders), "train").traits
+        return reader_of(TfdsSource(tfds.builder_from_directories(folders), "train")).fingerprint
 
     for name, size in [("a", 4), ("b", other_size)]:
         write_dataset(tmp_path / name, {"train": size})
@@ -275,4 +276,4 @@ def test_traits_tell_the_order_of_folders_and_not_their_place(tmp_path, other_si
     assert traits("a", "b") == traits("copy of a", "copy of b") != traits("b", "a")
     assert len(json.dumps(traits("a", "b"))) < 100
     assert (traits("a") == traits("b")) == (other_size == 4)
-    assert traits("a") == TfdsSource(in_memory(tmp_path / "a"), "train").traits
+    assert traits("a") == reader_of(TfdsSource(in_memory(tmp_path / "a"), "train")).fingerprint

@@ -16,13 +16,14 @@ from helpers import (
     in_order,
     on_hosts,
     one_epoch,
+    read_records,
     real,
     shard_paths,
 )
 
 import dethost
 from dethost import BlockShuffle, Loader, LoaderOptions, TfdsSource
-from dethost.formats import watch
+from dethost.formats import shards as shards_module
 from dethost.testing import write_dataset
 
 FORMATS = ["tfrecord", "array_record", "parquet"]
@@ -202,8 +203,8 @@ def stealthily(change, path):
 @pytest.fixture(params=["whole", "sampled"])
 def is_sampled(request, monkeypatch):
     if request.param == "sampled":
-        monkeypatch.setattr(watch, "_SAMPLED_BYTES_IN_ALL", 0)
-        monkeypatch.setattr(watch, "_FEWEST_SAMPLED_BYTES", 4000)
+        monkeypatch.setattr(shards_module, "_WATCHED_BYTES_IN_ALL", 0)
+        monkeypatch.setattr(shards_module, "_MIN_WATCHED_BYTES", 4000)
     return request.param == "sampled"
 
 
@@ -221,25 +222,25 @@ def test_a_replacement_with_the_same_size_and_time_is_noticed(
 ):
     builder, other = (noise(tmp_path / str(seed), seed, file_format) for seed in range(2))
     source, path = TfdsSource(builder, "train"), shard_paths(builder)[1]
-    source.read(np.arange(4))
+    read_records(source, np.arange(4))
     stealthily(lambda: change(path, shard_paths(other)[1]), path)
     for _ in range(2):
         with pytest.raises(dethost.DataError, match=f"{path.name} changed while"):
-            source.read(np.arange(40, 44))
+            read_records(source, np.arange(40, 44))
 
 
 @pytest.mark.parametrize("file_format", FORMATS)
 def test_a_new_mode_or_link_is_no_change(tmp_path, file_format, is_sampled, warnings_logged):
     builder = noise(tmp_path, 0, file_format)
     source, path = TfdsSource(builder, "train"), shard_paths(builder)[1]
-    expected = source.read(np.arange(64)).arrays[0].tolist()
+    expected = read_records(source, np.arange(64))
     for touch in (lambda: path.chmod(0o400), lambda: os.link(path, tmp_path / "link")):
         before = path.stat().st_ctime_ns
         while path.stat().st_ctime_ns == before:
             (tmp_path / "link").unlink(missing_ok=True)
             touch()
         for _ in range(2):
-            assert source.read(np.arange(64)).arrays[0].tolist() == expected
+            assert read_records(source, np.arange(64)) == expected
     doubts = [message for message in warnings_logged() if f"{path.name} was touched" in message]
     assert len(doubts) == (2 if is_sampled and file_format != "tfrecord" else 0)
 

@@ -14,8 +14,8 @@ from helpers import alone, as_numpy, assert_identical, in_order, real, run_pytho
 
 import dethost
 from dethost import BlockShuffle, Plan
-from dethost.formats import framing, index
-from dethost.planning.packing import Packing, PackRules
+from dethost.formats import index, tfrecord
+from dethost.planning.packing import PackPlan, PackRules
 
 FORMATS = pathlib.Path(__file__).parent
 
@@ -75,7 +75,7 @@ def test_pinned_orders_and_keys_hold_under_any_global_setting(hash_seed):
 def test_pinned_packed_rows(count, settings, rows, digest):
     lengths, rules = np.arange(count) ** 2 * 7919 % 1009, PackRules.of(*settings)
     table = np.column_stack([lengths, lengths[::-1]][: len(rules.capacities)])
-    packing = Packing(count, table.__getitem__, rules)
+    packing = PackPlan(count, table.__getitem__, rules)
     segments = np.column_stack(packing.segments(np.arange(len(packing)))).astype("<i8")
     assert (len(packing), hashlib.sha256(segments).hexdigest()[:16]) == (rows, digest)
 
@@ -123,7 +123,7 @@ def test_an_orbax_checkpoint_of_version_1_opens(tmp_path):
 
 
 def test_an_index_of_version_1_opens(tmp_path, cache_dir, monkeypatch):
-    monkeypatch.delattr(framing, "scan")
+    monkeypatch.delattr(tfrecord, "scan")
     folder = shutil.copytree(FORMATS / "index-1", tmp_path / "data")
     assert real(alone(in_order(dethost.TfdsSource(folder, "train")))) == list(range(20))
     (path,) = folder.rglob("*.index")
@@ -133,7 +133,7 @@ def test_an_index_of_version_1_opens(tmp_path, cache_dir, monkeypatch):
 
 
 def test_indexes_of_loose_files_of_version_1_open(tmp_path, cache_dir, monkeypatch):
-    monkeypatch.delattr(index.Index, "built")
+    monkeypatch.delattr(index.Index, "build")
     folder, expected = shutil.copytree(FORMATS / "loose-index-1", tmp_path / "a"), writers.corpus(5)
     for path in folder.glob("a.*"):
         os.utime(path, (1, 1))

@@ -17,11 +17,12 @@ import tempfile
 import numpy as np
 
 import dethost
-from dethost.formats import framing
+from dethost.formats import tfrecord
+from dethost.sources.source import reader_of
 from dethost.verify import locks
 
 FORMATS = pathlib.Path(__file__).parent
-HUGE = (2**60).to_bytes(8, "little") + framing.length_checksum(2**60).to_bytes(4, "little")
+HUGE = (2**60).to_bytes(8, "little") + tfrecord.length_checksum(2**60).to_bytes(4, "little")
 VALUES = [
     None,
     True,
@@ -68,7 +69,7 @@ def fuzz_files(dataset, rounds, chance):
     """Whatever happens to a shard or an index, a record is right, marked damaged, or refused."""
 
     def read():
-        return dethost.TfdsSource(catalog, "test").read(np.arange(17))
+        return reader_of(dethost.TfdsSource(catalog, "test")).read(np.arange(17))
 
     catalog = dethost.formats.tfds.Catalog.of(dataset)
     dethost.cli.main(["index", dataset])

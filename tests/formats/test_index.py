@@ -9,32 +9,33 @@ import sys
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
-from helpers import run_python, shard_paths
+from helpers import read_records, run_python, shard_paths
 
 from dethost import DataError, TfdsSource
-from dethost.formats import entries, framing, index
+from dethost.formats import index, index_reader, tfrecord
 from dethost.testing import write_dataset
 
 READ = """if True:
     import sys, numpy, dethost
     source = dethost.TfdsSource(sys.argv[1], "train")
-    assert len(set(source.read(numpy.arange(len(source))).arrays[0])) == len(source)
+    reader = dethost.sources.source.reader_of(source)
+    assert len(set(reader.read(numpy.arange(len(source))).data)) == len(source)
 """
 
 
 def records(dataset, **options):
     source = TfdsSource(dataset, "train", **options)
-    return source.read(np.arange(len(source))).arrays[0].tolist()
+    return read_records(source, np.arange(len(source)))
 
 
 @pytest.fixture(params=["in memory", "on disk"])
 def scans(request, monkeypatch, cache_dir):
     """Lists the shards that get scanned, with entries held in memory or looked up in files."""
     if request.param == "on disk":
-        monkeypatch.setattr(entries, "_MOST_ENTRIES_IN_MEMORY", 0)
-    scanned, scan = [], framing.scan
+        monkeypatch.setattr(index_reader, "_MAX_ENTRIES_IN_MEMORY", 0)
+    scanned, scan = [], tfrecord.scan
     monkeypatch.setattr(
-        framing, "scan", lambda store, shard: scanned.append(shard) or scan(store, shard)
+        tfrecord, "scan", lambda store, shard: scanned.append(shard) or scan(store, shard)
     )
     return scanned
 
@@ -164,9 +165,9 @@ def test_the_command_mends_an_index_under_its_second_name(namesakes, command, tm
 
 def test_a_cache_that_is_deleted_during_a_run(small, cache_dir, scans):
     source = TfdsSource(small, "train")
-    expected = source.read(np.arange(1003)).arrays[0].tolist()
+    expected = read_records(source, np.arange(1003))
     shutil.rmtree(cache_dir)
-    assert source.read(np.arange(1003)).arrays[0].tolist() == expected
+    assert read_records(source, np.arange(1003)) == expected
 
 
 def test_an_unwritable_cache_costs_one_warning(small, cache_dir, scans, warnings_logged):

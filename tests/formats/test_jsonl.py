@@ -12,7 +12,7 @@ from writers import lines, zstd
 
 import dethost
 from dethost import BlockShuffle, DataError, FileSource, Loader, LoaderOptions
-from dethost.formats import block_cache, jsonl, shelves
+from dethost.formats import block_cache, index_cache, jsonl
 
 ROWS = [{"id": n, "text": f"é\u2028\x85\x0c {n}\n"} for n in range(6)]
 CLEAN = lines(ROWS)
@@ -35,7 +35,7 @@ def source_of(tmp_path, content, name="a.jsonl", **options):
 @pytest.mark.parametrize("way", SAVED)
 @pytest.mark.parametrize("piece", [7, 1 << 20])
 def test_as_editors_save_it(tmp_path, way, piece, monkeypatch):
-    monkeypatch.setattr(jsonl, "_PIECE", piece)
+    monkeypatch.setattr(jsonl, "_PIECE_BYTES", piece)
     for name, compress in {
         "a.jsonl": bytes,
         "a.jsonl.gz": gzip.compress,
@@ -113,10 +113,10 @@ def test_a_bad_line_is_named_as_an_editor_counts(tmp_path, line, message):
 def test_limits(tmp_path, monkeypatch):
     deepest = b'{"id":' + b"[" * 99 + b"]" * 99 + b"}"
     assert source_of(tmp_path, deepest)[0] == json.loads(deepest)
-    monkeypatch.setattr(jsonl, "LONGEST_LINE", 1 << 20)
+    monkeypatch.setattr(jsonl, "MAX_LINE_BYTES", 1 << 20)
     with pytest.raises(DataError, match=r"Line 7 of .* longer than 1 MiB"):
         source_of(tmp_path, CLEAN + lines([{"text": "a" * 3_000_000}]) + CLEAN)
-    monkeypatch.setattr(jsonl, "MOST_DECODED", 1 << 20)
+    monkeypatch.setattr(jsonl, "MAX_DECODED_BYTES", 1 << 20)
     with pytest.raises(DataError, match="more than 500 times its size"):
         source_of(tmp_path, zstd(b"{}\n" * 10**6), "b.jsonl.zst")
 
@@ -129,7 +129,7 @@ def test_a_shared_index_of_an_older_content_is_never_believed(
     rows[0] = {"id": "first"}
     assert list(source_of(tmp_path, lines(rows), index_dir=tmp_path / "indexes")) == rows
     for text, limit in {"newer": 1 << 30, "other": 0}.items():
-        monkeypatch.setattr(shelves, "_MOST_DOUBTED_BYTES", limit)
+        monkeypatch.setattr(index_cache, "_MAX_DOUBTED_BYTES", limit)
         for path in (tmp_path / "indexes").iterdir():
             os.utime(path, (0, 0))
         rows[2500] = {"id": text}

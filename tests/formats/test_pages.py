@@ -11,9 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dethost
-from dethost.formats import pages
+from dethost.formats import prepared, prepared_folder
 from dethost.planning.permutation import derive
-from dethost.sources import prepared
 from dethost.util.vectors import end_to_end
 
 quick = settings(max_examples=examples(100), deadline=None, derandomize=True)
@@ -24,14 +23,14 @@ quick = settings(max_examples=examples(100), deadline=None, derandomize=True)
 def test_pages_checked_together_fail_as_they_do_alone(count, flips, swaps):
     words = np.random.default_rng(count).integers(2**32, size=(count, 256), dtype=np.uint32)
     salts, numbers = np.full(count, 7, np.uint64), np.arange(count) * 3
-    words[:, -1] = pages.page_checks([words[:, :-1]], salts, numbers)
+    words[:, -1] = prepared_folder.page_checks([words[:, :-1]], salts, numbers)
     for flip in flips:
         words.flat[flip // 32 % words.size] ^= np.uint32(1 << flip % 32)
     if swaps:
         words[[0, -1]] = words[[-1, 0]]
     checksums = [google_crc32c.value(page[:-1].tobytes()) for page in words]
     plain = checksums ^ derive(salts, numbers).astype(np.uint32) != words[:, -1]
-    assert pages.failing(words, salts, numbers).tolist() == plain.tolist()
+    assert prepared_folder.find_bad_pages(words, salts, numbers).tolist() == plain.tolist()
 
 
 @quick
@@ -63,10 +62,10 @@ def test_rows_of_one_shape_come_as_other_records_do(length, payload, columns, tm
     rows = packed(length)
     rows.prepare(tmp_path)
     assert json.loads((tmp_path / "dethost_header.json").read_text())["payload"] == payload
-    with mock.patch.object(prepared, "_even_form", return_value=None):
+    with mock.patch.object(prepared.Prepared, "_array_spec", return_value=None):
         plain = dethost.FileSource(tmp_path, columns=columns)
+        assert_identical(list(plain), [{x: row[x] for x in columns or row} for row in rows])
     quickly = dethost.FileSource(tmp_path, columns=columns)
-    assert_identical(list(plain), [{x: row[x] for x in columns or row} for row in rows])
     for count in (1, 5, 200):
         indices = np.random.default_rng(count).integers(len(rows), size=count)
         assert_identical(quickly.__getitems__(indices), plain.__getitems__(indices))

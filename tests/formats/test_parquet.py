@@ -11,7 +11,7 @@ from helpers import alone, in_order, real
 
 import dethost
 from dethost import DataError, FileSource
-from dethost.formats import footers, parquet
+from dethost.formats import parquet
 
 
 def source_of(folder, *tables, columns=None, **options):
@@ -146,7 +146,7 @@ def test_only_the_chosen_columns_are_fetched_and_only_once(tmp_path):
 def test_limits_and_what_is_no_parquet(tmp_path, monkeypatch):
     source_of(tmp_path, {"a": range(1000)})
     with monkeypatch.context() as patch:
-        patch.setattr(footers, "LARGEST_GROUP", 100)
+        patch.setattr(parquet, "MAX_GROUP_BYTES", 100)
         with pytest.raises(DataError, match=r"row group of .*0\.parquet decodes to"):
             FileSource(tmp_path)
     (tmp_path / "1.parquet").touch()

@@ -40,7 +40,7 @@ def test_a_file_is_one_document_without_an_eos_id(tmp_path):
 
 @pytest.mark.parametrize("chunk", [2, 6, 1 << 20])
 def test_documents_end_with_their_eos_or_with_the_file(tmp_path, chunk, monkeypatch):
-    monkeypatch.setattr(tokens, "_CHUNK", chunk)
+    monkeypatch.setattr(tokens, "_CHUNK_BYTES", chunk)
     documents = [[0], [1, 256, 2, 3, 4, 0], [0], [7, 8]]
     writers.bare(tmp_path / "a.bin", documents)
     writers.bare(tmp_path / "b.bin", [[5, 0]])
@@ -130,7 +130,7 @@ def test_a_damaged_table_names_the_document(tmp_path):
 
 @pytest.mark.parametrize("eos_id", [None, 1])
 def test_a_document_too_long_to_read(tmp_path, monkeypatch, eos_id):
-    monkeypatch.setattr(tokens, "LONGEST_DOCUMENT", 100)
+    monkeypatch.setattr(tokens, "MAX_DOCUMENT_BYTES", 100)
     writers.bare(tmp_path / "a.bin", DOCUMENTS)
     with pytest.raises(DataError, match=r"Document 0 of .* the limit is .*eos_id"):
         TokenSource(tmp_path, dtype="uint16", eos_id=eos_id)[0]

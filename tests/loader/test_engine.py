@@ -6,6 +6,8 @@ from dethost import LoaderOptions, Padding, Plan, SequenceSource, numpy_fn
 from dethost.errors import ExampleError
 from dethost.loader.engine import Engine, Task
 from dethost.planning.order import Draws
+from dethost.sources.members import Member
+from dethost.sources.source import reader_of
 
 
 class TakingTurns:
@@ -26,7 +28,14 @@ class TakingTurns:
 def engine_of(second):
     drawn = numpy_fn(lambda example, rng: {"id": example["id"], "x": rng.random()})
     sources = [numbers(50), SequenceSource(second)]
-    return Engine(sources, TakingTurns(), drawn, None, Padding(), LoaderOptions())
+    return Engine(
+        [Member(reader_of(x)) for x in sources],
+        TakingTurns(),
+        drawn,
+        None,
+        Padding(),
+        LoaderOptions(),
+    )
 
 
 def test_another_order_can_draw_from_several_sources():

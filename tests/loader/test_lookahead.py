@@ -10,7 +10,8 @@ from helpers import alone, numbers
 from dethost import ArraySource, Loader, LoaderOptions, Source, numpy_fn
 from dethost.devices.placement import Placement
 from dethost.loader.prefetch import Executor
-from dethost.util.threads import Threads
+from dethost.sources.source import reader_of
+from dethost.util.threads import ThreadPool
 
 BOUND = 32 << 20
 
@@ -43,7 +44,7 @@ CASES = {
 def finish_work(monkeypatch):
     """A function that waits for all tasks given to threads, which only `next` gives them."""
     unfinished = set()
-    submit = Threads.submit
+    submit = ThreadPool.submit
 
     def recording_submit(threads, task):
         future = submit(threads, task)
@@ -54,7 +55,7 @@ def finish_work(monkeypatch):
     def finish():
         assert not wait(unfinished.copy(), timeout=120).not_done
 
-    monkeypatch.setattr(Threads, "submit", recording_submit)
+    monkeypatch.setattr(ThreadPool, "submit", recording_submit)
     return finish
 
 
@@ -135,8 +136,9 @@ def test_only_two_batches_wait_on_the_devices(monkeypatch, finish_work):
 def test_a_loader_is_not_shaped_by_the_one_before():
     def sizes_of_reads():
         source, sizes = numbers(10**6), []
-        read = source.read
-        source.read = lambda indices: sizes.append(len(indices)) or read(indices)
+        reader = reader_of(source)
+        read = reader.read
+        reader.read = lambda indices, *budget: sizes.append(len(indices)) or read(indices, *budget)
         options = LoaderOptions(num_threads=1)
         with alone(Loader(source, global_batch_size=8, seed=0, options=options)) as batches:
             list(itertools.islice(batches, 5000))

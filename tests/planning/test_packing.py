@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from dethost import DataError
 from dethost.planning import packing
-from dethost.planning.packing import Packing, PackRules
+from dethost.planning.packing import PackPlan, PackRules
 
 LENGTHS = st.lists(st.integers(0, 12) | st.integers(0, 70), max_size=80)
 OVERFLOWS = st.sampled_from(["split", "truncate", "drop"])
@@ -27,7 +27,7 @@ MANY = settings(max_examples=examples(300))
 def pack(lengths, length, method="best_fit", overflow="split", most=None):
     rules = PackRules.of(length, method, overflow, most)
     table = np.array(lengths, np.int64).reshape(-1, len(rules.capacities))
-    return Packing(len(table), table.__getitem__, rules)
+    return PackPlan(len(table), table.__getitem__, rules)
 
 
 def rows_in(packed, rows=None):
@@ -160,7 +160,7 @@ class Measured:
 @pytest.mark.parametrize("method", packing.METHODS)
 def test_a_pass_in_order_holds_one_group_and_a_shuffle_plans_each_a_few_times(method):
     with in_groups_of(100):
-        packed = Packing(1000, Measured(), PackRules.of(16, method, "error", None))
+        packed = PackPlan(1000, Measured(), PackRules.of(16, method, "error", None))
         packed, held = pickle.loads(pickle.dumps(packed)), []
         for row in range(len(packed)):
             packed.segments(np.array([row]))
@@ -173,7 +173,7 @@ def test_a_pass_in_order_holds_one_group_and_a_shuffle_plans_each_a_few_times(me
 
 
 def test_lengths_that_have_changed_are_refused():
-    packed = Packing(1000, measure := Measured(), PackRules.of(16, "best_fit", "error", None))
+    packed = PackPlan(1000, measure := Measured(), PackRules.of(16, "best_fit", "error", None))
     measure.lengths[5] += 1
     with pytest.raises(DataError, match="other lengths than when they were packed"):
         pickle.loads(pickle.dumps(packed)).segments(np.array([0]))

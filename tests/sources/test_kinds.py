@@ -13,7 +13,8 @@ from writers import KINDS, PADDING, corpus, documents_in, documents_of
 
 import dethost
 from dethost import BlockShuffle, DataError, Loader, LoaderOptions
-from dethost.formats import entries, index
+from dethost.formats import index, index_reader
+from dethost.sources.source import reader_of
 from dethost.storage import files
 
 DOCUMENTS = corpus()
@@ -66,7 +67,7 @@ def test_examples_shuffles_and_selections(kind, folder):
 
 
 def test_tables_too_large_for_memory(kind, folder, monkeypatch):
-    monkeypatch.setattr(entries, "_MOST_ENTRIES_IN_MEMORY", 0)
+    monkeypatch.setattr(index_reader, "_MAX_ENTRIES_IN_MEMORY", 0)
     monkeypatch.setattr(files, "_MAX_TABLE_BYTES_IN_MEMORY", 0)
     check_shuffles(writers.write(kind, folder, DOCUMENTS)[1](folder))
 
@@ -83,7 +84,10 @@ def test_on_a_bucket(kind, folder, s3, request):
     source = opener(s3.upload_tree(folder, bucket_for(request)))
     check_shuffles(source)
     local = opener(folder)
-    assert (source.identity, source.traits) == (local.identity, local.traits)
+    assert (source.identity, reader_of(source).fingerprint) == (
+        local.identity,
+        reader_of(local).fingerprint,
+    )
 
 
 def test_on_a_web_server(kind, folder):
@@ -240,7 +244,7 @@ def test_the_command_indexes_once_for_all(
     words += [word for value in options.values() for word in ("-o", value)]
     status, output, _ = command("index", place, *words)
     assert (status, output[:15]) == (0, "Wrote 3 indexes")
-    monkeypatch.delattr(index.Index, "built")
+    monkeypatch.delattr(index.Index, "build")
     assert documents_of(opener(place, **options)) == DOCUMENTS
     assert cache_dir.exists() == (where == "bucket")
 

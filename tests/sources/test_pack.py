@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 import dethost
 from dethost import DataError, LoaderOptions, Padding, SequenceSource, numpy_fn
 from dethost.errors import ArgumentError, ExampleError
-from dethost.sources.measuring import ScannedSlicer
+from dethost.sources.pack_scan import ScanningSlicer
+from dethost.sources.source import reader_of
 from dethost.storage.local import LocalStore
 
 METHODS = [{"method": "concat"}, {"overflow": "split"}, {"overflow": "truncate", "max_segments": 2}]
@@ -71,7 +72,7 @@ def test_rows_do_not_depend_on_the_kind_of_source(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["megatron", "prepared"])
 @pytest.mark.parametrize("files", [1, 3])
 def test_tables_too_large_for_memory_give_the_same_rows(kind, files, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_MAX_TABLE_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr("dethost.storage.files._MAX_TABLE_BYTES_IN_MEMORY", 0)
     _, opener = writers.write(kind, tmp_path, documents := writers.corpus(), files)
     check_rows(opener(tmp_path), documents, 40)
     check_rows(opener(tmp_path).select(range(20, 29)), documents[20:29], 40)
@@ -101,7 +102,7 @@ def test_features_stay_aligned_whether_they_are_sliced_or_scanned(lengths, lengt
         halves = np.array_split(np.arange(len(given)), 2)
         for source in (prepared, dethost.concatenate(map(prepared.select, halves))):
             sliced = source.pack(length, **options)
-            assert not isinstance(sliced._slicer, ScannedSlicer)
+            assert not isinstance(reader_of(sliced)._slicer, ScanningSlicer)
             assert_identical(list(sliced), list(scanned))
     for number, row in enumerate(scanned):
         indices, real = [index for index, _, _ in scanned.segments(number)], row["segment_ids"] > 0
@@ -231,7 +232,7 @@ def test_metadata_does_not_cost_a_prepared_folder_its_free_lengths(tmp_path):
     given = [{"tokens": (1, 2), "about": {"url": "a" * n}, "tags": ["x"] * n} for n in range(9)]
     assert SequenceSource(given).pack(2)[0]["tokens"].tolist() == [1, 2]
     prepared = SequenceSource(given).prepare(tmp_path, lambda x: {**x, "tokens": [1, 2]})
-    assert not isinstance(prepared.pack(2)._slicer, ScannedSlicer)
+    assert not isinstance(reader_of(prepared.pack(2))._slicer, ScanningSlicer)
 
 
 def test_likely_mistakes_get_warnings(warnings_logged):

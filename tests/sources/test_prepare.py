@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 import dethost
 from dethost import DataError, FileSource, SequenceSource
 from dethost.errors import ArgumentError, ExampleError, FormatError
-from dethost.formats import manifest
-from dethost.sources import recipe
+from dethost.formats import prepared_folder
+from dethost.sources import prepare_recipe
+from dethost.sources.source import reader_of
 from dethost.storage import files
 
 
@@ -36,7 +37,10 @@ def test_a_function_maps_drops_and_expands(tmp_path):
     assert repr(source[2]) == "{'id': np.int64(2), 'turn': array([1], dtype=uint16)}"
     opened = FileSource(tmp_path / "a")
     assert [x.input_of(n) for x in (source, opened) for n in range(len(x))] == inputs * 2
-    assert (opened.identity, opened.traits) == (source.identity, source.traits)
+    assert (opened.identity, reader_of(opened).fingerprint) == (
+        source.identity,
+        reader_of(source).fingerprint,
+    )
     assert real(alone(in_order(FileSource(tmp_path / "a", columns=["id"])))) == inputs
     odd = source.prepare(
         tmp_path / "b", dethost.numpy_fn(lambda e: e["id"] if e["id"] % 2 else None)
@@ -156,7 +160,7 @@ def test_what_cannot_be_stored(tmp_path):
 def test_another_source_version_or_function_is_refused(tmp_path, is_finished):
     numbers(100).prepare(tmp_path, repeats, version="1")
     if not is_finished:
-        for path in tmp_path / manifest.MANIFEST, min(tmp_path.glob("shard-*")):
+        for path in tmp_path / prepared_folder.MANIFEST, min(tmp_path.glob("shard-*")):
             path.unlink()
     before = contents(tmp_path)
     shifted = dethost.ArraySource({"id": np.arange(100) + 3})
@@ -182,8 +186,10 @@ def test_a_second_call_reads_a_few_examples_of_three_blocks(tmp_path, monkeypatc
     table = pyarrow.table({"id": range(5000)})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=70)
     FileSource(tmp_path).prepare(tmp_path / "out")
-    groups, decode, calls, before = [], parquet._decoded, [], contents(tmp_path / "out")
-    monkeypatch.setattr(parquet, "_decoded", lambda *a: groups.append(a[3]) or decode(*a))
+    groups, decode, calls, before = [], parquet._decode_group, [], contents(tmp_path / "out")
+    monkeypatch.setattr(
+        parquet, "_decode_group", lambda *a: groups.append(a[-1].number) or decode(*a)
+    )
     again = FileSource(tmp_path / "*.parquet").prepare(
         tmp_path / "out", lambda e: calls.append(0) or e
     )
@@ -214,7 +220,7 @@ def test_a_lost_shard_is_made_again_and_a_foreign_one_refused(tmp_path):
     shutil.copy(first, second)
     with pytest.raises(DataError, match=f"{second.name} is damaged"):
         list(FileSource(tmp_path / "a"))
-    (tmp_path / "a" / manifest.MANIFEST).unlink()
+    (tmp_path / "a" / prepared_folder.MANIFEST).unlink()
     with pytest.raises(DataError, match=f"{second.name} .*under another name.*delete it"):
         numbers(64).prepare(tmp_path / "a")
     second.unlink()
@@ -223,7 +229,7 @@ def test_a_lost_shard_is_made_again_and_a_foreign_one_refused(tmp_path):
 
 def test_a_newer_format_and_an_edited_header(tmp_path):
     numbers(3).prepare(tmp_path)
-    fields = json.loads((path := tmp_path / manifest.HEADER).read_text())
+    fields = json.loads((path := tmp_path / prepared_folder.HEADER).read_text())
     path.write_text(json.dumps(fields, indent=2), newline="\r\n")
     assert len(FileSource(tmp_path)) == 3
     path.write_text(json.dumps({**fields, "size": 2}))
@@ -271,7 +277,7 @@ def test_an_edit_that_no_sample_meets(tmp_path, monkeypatch, warnings_logged, is
         source = dethost.concatenate([numbers(0), dethost.TokenSource(path).select(range(5000))])
         return source.prepare(tmp_path / "out")
 
-    monkeypatch.setattr(recipe, "_MOST_COMPARED_BYTES", 0 if is_large else 1 << 30)
+    monkeypatch.setattr(prepare_recipe, "_MAX_COMPARED_BYTES", 0 if is_large else 1 << 30)
     np.save(path := tmp_path / "a.npy", tokens := np.ones((5000, 16), np.int32))
     prepare(), prepare()
     assert not warnings_logged()

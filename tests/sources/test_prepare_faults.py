@@ -16,7 +16,7 @@ from helpers import numbers, run_python
 import dethost
 from dethost import DataError, FileSource
 from dethost.errors import ArgumentError, ExampleError, WorkerError
-from dethost.sources import preparing
+from dethost.sources import prepare
 
 FUNCTION = """
 import numpy as np
@@ -46,7 +46,7 @@ def expected(tmp_path_factory):
 
 @pytest.fixture
 def on_workers(monkeypatch):
-    monkeypatch.setattr(preparing, "_worker_count", lambda *_: 2)
+    monkeypatch.setattr(prepare, "_worker_count", lambda *_: 2)
 
 
 def test_threads_and_workers_write_the_same_bytes(tmp_path, expected, on_workers):
@@ -161,7 +161,7 @@ print(kills)
 
 def test_workers_end_with_a_killed_caller(tmp_path):
     code = f"""{PROGRAM}
-dethost.sources.preparing._worker_count = lambda *_: 2
+dethost.sources.prepare._worker_count = lambda *_: 2
 def slow(example, parent=os.getpid()):
     if os.getpid() != parent:
         os.write(1, b"%d\\n" % os.getpid())
@@ -265,7 +265,7 @@ def test_on_s3(tmp_path, expected):
         assert (
             source.identity == FileSource("s3://prepared/b").identity and len(list(source)) == 199
         )
-        folder = dethost.formats.manifest.Folder("s3://prepared/a")
+        folder = dethost.formats.prepared_folder.Folder("s3://prepared/a")
         assert not folder.store.create(folder.path("dethost_header.json"), [b"other"])
         assert folder.header().size == 200
         with pytest.raises(DataError, match="no such bucket"):

@@ -15,7 +15,15 @@ import pytest
 import s3_server
 import tensorflow_datasets as tfds
 from fsspec.implementations.memory import MemoryFileSystem
-from helpers import alone, assert_identical, examples, in_order, run_python, shard_paths
+from helpers import (
+    alone,
+    assert_identical,
+    examples,
+    in_order,
+    read_records,
+    run_python,
+    shard_paths,
+)
 
 import dethost
 from dethost import LoaderOptions, TfdsSource, cli
@@ -69,7 +77,7 @@ def write_version(root, version, file_format="tfrecord", size=8):
 
 def records(place, **options):
     source = TfdsSource(place, "train", **options)
-    return source.read(np.arange(len(source))).arrays[0].tolist()
+    return read_records(source, np.arange(len(source)))
 
 
 @tfds.decode.make_decoder()
@@ -293,7 +301,7 @@ def test_a_shard_regenerated_at_the_same_size_is_not_taken_from_the_cache(tmp_pa
         server.reset()
         source = TfdsSource(url, "train")
         for row in range(3):
-            source.read(np.array([row]))
+            read_records(source, np.array([row]))
         assert sum(entry["bytes"] == size for entry in server.log) == (0 if is_cached else 1)
 
 
@@ -304,10 +312,10 @@ def test_a_shard_replaced_during_a_run_on_a_server_that_reports_no_version(tmp_p
     with s3_server.serve_files(tmp_path, tells_time=False) as server:
         write(10)
         source = TfdsSource(f"{server.url}/small/1.0.0", "train")
-        source.read(np.array([0]))
+        read_records(source, np.array([0]))
         write(20)
         with pytest.raises(dethost.DataError, match="changed while"):
-            source.read(np.array([1]))
+            read_records(source, np.array([1]))
 
 
 def test_a_server_that_reports_no_size(tmp_path, monkeypatch):
@@ -349,15 +357,19 @@ FORK = """
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
 
+    def dataset_of(source):
+        return dethost.sources.source.reader_of(source).dataset
+
     def read(source, row):
-        return source.read(np.array([row])).arrays[0].tolist()
+        return dataset_of(source).read(np.array([row])).data.tolist()
 
     for url, folder in zip(sys.argv[1::2], sys.argv[2::2]):
         source, local = (dethost.TfdsSource(place, "train") for place in (url, folder))
         read(source, 0)
-        reader = source._records.reader
+        reader = dataset_of(source).reader
         # As a thread of the parent does, while it downloads.
-        locks = [getattr(reader, "_entries", reader)._lock, *getattr(reader, "_shard_locks", [])]
+        locks = [reader.entries._lock] if hasattr(reader, "entries") else [*reader._copies._locks]
+        locks += [reader._lock, *reader._shard_locks] if hasattr(reader, "_lock") else []
         holder = threading.Thread(target=lambda: [lock.acquire() for lock in locks])
         holder.start()
         holder.join()

@@ -10,6 +10,7 @@ import os, pathlib, sys
 import fsspec, numpy as np
 from gcp_storage_emulator.server import create_server
 import dethost, dethost.cli
+from dethost.sources.source import reader_of
 
 directory, port = sys.argv[1:]
 url = "gs://bucket/small/1.0.0"
@@ -43,7 +44,7 @@ with create_server("127.0.0.1", int(port), in_memory=True, default_bucket="bucke
     print("Edited metadata.", file=sys.stderr)
     rows = np.arange(3)
     local = dethost.TfdsSource(directory, "train")
-    assert list(source.read(rows).arrays[0]) == list(local.read(rows).arrays[0])
+    assert list(reader_of(source).read(rows).data) == list(reader_of(local).read(rows).data)
 
     files.rm_file(f"{url}/small-train.tfrecord-00001-of-00003")
     try:

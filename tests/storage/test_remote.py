@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import s3_server
 import tensorflow_datasets as tfds
-from helpers import alone, assert_identical, in_order, on_hosts, real, shard_paths
+from helpers import alone, assert_identical, in_order, on_hosts, read_records, real, shard_paths
 
 import dethost
 from dethost import BlockShuffle, Loader, LoaderOptions, TfdsSource
@@ -92,7 +92,7 @@ def test_near_neighbours_share_a_request(small, server, upload, stride, requests
     remote = TfdsSource(upload(small), "train").select(chosen)
     local = TfdsSource(small, "train").select(chosen)
     rows = np.arange(len(chosen))
-    assert remote.read(rows).arrays[0].tolist() == local.read(rows).arrays[0].tolist()
+    assert read_records(remote, rows) == read_records(local, rows)
     assert len(shard_requests(server)) == requests
 
 
@@ -106,7 +106,7 @@ def test_a_shuffle_fetches_little_that_it_does_not_need(small, server, upload):
 def test_a_large_record_is_not_fetched_to_save_a_request(tmp_path, server, upload):
     splits = {"train": [{"x": bytes(600_000)}] * 9}
     builder = write_dataset(tmp_path, splits, features={"x": tfds.features.Text()}, shards=3)
-    TfdsSource(upload(builder), "train").read(np.array([0, 2]))
+    read_records(TfdsSource(upload(builder), "train"), [0, 2])
     assert sum(entry["bytes"] for entry in shard_requests(server)) < 1_300_000
 
 
@@ -134,7 +134,7 @@ def test_a_chain_of_file_systems_is_refused_as_such(small, upload, command, wher
     index_dir = chain if where == "index_dir" else None
     with pytest.raises(dethost.Error, match=advice):
         TfdsSource(dataset, "train", index_dir=index_dir)
-    assert len(TfdsSource(url, "train", index_dir=url).read(np.arange(2)).arrays[0]) == 2
+    assert len(read_records(TfdsSource(url, "train", index_dir=url), [0, 1])) == 2
 
 
 def test_only_the_indexes_of_shards_in_use_are_fetched(small, server, upload):

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from dethost.errors import DataError
-from dethost.formats.records import Records
+from dethost.formats.base import ShardSet
 from dethost.loader.iterator import LoaderIterator
 from dethost.loader.loader import Loader
 from dethost.testing import write_dataset
@@ -82,9 +82,9 @@ def test_the_released_digests_of_rich_features_hold(tmp_path, command):
 @pytest.fixture
 def records_read(monkeypatch):
     """Lists the size of each read, and makes every example count as 64 MiB."""
-    sizes, read = [], Records.read_within
+    sizes, read = [], ShardSet.read
     monkeypatch.setattr(
-        Records, "read_within", lambda s, at, most: sizes.append(len(at)) or read(s, at, most)
+        ShardSet, "read", lambda s, at, *most: sizes.append(len(at)) or read(s, at, *most)
     )
     monkeypatch.setattr(playback, "example_bytes", lambda job: 64 << 20)
     return sizes

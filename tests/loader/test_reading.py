@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import dethost
 from dethost import FileSource, Loader, LoaderOptions, Mixture, TokenSource
-from dethost.loader import reading
+from dethost.sources import index_maps
 from dethost.storage.local import LocalStore
 
 LENGTH = 96
@@ -42,7 +42,7 @@ def corpora(tmp_path_factory):
 
 
 def apart(*arguments, **options):
-    with mock.patch.object(reading, "kin_of", return_value=None):
+    with mock.patch.object(index_maps, "merge_key", return_value=None):
         loader = Loader(*arguments, **options)
         loader._engine.kept_open()
     return loader

@@ -1,0 +1,287 @@
+"""What a file format must provide, and the dataset of shards that is built on that."""
+
+import abc
+import contextlib
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+
+from dethost.batching.columns import Columns
+from dethost.batching.processors import Processor
+from dethost.batching.raw import RawBatch, RawRecords
+from dethost.batching.slices import Slicer
+from dethost.batching.spec import ArraySpec, ExampleSpec
+from dethost.formats.facts import Facts
+from dethost.formats.index import IndexFormat
+from dethost.formats.shards import (
+    ChangeGuard,
+    Shard,
+    ShardMap,
+    ShardRange,
+    digest_of_json,
+    digests_of_ends,
+    file_set,
+    with_sidecars,
+)
+from dethost.planning.packing import PackRules
+from dethost.storage.files import store_for
+from dethost.storage.store import Store, base_name
+from dethost.util.vectors import Ints, UInt64s, objects
+
+# An example that is one record's bytes.
+BYTES = ExampleSpec(0, [ArraySpec((), np.dtype(object))])
+
+
+class ShardFiles:
+    """A dataset's files in one process. Nothing is opened or fetched before it is read.
+
+    Attributes:
+        shards: Each file once. Readers know a shard by its place here.
+        ranges: Reads byte ranges of many shards at once.
+        guard: Notices that a shard has changed, for formats that have no checksums.
+        index_dir: Where the user keeps indexes, if not beside the data.
+    """
+
+    def __init__(self, store: Store, shards: Sequence[Shard], index_dir: str | None) -> None:
+        self.store = store
+        self.shards = shards
+        self.index_dir = index_dir
+        self.ranges = file_set(store, shards)
+        self.guard = ChangeGuard(store, shards)
+
+
+class ShardReader(abc.ABC):
+    """Reads records by number from the files of one format. Threads may share it.
+
+    A record is named by two numbers: that of its shard in `files.shards`, and its own in that
+    shard. Only `read_sorted` is required. The constructor must read nothing, since each worker
+    process calls it again.
+    """
+
+    def __init__(self, files: ShardFiles) -> None:
+        self.files = files
+        self._first_records = np.cumsum([0, *(shard.length for shard in files.shards)])
+
+    @abc.abstractmethod
+    def read_sorted(self, shards: Ints, records: Ints, max_bytes: float) -> RawBatch:
+        """Reads one or more records that come in stored order, none twice.
+
+        A damaged record is one of the result's `failures`, and a fault of a whole file is a
+        `DataError`. With `check_budget`, it gives up before it holds much more than `max_bytes`.
+        """
+
+    def read(self, shards: Ints, records: Ints, max_bytes: float = math.inf) -> RawBatch:
+        """Reads one or more records in any order."""
+        shards, records, places = self.sort(shards, records)
+        return self.read_sorted(shards, records, max_bytes).take(places)
+
+    def sort(self, shards: Ints, records: Ints) -> tuple[Ints, Ints, Ints]:
+        """Returns the distinct records in stored order, and where each given one is among them."""
+        numbers, places = np.unique(self._first_records[shards] + records, return_inverse=True)
+        shards = np.searchsorted(self._first_records, numbers, "right") - 1
+        return shards, numbers - self._first_records[shards], places
+
+    def stored_bytes(self, shards: Ints, records: Ints) -> int | None:
+        """Returns the size of sorted records, if it is known without reading them."""
+        return None
+
+    def kept_open(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context within which files may stay open between reads."""
+        return self.files.ranges.kept_open()
+
+    def record_number(self, shard: int, record: int) -> int:
+        """Returns the number by which users know a record, such as its line. It must ascend."""
+        return record
+
+    def block_start(self, shard: int, record: int) -> int:
+        """Returns the record from which decoding has to begin, to reach this one."""
+        return record
+
+
+Reader = TypeVar("Reader", bound=ShardReader)
+
+
+@dataclasses.dataclass(frozen=True)
+class Format(abc.ABC, Generic[Reader]):
+    """A file format, with the settings that hold for all files of one dataset.
+
+    A format is a frozen dataclass that pickles. It needs a `name`, a `suffix`, `open`, and either
+    an `index_format` or a `survey` to count the records. All else has a default.
+
+    Attributes:
+        name: What `format=` and states call it.
+        suffix: A regular expression for the end of its files' names, in lower case.
+        unit: What messages call a record.
+        has_columns: Whether it takes `columns=`. If not, its records are opaque bytes, which
+            `features=` can parse as `tf.train.Example`s.
+        may_be_empty: Whether a file of 0 bytes is valid.
+        is_mergeable: Whether a mixture may read datasets of equal formats as one.
+        columns: The top-level features that the user has chosen, or None for all.
+    """
+
+    name: ClassVar[str]
+    suffix: ClassVar[str]
+    unit: ClassVar[str] = "record"
+    has_columns: ClassVar[bool] = True
+    may_be_empty: ClassVar[bool] = False
+    is_mergeable: ClassVar[bool] = False
+
+    columns: tuple[str, ...] | None = dataclasses.field(default=None, kw_only=True)
+
+    @classmethod
+    def for_tfds(cls) -> "Format[Any] | None":
+        """Returns the variant that reads TFDS's shards as `RawRecords`, if TFDS has this format."""
+        return None
+
+    @property
+    def index_format(self) -> IndexFormat | None:
+        """How to scan a file for its records, if the file itself has no table of them.
+
+        dethost then builds, finds and shares the indexes, and counts the records by them.
+        """
+        return None
+
+    def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
+        """Reads headers or footers once, when loose files are opened.
+
+        It returns the format with the settings that it has learnt, and the shards with their
+        `length` and `metadata`.
+        """
+        return self, shards
+
+    @abc.abstractmethod
+    def open(self, files: ShardFiles) -> Reader:
+        """Returns the reader of these files."""
+
+    def decoder(self) -> Processor[Any]:
+        """Returns what turns the reader's raw rows into examples. By default, they are bytes."""
+        return _BytesDecoder()
+
+    def check(self, dataset: "ShardSet[Reader]") -> None:
+        """Looks for a user's mistakes in a dataset that was just opened."""
+        return
+
+    def slicer(self, dataset: "ShardSet[Reader]", rules: PackRules) -> Slicer | None:
+        """Returns lengths and slices for `pack`, if they cost less than whole examples."""
+        return None
+
+    def facts(self, store: Store, shards: Sequence[Shard]) -> Facts:
+        files = list({shard.path: shard for shard in shards}.values())
+        total = sum(file.size for file in files)
+        count = sum(file.length for file in files)
+        return Facts(is_remote=store.is_remote, example_bytes=total / max(count, 1), files=files)
+
+    def identity(self, shards: Sequence[Shard]) -> dict[str, Any]:
+        """Returns JSON values that decide the examples. A state is refused where they differ."""
+        files = with_sidecars(shards)
+        names = digest_of_json((base_name(file.path), file.size) for file in files)
+        total = sum(file.size for file in files)
+        return {"format": self.name, "files": f"{len(files)} of {total} bytes, {names}"}
+
+    def fingerprint(self, store: Store, shards: Sequence[Shard]) -> dict[str, Any]:
+        """Returns JSON values that are cheap signs of the content. A state warns if they differ."""
+        content = {"content": digest_of_json(self.content_digests(store, shards))}
+        if not self.has_columns:
+            return content
+        return {"columns": self.columns and list(self.columns), **content}
+
+    def content_digests(self, store: Store, shards: Sequence[Shard]) -> list[str]:
+        """Returns a digest of each file: from its index, or else from its two ends."""
+        if self.index_format:
+            return [shard.index_summary.hex() for shard in shards]
+        return digests_of_ends(store, with_sidecars(shards))
+
+
+class _BytesDecoder(Processor[RawRecords]):
+    @property
+    def output_spec(self) -> ExampleSpec:
+        return BYTES
+
+    def run(self, raw: RawRecords, keys: UInt64s) -> Columns:
+        return Columns(BYTES.structure, [raw.data])
+
+
+class ShardSet(Generic[Reader]):
+    """The records of some shards of one format, by index. `formats.registry` opens them.
+
+    It pickles, and a copy in another process expects the files as they were.
+
+    Attributes:
+        listed: The shards as they were given, where one may stand twice.
+        shard_map: Where each index is stored.
+    """
+
+    def __init__(
+        self,
+        format: Format[Reader],
+        store: Store,
+        shards: Sequence[Shard],
+        index_dir: str | None = None,
+        ranges: Sequence[ShardRange] | None = None,
+    ) -> None:
+        """Without `ranges`, the shards follow each other whole."""
+        if ranges is None:
+            ranges = [ShardRange(shard.path, shard.length, 0, shard.length) for shard in shards]
+        self.format = format
+        self.listed = shards
+        self.shard_map = ShardMap(ranges)
+        self._index_dir = index_dir
+        self._open(store)
+
+    def _open(self, store: Store) -> None:
+        distinct = list({shard.path: shard for shard in self.listed}.values())
+        self.files = ShardFiles(store, distinct, self._index_dir)
+        self.reader = self.format.open(self.files)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "files": None, "reader": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open(store_for(self.listed[0].path if self.listed else ""))
+
+    def __len__(self) -> int:
+        return self.shard_map.size
+
+    def read(self, indices: Ints, max_bytes: float = math.inf) -> RawBatch:
+        """Reads records in any order, as `ShardReader.read` does."""
+        if not len(indices):
+            return RawRecords(objects([]))
+        return self.reader.read(*self.shard_map.locate(indices), max_bytes)
+
+    def read_records(self, indices: Ints) -> RawRecords:
+        """Does the same for a format whose rows are serialized records."""
+        raw = self.read(indices)
+        assert isinstance(raw, RawRecords)
+        return raw
+
+    def stored_bytes(self, indices: Ints) -> int | None:
+        """Returns the records' size, if it is known without reading them."""
+        if not len(indices):
+            return 0
+        shards, records, _ = self.reader.sort(*self.shard_map.locate(indices))
+        return self.reader.stored_bytes(shards, records)
+
+    @property
+    def merge_key(self) -> Hashable | None:
+        """Equal for the datasets that `merged` takes. None if this one is never merged."""
+        if not self.format.is_mergeable or not self.listed:
+            return None
+        scheme = self.listed[0].path.partition("://")[0] if self.files.store.is_remote else ""
+        return self.format, scheme, self._index_dir
+
+    @classmethod
+    def merged(cls, parts: Sequence["ShardSet[Reader]"]) -> "ShardSet[Reader] | None":
+        """Lays datasets end to end, unless two of them have seen a file in different states."""
+        shards = [shard for part in parts for shard in part.files.shards]
+        if len(set(shards)) > len({shard.path for shard in shards}):
+            return None
+        ranges = [each for part in parts for each in part.shard_map.ranges]
+        first = parts[0]
+        whole = cls(first.format, store_for(shards[0].path), shards, first._index_dir, ranges)
+        for part in parts:
+            whole.files.guard.share_with(part.files.guard)
+        return whole

@@ -1,0 +1,216 @@
+"""The list of formats, and the one way from paths to an open dataset.
+
+A `find_` function lists files, takes their versions and chooses their format. `Listing.open` then
+counts their records, by the format's survey or by indexes.
+"""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dethost.errors import ArgumentError, DataError
+from dethost.formats import discovery
+from dethost.formats.array_record import ArrayRecord
+from dethost.formats.base import Format, ShardSet
+from dethost.formats.discovery import File, abbreviate
+from dethost.formats.index_cache import IndexCache
+from dethost.formats.jsonl import JsonLines
+from dethost.formats.megatron import Megatron
+from dethost.formats.parquet import Parquet
+from dethost.formats.prepared_folder import HEADER
+from dethost.formats.shards import UNCOUNTED, Shard, ShardRange
+from dethost.formats.tfrecord import TfRecord
+from dethost.formats.tokens import DelimitedTokens, TokenRows
+from dethost.storage.files import store_for
+from dethost.storage.store import Store, base_name
+
+# What `FileSource` and `dethost index` read. A new format needs its line here, and nothing else.
+_REGISTERED: list[type[Format[Any]]] = [
+    Parquet,
+    JsonLines,
+    TfRecord,
+    ArrayRecord,
+]
+FORMATS = {format.name: format for format in _REGISTERED}
+
+_TOKEN_SUFFIX = re.compile(r"\.(bin|idx|npy)$")
+
+
+class Listing(NamedTuple):
+    """Files with their versions and their format. None of them has been read."""
+
+    format: Format[Any]
+    store: Store
+    shards: list[Shard]
+
+    def open(self, index_dir: str | None) -> ShardSet[Any]:
+        format, shards = self.format.survey(self.store, self.shards)
+        if format.index_format:
+            shards = IndexCache(self.store, format.index_format, index_dir).count(shards)
+        dataset = ShardSet(format, self.store, shards, index_dir)
+        format.check(dataset)
+        return dataset
+
+
+def format_of(name: str) -> str | None:
+    """Returns the format that a file's name tells."""
+    name = name.lower()
+    return next((x.name for x in _REGISTERED if re.search(f"({x.suffix})$", name)), None)
+
+
+def find_files(
+    places: list[str], format: str | None, columns: tuple[str, ...] | None = None
+) -> Listing:
+    """Finds the files of a format, which by default is the only one among them."""
+    if format is not None and format not in tuple(FORMATS):
+        raise ArgumentError(f"format must be one of {tuple(FORMATS)} or None, not {format!r:.80}.")
+    store, everything = discovery.list_files(places)
+    files = discovery.without_auxiliary(everything)
+    if not files:
+        names = [file.name for file in everything]
+        message = f"{abbreviate(places)} has no data, but only {abbreviate(names)}."
+        if HEADER in names:
+            message += " A prepared folder opens alone, by its path. Join several with concatenate."
+        raise DataError(message)
+    formats = _formats_by_name(files, format)
+    format = format or _only_format(files, formats)
+    # If no name tells the format that the user has given, it is that of the names that tell none.
+    wanted = format if format in formats.values() else None
+    shards = discovery.choose_files(store, files, lambda name: formats[name] == wanted)
+    if not shards:
+        raise ArgumentError(f"format is {format!r}, but the files are {abbreviate(formats)}.")
+    shards = discovery.without_empty(shards, may_be_empty=FORMATS[format].may_be_empty)
+    return Listing(FORMATS[format](columns=columns), store, shards)
+
+
+def _formats_by_name(files: list[File], given: str | None) -> dict[str, str | None]:
+    formats = {file.name: format_of(file.name) for file in files}
+    # Beside files of a sure format, a plain .json is likelier to describe them than to hold lines.
+    sure = {format for format in formats.values() if format}
+    has_sure_files = given in sure if given == JsonLines.name else bool(sure)
+    for file in files:
+        if file.name.lower().endswith(".json") and not (has_sure_files and file.found_by):
+            formats[file.name] = JsonLines.name
+    return formats
+
+
+def _only_format(files: list[File], formats: dict[str, str | None]) -> str:
+    examples = {format: file.path for file in files if (format := formats[file.name])}
+    if len(examples) > 1:
+        raise ArgumentError(
+            f"The files have several formats, as {abbreviate(examples.values())} do. Choose one "
+            "with format= or a glob, and join several sources with dethost.concatenate."
+        )
+    for file in files:
+        if not formats[file.name] and (file.found_by is None or not examples):
+            raise ArgumentError(
+                f"The name of {abbreviate([file.path])} does not tell its format. "
+                f"{_advise_on(file.name.lower())}"
+            )
+    return next(iter(examples))
+
+
+def _advise_on(name: str) -> str:
+    if _TOKEN_SUFFIX.search(name):
+        return "For tokens, use TokenSource."
+    if name.endswith(".arrow"):
+        return "For Hugging Face's own folders, use SequenceSource(datasets.load_from_disk(...))."
+    return f"If it is one of {tuple(FORMATS)}, pass that as format=."
+
+
+def find_token_files(places: list[str], dtype: np.dtype[Any] | None, eos_id: int | None) -> Listing:
+    """Finds files of tokens. They are Megatron's if each has an `.idx` beside it."""
+    store, shards = _list_token_files(places)
+    pairs = _pair_with_tables(store, shards)
+    if pairs:
+        return Listing(Megatron(given_dtype=dtype), store, pairs)
+    shards = discovery.without_empty(shards, may_be_empty=True)
+    if eos_id is None:
+        return Listing(TokenRows(given_dtype=dtype), store, shards)
+    return Listing(DelimitedTokens(given_dtype=dtype, eos_id=eos_id), store, shards)
+
+
+def _list_token_files(places: list[str]) -> tuple[Store, list[Shard]]:
+    """Returns the files that hold tokens. A prefix or an `.idx` stands for its `.bin`."""
+    store = store_for(places[0])
+    bare = [place for place in places if not _TOKEN_SUFFIX.search(place)]
+    versions = store.stat_if_exists([f"{place}.idx" for place in bare])
+    prefixes = {x for x, found in zip(bare, versions, strict=True) if found and not found.is_folder}
+    store, files = discovery.list_files([f"{x}.idx" if x in prefixes else x for x in places])
+    files = discovery.without_auxiliary(files)
+    # Without a telling suffix, only a glob or a list says that files are meant.
+    is_telling = any(_TOKEN_SUFFIX.search(file.name) for file in files)
+    is_meant = all(file.found_by is None or "*" in file.found_by for file in files)
+    if not files or not (is_telling or is_meant):
+        raise DataError(
+            f"{abbreviate(places)} has no .bin, .idx or .npy file. Name others by a glob."
+        )
+    shards = discovery.choose_files(
+        store, files, lambda name: bool(_TOKEN_SUFFIX.search(name)) == is_telling
+    )
+    for shard in shards:
+        name = base_name(shard.path)
+        if format_of(name) or re.search(rf"({discovery.COMPRESSED}|\.npz)$", name):
+            raise DataError(
+                f"{shard} holds no bare tokens, as its name says. Unpack it, or use FileSource."
+            )
+    return store, _tables_to_bins(store, shards)
+
+
+def _tables_to_bins(store: Store, shards: list[Shard]) -> list[Shard]:
+    """Puts the `.bin` in the place of each `.idx`, unless that `.bin` is listed itself."""
+    known = {shard.path: shard for shard in shards}
+    paths = []
+    for shard in shards:
+        if not shard.path.endswith(".idx"):
+            paths.append(shard.path)
+        elif _with_suffix(shard.path, ".bin") not in known:
+            paths.append(_with_suffix(shard.path, ".bin"))
+    unknown = [path for path in paths if path not in known]
+    for path, version in zip(unknown, store.stat(unknown), strict=True):
+        known[path] = Shard(path, UNCOUNTED, version)
+    return [known[path] for path in paths]
+
+
+def _pair_with_tables(store: Store, shards: list[Shard]) -> list[Shard]:
+    """Returns each `.bin` with its `.idx` as the sidecar, or nothing if none has one."""
+    bins = [shard.path for shard in shards if shard.path.endswith(".bin")]
+    paths = [_with_suffix(path, ".idx") for path in bins]
+    versions = store.stat_if_exists(paths)
+    tables = {
+        tokens: Shard(path, UNCOUNTED, version)
+        for tokens, path, version in zip(bins, paths, versions, strict=True)
+        if version
+    }
+    if not tables:
+        return []
+    alone = [shard.path for shard in shards if shard.path not in tables]
+    if alone:
+        raise DataError(
+            f"{abbreviate(alone)} has no .idx beside it, as the other files do. Restore that, or "
+            "join two sources with dethost.concatenate."
+        )
+    return [dataclasses.replace(shard, sidecar=tables[shard.path]) for shard in shards]
+
+
+def _with_suffix(path: str, suffix: str) -> str:
+    return _TOKEN_SUFFIX.sub(suffix, path)
+
+
+def open_tfds(
+    ranges: Sequence[ShardRange], file_format: str, index_dir: str | None = None
+) -> ShardSet[Any]:
+    """Opens shards that TFDS's metadata has listed and counted. A missing one is an error now."""
+    lengths = {part.path: part.length for part in ranges}
+    store = store_for(next(iter(lengths), ""))
+    shards = list(map(Shard, lengths, lengths.values(), store.stat(list(lengths))))
+    format = FORMATS[file_format].for_tfds() if file_format in FORMATS else None
+    if format is None:
+        raise ArgumentError(
+            f"The file format {file_format!r} cannot be read. Prepare the dataset as tfrecord, "
+            "array_record or parquet."
+        )
+    return ShardSet(format, store, shards, index_dir, ranges)

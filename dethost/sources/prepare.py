@@ -1,0 +1,306 @@
+"""`prepare`: which shards of a folder are missing, and who writes them.
+
+It takes no lock. A shard depends only on its run of inputs, and appears by a write that fails if
+the file is there. So callers may repeat work, but none waits for one that has died.
+"""
+
+import bisect
+import contextlib
+import functools
+import multiprocessing
+import os
+import pickle
+import random
+import statistics
+import threading
+import uuid
+from collections.abc import Callable, Generator, Iterator
+from concurrent import futures
+from typing import Any, TypeAlias
+
+from absl import logging
+
+from dethost.batching.user_functions import Function
+from dethost.devices import settings
+from dethost.errors import ArgumentError, ArgumentTypeError, DataError, Error, WorkerError
+from dethost.formats.discovery import abbreviate, as_place
+from dethost.formats.prepared_folder import Folder, Header
+from dethost.sources.mapping import refuse_keyed
+from dethost.sources.prepare_recipe import Job, Recipe, Report
+from dethost.sources.reader import Reader
+from dethost.storage.local import PARTIAL
+from dethost.storage.store import MissingError
+from dethost.util import pickling, processes
+from dethost.util.processes import SentError
+from dethost.util.progress import progress
+from dethost.util.threads import ThreadPool
+
+# A job is worth starting processes for from any of these on.
+_LARGE_INPUTS = 10_000
+_LARGE_BYTES = 32 << 20
+_LARGE_SECONDS = 10
+_MAX_WORKERS = 32
+# An executor does not tell how many workers it has, and each task for it carries the job.
+_MIN_SUBMITTED = 32
+_MAX_SUBMITTED = 4096
+_MAX_SUBMITTED_BYTES = 1 << 30
+
+# Starts to write a shard. It is not called again before that is done.
+_Slot: TypeAlias = Callable[[int], futures.Future[Report]]
+
+# In a worker, each thread loads a copy of the job, so that they share no function's state.
+_loaded = threading.local()
+
+
+def prepare(
+    reader: Reader, directory: Any, function: Function | None, version: Any, executor: Any
+) -> Folder:
+    """Writes whatever the folder lacks, and returns it finished."""
+    if function is not None:
+        refuse_keyed("prepare's function", function)
+    if not isinstance(version, str | None):
+        raise ArgumentTypeError(f"version must be a string or None, not {version!r:.80}.")
+    if not isinstance(executor, futures.Executor | None):
+        raise ArgumentTypeError(
+            f"executor must be a concurrent.futures.Executor, not {executor!r:.80}. For Dask, "
+            "pass client.get_executor()."
+        )
+    folder = Folder(as_place("directory", directory))
+    recipe = Recipe(reader, function, isinstance(executor, futures.ThreadPoolExecutor))
+    header, is_first = _agree_on_header(folder, recipe, version)
+    job = Job(recipe, folder, header)
+    paths = [folder.shard_path(header, number) for number in range(header.shard_count)]
+    missing = [n for n, found in enumerate(folder.store.stat_if_exists(paths)) if found is None]
+    if missing:
+        _refuse_store(folder)
+        with _slots(job, executor, missing) as slots:
+            _write_shards(job, slots, missing, is_first)
+    if missing or folder.manifest(header) is None:
+        _write_manifest(job)
+    if not folder.store.is_remote:
+        _remove_partial(folder)
+    return folder
+
+
+def _agree_on_header(folder: Folder, recipe: Recipe, version: str | None) -> tuple[Header, bool]:
+    """Returns the folder's header, and whether this call wrote it."""
+    header = folder.header()
+    others = [] if header else _foreign_names(folder)
+    if others:
+        # Another caller may have begun meanwhile, and does so with the header.
+        header = folder.header()
+        if header is None:
+            raise ArgumentError(
+                f"{folder} holds other files, such as {abbreviate(others)}. prepare needs a new or "
+                "empty folder of its own."
+            )
+    if header is None:
+        _refuse_store(folder)
+        proposed = recipe.make_header(version)
+        if folder.begin(proposed):
+            return proposed, True
+        header = folder.header()
+    if header is None:
+        raise DataError(f"{folder} was deleted while it was being prepared.")
+    recipe.refuse_other(folder, header, version)
+    return header, False
+
+
+def _foreign_names(folder: Folder) -> list[str]:
+    try:
+        names = sorted(folder.store.children(folder.place))
+    except MissingError:
+        return []
+    return [x for x in names if not (x.startswith(".") or x.endswith(PARTIAL) or x == "lost+found")]
+
+
+def _refuse_store(folder: Folder) -> None:
+    if not folder.store.can_create:
+        raise ArgumentError(
+            f"prepare cannot write to {folder}, since only a disk, S3 and Google Cloud Storage can "
+            "promise not to replace a file. Prepare into one of those, and copy the folder."
+        )
+
+
+@contextlib.contextmanager
+def _slots(
+    job: Job, executor: futures.Executor | None, missing: list[int]
+) -> Iterator[list[_Slot]]:
+    """Yields a slot for each shard that may be in work at once."""
+    name = uuid.uuid4().hex
+    if isinstance(executor, futures.ThreadPoolExecutor):
+        yield [lambda number: executor.submit(job.write, number)] * _MAX_SUBMITTED
+        return
+    if executor is not None:
+        pickled = _pickle(job)
+        count = min(max(_MAX_SUBMITTED_BYTES // len(pickled), _MIN_SUBMITTED), _MAX_SUBMITTED)
+        write = functools.partial(_write_in_worker, name, pickled)
+        yield [lambda number: executor.submit(write, number)] * count
+        return
+    count = _worker_count(job, missing)
+    pickled = _try_to_pickle(job) if count > 1 else b""
+    if not pickled:
+        yield [lambda number: ThreadPool(0).submit(lambda: job.write(number))]
+        return
+    # A pool for each, so that one worker gets neighbouring shards, and decodes a block once.
+    with contextlib.ExitStack() as stack:
+        slots = []
+        for _ in range(count):
+            pool = processes.new_pool(1, settings.as_environment())
+            stack.callback(pool.shutdown, kill_workers=True)
+            slots.append(_slot_of(pool, name, pickled))
+        yield slots
+
+
+def _slot_of(pool: futures.Executor, name: str, pickled: bytes) -> _Slot:
+    """Sends the job along with the first task only."""
+    unsent = [pickled]
+
+    def submit(number: int) -> futures.Future[Report]:
+        return pool.submit(_write_in_worker, name, unsent.pop() if unsent else b"", number)
+
+    return submit
+
+
+def _worker_count(job: Job, missing: list[int]) -> int:
+    inputs = sum(len(job.header.inputs(number)) for number in missing)
+    is_large = (
+        inputs >= _LARGE_INPUTS
+        or inputs * (job.recipe.reader.facts.example_bytes or 0) >= _LARGE_BYTES
+        or inputs * statistics.median_low(job.recipe.seconds or [0.0]) >= _LARGE_SECONDS
+    )
+    if not is_large or multiprocessing.current_process().daemon:
+        return 1
+    import loky
+
+    return min(int(loky.cpu_count()), len(missing), _MAX_WORKERS)
+
+
+def _pickle(job: Job) -> bytes:
+    try:
+        return pickling.dumps(job)
+    except DataError:
+        raise
+    except Exception as error:
+        parts = {"function": job.recipe.function, "source": job.recipe.reader}
+        raise ArgumentError(
+            "Workers get a pickled copy of the source and the function, but this cannot be "
+            f"pickled: {pickling.unpicklable(parts) or repr(error)}. Open or make it on first "
+            "use, and leave it out in __getstate__."
+        ) from error
+
+
+def _try_to_pickle(job: Job) -> bytes:
+    try:
+        return _pickle(job)
+    except ArgumentError as error:
+        logging.warning("%s Until then, prepare runs in this process alone.", error)
+        return b""
+
+
+def _write_in_worker(name: str, pickled: bytes, number: int) -> Report:
+    """`pickled` may be empty where this thread has had the job of this name before."""
+    try:
+        if getattr(_loaded, "name", None) != name:
+            _loaded.job = _unpickle(pickled)
+            _loaded.name = name
+        report: Report = _loaded.job.write(number)
+    except BaseException as error:
+        return Report(error=SentError.of(error))
+    return report
+
+
+def _unpickle(pickled: bytes) -> Job:
+    try:
+        job: Job = pickle.loads(pickled)
+    except Error:
+        raise
+    except Exception as error:
+        raise WorkerError(
+            f"A worker cannot load the source and the function: {error!r}. All that they use must "
+            "load in a fresh Python process there. Or pass executor=ThreadPoolExecutor()."
+        ) from error
+    return job
+
+
+def _write_shards(job: Job, slots: list[_Slot], missing: list[int], is_first: bool) -> None:
+    differing = None
+    try:
+        with (
+            progress("Preparing", job.header.size, " examples") as bar,
+            contextlib.closing(_schedule(slots[: len(missing)], missing, is_first)) as reports,
+        ):
+            bar.update(job.header.size - sum(len(job.header.inputs(each)) for each in missing))
+            for number, report in reports:
+                bar.update(len(job.header.inputs(number)))
+                if differing is None:
+                    differing = report.differing
+    except futures.BrokenExecutor as death:
+        raise WorkerError(
+            f"A worker died while preparing {job.folder}. {processes.exit_codes(death)}. SIGKILL "
+            "often means that memory ran out: pass an executor with fewer workers. Finished "
+            "shards stay, so call prepare again."
+        ) from death
+    if differing is not None:
+        logging.warning(
+            "prepare's function gave two different results for %s, so %s cannot be made again, and "
+            "a later call may refuse it. A worker imports modules anew, and has its own hash() "
+            "and random state.",
+            job.recipe.reader.provenance.describe(differing),
+            job.folder,
+        )
+
+
+def _schedule(
+    slots: list[_Slot], missing: list[int], is_first: bool
+) -> Generator[tuple[int, Report], None, None]:
+    """Has each missing shard written, and yields its report.
+
+    Slots begin far apart and go on in order. One jumps when it meets somebody else's work.
+    """
+    chance = random.SystemRandom()
+    waiting = list(missing)
+    running: dict[futures.Future[Report], tuple[int, _Slot]] = {}
+
+    def start(slot: _Slot, number: int) -> None:
+        del waiting[bisect.bisect_left(waiting, number)]
+        running[slot(number)] = number, slot
+
+    try:
+        offset = 0 if is_first else chance.randrange(len(missing))
+        for place, slot in enumerate(slots):
+            start(slot, missing[(offset + place * len(missing) // len(slots)) % len(missing)])
+        while running:
+            done = futures.wait(running, return_when=futures.FIRST_COMPLETED).done
+            future = min(done, key=lambda each: running[each][0])
+            number, slot = running.pop(future)
+            report = future.result()
+            error = report.error.restored()
+            if error is not None:
+                raise error
+            yield number, report
+            place = bisect.bisect_left(waiting, number)
+            if report.has_written and waiting[place : place + 1] == [number + 1]:
+                start(slot, number + 1)
+            elif waiting:
+                start(slot, chance.choice(waiting))
+    finally:
+        for future in running:
+            future.cancel()
+
+
+def _write_manifest(job: Job) -> None:
+    summaries = job.folder.read_summaries(job.header, range(job.header.shard_count))
+    if job.folder.finish(job.header, summaries):
+        return
+    for number, listed in enumerate(job.folder.manifest(job.header) or []):
+        if listed != summaries[number]:
+            raise job.not_repeatable(number)
+
+
+def _remove_partial(folder: Folder) -> None:
+    """Killed callers leave such files. One that still runs finds its file finished, and goes on."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder.place):
+            if name.endswith(PARTIAL) and name.startswith(("shard-", "dethost_")):
+                os.remove(folder.path(name))
