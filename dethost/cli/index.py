@@ -6,14 +6,12 @@ import os
 from dethost.cli import flags, output
 from dethost.errors import ArgumentError
 from dethost.formats import registry, tfds_splits, tokens
-from dethost.formats.discovery import as_index_dir, places_of
-from dethost.formats.index import Index, IndexFormat
-from dethost.formats.index_cache import IndexCache
+from dethost.formats.discovery import Lister, as_index_dir, is_glob, places_of
+from dethost.formats.index import Index, IndexCache, IndexFormat
 from dethost.formats.prepared_folder import is_prepared
 from dethost.formats.registry import FORMATS, Listing, format_of
 from dethost.formats.shards import Shard
 from dethost.storage.files import store_for
-from dethost.storage.listing import Lister, is_glob
 from dethost.storage.store import base_name, redact_url, without_query
 from dethost.util import arguments
 from dethost.util.progress import progress

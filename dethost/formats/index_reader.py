@@ -13,8 +13,7 @@ from dethost.batching.failures import RowError
 from dethost.batching.raw import RawRecords, check_budget
 from dethost.errors import DataError
 from dethost.formats.base import Format, ShardFiles, ShardReader
-from dethost.formats.index import Index, IndexFormat, bind_checksums, data_end
-from dethost.formats.index_cache import IndexCache
+from dethost.formats.index import Index, IndexCache, IndexFormat, bind_checksums, data_end
 from dethost.storage.local import LocalStore
 from dethost.storage.store import Ranges, Store, changed
 from dethost.util import threads

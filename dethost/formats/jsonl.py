@@ -19,10 +19,9 @@ from dethost.batching.failures import RowError
 from dethost.batching.processors import Processor
 from dethost.batching.raw import RawRecords
 from dethost.errors import ArgumentError, DataError
-from dethost.formats.base import Format, ShardFiles, ShardSet
+from dethost.formats.base import Facts, Format, ShardFiles, ShardSet
 from dethost.formats.block_cache import Blocks, BlockStats, Piece
 from dethost.formats.discovery import COMPRESSED, NUMBERED, SIGNATURE_BYTES, refuse_other_content
-from dethost.formats.facts import Facts
 from dethost.formats.index import ENTRY, EntryBuilder, IndexFormat, data_end
 from dethost.formats.index_reader import IndexedReader
 from dethost.formats.shards import Shard

@@ -14,9 +14,8 @@ import numpy as np
 from dethost.batching.failures import RowError
 from dethost.batching.raw import RawRecords, check_budget
 from dethost.errors import DataError
-from dethost.formats.base import ShardFiles
+from dethost.formats.base import Facts, ShardFiles
 from dethost.formats.discovery import refuse_other_content
-from dethost.formats.facts import Facts
 from dethost.formats.shards import Shard, file_set, unmeasurable, with_sidecars
 from dethost.formats.tokens import DocumentReader, TokenFormat, refuse_other_dtype
 from dethost.storage.files import Tables

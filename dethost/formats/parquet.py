@@ -1,4 +1,7 @@
-"""Parquet: what the footers say, and the rows of each group, decoded in pieces."""
+"""Parquet: what the footers say, and the rows of each group, decoded in pieces.
+
+pyarrow takes a while to import, so it is loaded on first use.
+"""
 
 import contextlib
 import dataclasses
@@ -14,16 +17,14 @@ from dethost.batching.copying import copy_example
 from dethost.batching.processors import Processed, Processor
 from dethost.batching.raw import RawArrays, RawBatch, RawRecords, check_budget
 from dethost.errors import ArgumentError, DataError
-from dethost.formats import arrow
-from dethost.formats.base import Format, ShardFiles, ShardReader
+from dethost.formats.base import Facts, Format, ShardFiles, ShardReader
 from dethost.formats.block_cache import Blocks, BlockStats, Piece
 from dethost.formats.discovery import NUMBERED, SIGNATURE_BYTES, refuse_other_content
-from dethost.formats.facts import Facts
 from dethost.formats.shards import LocalCopies, Shard, digest, file_set
 from dethost.storage.files import StoreFile
 from dethost.storage.store import Store, changed, unreadable
 from dethost.util.lazy import pa, pq
-from dethost.util.vectors import Ints, UInt64s, runs
+from dethost.util.vectors import Ints, UInt64s, objects, runs
 
 MAX_GROUP_BYTES = 16 << 30
 
@@ -83,7 +84,7 @@ class Parquet(Format["ParquetReader"]):
             with _translate_errors(shard):
                 metadata = _parse_footer(raw)
                 schema = _open(pa.BufferReader(raw), metadata).schema_arrow
-                types = [(field.name, arrow.plain_type(field.type)) for field in schema]
+                types = [(field.name, _plain_type(field.type)) for field in schema]
                 footer = Footer.of(raw, metadata, _leaves_of(schema, self.columns))
             _check_groups(shard, footer, metadata.num_rows)
             counted.append(shard.counted(int(footer.rows.sum()), footer))
@@ -190,8 +191,8 @@ class ParquetReader(ShardReader):
         columns = []
         for column in pa.Table.from_batches(parts).columns:
             # Text needs no copy to be joined, since each string is made apart anyway.
-            joined = column if arrow.is_string(column.type) else pa.concat_arrays(column.chunks)
-            columns.append(arrow.values_of(joined))
+            joined = column if _is_text(column.type) else pa.concat_arrays(column.chunks)
+            columns.append(_values_of(joined))
         values, nulls = zip(*columns, strict=True)
         return RawArrays(list(values), np.stack(nulls, axis=1))
 
@@ -276,7 +277,7 @@ class _TfdsReader(ParquetReader):
             return self._copies.open(shard, pa.OSFile), _PIECE_BYTES
 
     def _convert(self, parts: list[Any]) -> RawBatch:
-        data, nulls = arrow.values_of(pa.Table.from_batches(parts)[_TFDS_COLUMN])
+        data, nulls = _values_of(pa.Table.from_batches(parts)[_TFDS_COLUMN])
         if nulls.any():
             raise ValueError("a row group lacks records")
         return RawRecords(data)
@@ -328,21 +329,20 @@ def _decode_group(
 def _validate(column: Any, kind: Any) -> Any:
     # Text is checked when it becomes `str`.
     column.validate(full=not pa.types.is_string(column.type))
-    return arrow.in_type(column, kind)
+    return _in_type(column, kind)
 
 
 class _Decoder(Processor[RawArrays]):
     def __init__(self, types: Mapping[str, Any]) -> None:
         self._names = list(types)
-        self._is_vector = [arrow.is_vector(kind) for kind in types.values()]
+        self._are_vectors = [_is_vector(kind) for kind in types.values()]
         self.is_flat = all(
-            arrow.is_number(kind) or arrow.is_string(kind) or arrow.is_vector(kind)
-            for kind in types.values()
+            _is_number(kind) or _is_text(kind) or _is_vector(kind) for kind in types.values()
         )
 
     def run(self, raw: RawArrays, keys: UInt64s) -> Processed:
         assert raw.nulls is not None
-        pairs = list(zip(raw.values, self._is_vector, strict=True))
+        pairs = list(zip(raw.values, self._are_vectors, strict=True))
         vectors = (values for values, is_vector in pairs if is_vector)
         # A vector that holds a None is a list, and no array.
         if (
@@ -352,7 +352,7 @@ class _Decoder(Processor[RawArrays]):
         ):
             columns = [column_of(list(x)) if is_vector else x for x, is_vector in pairs]
             return Columns(dict.fromkeys(self._names, 0), columns)
-        rows = zip(*map(arrow.to_list, raw.values, raw.nulls.T), strict=True)
+        rows = zip(*map(_to_list, raw.values, raw.nulls.T), strict=True)
         return [copy_example(dict(zip(self._names, row, strict=True))) for row in rows]
 
 
@@ -401,7 +401,7 @@ class _CommonColumns:
         merged = {}
         for name in {**self.types, **types}:
             if name in self.types and name in types:
-                merged[name] = arrow.common_type(self.types[name], types[name])
+                merged[name] = _common_type(self.types[name], types[name])
             if merged.get(name) is None:
                 here = str(types.get(name, "absent")).replace("large_", "")
                 there = str(self.types.get(name, "absent")).replace("large_", "")
@@ -482,3 +482,130 @@ def _translate_errors(shard: Shard, note: str = "") -> Iterator[None]:
     except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
         detail = f"{str(error).strip().rstrip('.')}{note}. If it is damaged, restore it."
         raise unreadable(shard.path, OSError(detail)) from error
+
+
+def _is_list(kind: Any) -> bool:
+    return bool(
+        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    )
+
+
+def _plain_type(kind: Any) -> Any:
+    """Returns one type for all ways to store the same values."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return _plain_type(kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return _plain_type(kind.value_type)
+    if pa.types.is_string(kind) or pa.types.is_string_view(kind):
+        return pa.large_string()
+    if pa.types.is_binary(kind) or pa.types.is_binary_view(kind):
+        return pa.large_binary()
+    if _is_list(kind):
+        return pa.large_list(_plain_type(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _plain_type(field.type)) for field in kind])
+    return kind
+
+
+def _common_type(one: Any, other: Any) -> Any:
+    """Returns the type that two plain types share, or None.
+
+    A writer that saw only nulls has no type for them, so the null type goes with any other.
+    """
+    if pa.types.is_null(one) or pa.types.is_null(other):
+        return other if pa.types.is_null(one) else one
+    if _is_list(one) and _is_list(other):
+        inner = _common_type(one.value_type, other.value_type)
+        return None if inner is None else pa.large_list(inner)
+    if pa.types.is_struct(one) and pa.types.is_struct(other):
+        if sorted(field.name for field in one) != sorted(field.name for field in other):
+            return None
+        fields = [(x.name, _common_type(x.type, other.field(x.name).type)) for x in one]
+        return None if any(kind is None for _, kind in fields) else pa.struct(fields)
+    return one if one == other else None
+
+
+def _in_type(array: Any, kind: Any) -> Any:
+    """Converts an array to the common type of its column."""
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    if array.type == kind:
+        return array
+    if pa.types.is_null(array.type):
+        return pa.nulls(len(array), kind)
+    nulls = array.is_null() if array.null_count else None
+    if pa.types.is_struct(array.type):
+        children = [_in_type(array.field(field.name), field.type) for field in kind]
+        return pa.StructArray.from_arrays(children, fields=list(kind), mask=nulls)
+    if _is_list(array.type):
+        values = _in_type(array.flatten(), kind.value_type)
+        offsets = pa.array(_bounds(array))
+        return pa.LargeListArray.from_arrays(offsets, values, type=kind, mask=nulls)
+    return array.cast(kind)
+
+
+def _bounds(lists: Any) -> np.ndarray:
+    lengths = lists.value_lengths().fill_null(0).to_numpy()
+    return np.concatenate([[0], lengths.cumsum(dtype=np.int64)])
+
+
+def _is_number(kind: Any) -> bool:
+    """Whether NumPy has a dtype for it, as it has for times."""
+    is_time = pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind)
+    return bool(
+        pa.types.is_integer(kind)
+        or pa.types.is_floating(kind)
+        or pa.types.is_boolean(kind)
+        or is_time
+    )
+
+
+def _is_text(kind: Any) -> bool:
+    return bool(pa.types.is_large_string(kind) or pa.types.is_large_binary(kind))
+
+
+def _is_vector(kind: Any) -> bool:
+    return _is_list(kind) and _is_number(kind.value_type)
+
+
+def _values_of(array: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the values of an array of a plain type, and which of them stand for None."""
+    nulls = np.zeros(len(array), bool)
+    if array.null_count:
+        nulls = array.is_null().to_numpy(zero_copy_only=False)
+    if _is_number(array.type) and array.null_count:
+        # With nulls, pyarrow would make floats of integers.
+        present = array.drop_null().to_numpy(zero_copy_only=False)
+        values = np.zeros(len(array), present.dtype)
+        values[~nulls] = present
+    elif _is_number(array.type):
+        values = array.to_numpy(zero_copy_only=False)
+    elif _is_list(array.type):
+        values = objects(_lists(array))
+    elif pa.types.is_struct(array.type):
+        names = [field.name for field in array.type]
+        rows = zip(*(_to_list(*_values_of(child)) for child in array.flatten()), strict=True)
+        values = objects([dict(zip(names, row, strict=True)) for row in rows])
+    else:
+        values = objects(array.to_pylist())
+    return values, nulls
+
+
+def _to_list(values: np.ndarray, nulls: np.ndarray) -> list[Any]:
+    """Returns the values in a list, with None for the nulls."""
+    items = list(values)
+    for row in np.flatnonzero(nulls).tolist():
+        items[row] = None
+    return items
+
+
+def _lists(array: Any) -> list[Any]:
+    """A list of numbers is an array, unless it holds a None."""
+    values, nulls = _values_of(array.flatten())
+    bounds = _bounds(array).tolist()
+    rows = list(map(slice, bounds, bounds[1:]))
+    if not _is_number(array.type.value_type):
+        return list(map(_to_list(values, nulls).__getitem__, rows))
+    if not nulls.any():
+        return list(map(values.__getitem__, rows))
+    return [_to_list(values[row], nulls[row]) if nulls[row].any() else values[row] for row in rows]

@@ -23,8 +23,7 @@ from dethost.batching.slices import (
 from dethost.batching.spec import ArraySpec, ExampleSpec
 from dethost.errors import ArgumentError, DataError, ExampleError
 from dethost.formats import prepared_folder as stored
-from dethost.formats.base import Format, ShardFiles, ShardReader, ShardSet
-from dethost.formats.facts import Facts
+from dethost.formats.base import Facts, Format, ShardFiles, ShardReader, ShardSet
 from dethost.formats.prepared_folder import CHECK_BYTES, Folder, Header, Summary
 from dethost.formats.prepared_schema import NONE, TEXT_ERRORS, Feature, RecordDecoder, Schema
 from dethost.formats.shards import Shard, unmeasurable

@@ -16,7 +16,7 @@ from dethost.formats import discovery
 from dethost.formats.array_record import ArrayRecord
 from dethost.formats.base import Format, ShardSet
 from dethost.formats.discovery import File, abbreviate
-from dethost.formats.index_cache import IndexCache
+from dethost.formats.index import IndexCache
 from dethost.formats.jsonl import JsonLines
 from dethost.formats.megatron import Megatron
 from dethost.formats.parquet import Parquet

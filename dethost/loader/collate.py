@@ -22,7 +22,7 @@ from dethost.loader.template import RowTemplate
 from dethost.loader.views import View, with_batch_dims
 from dethost.planning.exclusion import Exclusion
 from dethost.planning.order import FILLER, Draws, Order
-from dethost.sources.members import Member
+from dethost.sources.mixture import Member
 from dethost.sources.reader import is_damage, process_rows
 from dethost.util import trees
 from dethost.util.threads import stop_if_cancelled

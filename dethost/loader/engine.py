@@ -28,7 +28,7 @@ from dethost.loader.options import LoaderOptions
 from dethost.loader.reading import Reading, TaskReader
 from dethost.planning.exclusion import Exclusion
 from dethost.planning.order import FILLER, Draws, Order
-from dethost.sources.members import Member
+from dethost.sources.mixture import Member
 from dethost.util.pickling import Snapshot
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.trees import Tree

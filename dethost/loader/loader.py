@@ -11,7 +11,7 @@ from dethost.batching.user_functions import Function
 from dethost.devices.hosts import resolve_host
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.formats import block_cache
-from dethost.formats.facts import Facts
+from dethost.formats.base import Facts
 from dethost.graphs import runtime
 from dethost.graphs.tracing import tensor_spec
 from dethost.loader.checks import Checks

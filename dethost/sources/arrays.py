@@ -17,7 +17,7 @@ from dethost.batching.processors import ArrayDecoder, Processor
 from dethost.batching.raw import RawArrays, check_budget
 from dethost.batching.spec import ArraySpec, ExampleSpec, TypeInference, TypePolicy
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
-from dethost.formats.facts import Facts
+from dethost.formats.base import Facts
 from dethost.graphs.processors import GraphProcessor
 from dethost.graphs.tracing import ProcessOptions
 from dethost.sources.examples import sample_digest, sampled_indices

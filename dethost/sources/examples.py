@@ -15,7 +15,7 @@ from dethost.batching.failures import RowError
 from dethost.batching.processors import Processor
 from dethost.batching.raw import RawExamples, check_budget
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
-from dethost.formats.facts import Facts
+from dethost.formats.base import Facts
 from dethost.formats.shards import digest
 from dethost.sources.reader import Reader
 from dethost.util import arguments, trees

@@ -17,7 +17,7 @@ from dethost.batching.processors import Processed, Processor, examples_of
 from dethost.batching.raw import RawBatch, RawParts
 from dethost.batching.slices import PackedFeatures, Slicer, Slices
 from dethost.errors import ArgumentTypeError, OutOfRangeError
-from dethost.formats.facts import Facts
+from dethost.formats.base import Facts
 from dethost.formats.shards import digest
 from dethost.graphs.tracing import ProcessOptions
 from dethost.planning.packing import PackRules

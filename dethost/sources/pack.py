@@ -8,29 +8,37 @@ from typing import Any
 
 import numpy as np
 from absl import logging
+from numpy.lib.stride_tricks import as_strided
 
 from dethost.batching.failures import RowError
+from dethost.batching.layout import fill_for
+from dethost.batching.padding import Padding, rules_for
 from dethost.batching.processors import ArrayDecoder, Processor
 from dethost.batching.raw import RawArrays, check_budget
-from dethost.batching.slices import Slicer
+from dethost.batching.slices import PackedFeatures, Slicer
+from dethost.batching.spec import ArraySpec, ExampleSpec
 from dethost.errors import ArgumentError
 from dethost.formats import block_cache
+from dethost.formats.base import Facts
 from dethost.formats.block_cache import BlockStats
-from dethost.formats.facts import Facts
 from dethost.graphs.processors import GraphProcessor
 from dethost.graphs.tracing import ProcessOptions
 from dethost.planning import packing
 from dethost.planning.packing import PackPlan, PackRules, Segments
 from dethost.sources import index_maps
 from dethost.sources.index_maps import Concatenation
-from dethost.sources.pack_rows import RowLayout
 from dethost.sources.pack_scan import ScanningSlicer
 from dethost.sources.provenance import Holder, Origin, Provenance, Search
 from dethost.sources.reader import PROBED_ROWS, Reader, slicer_for
 from dethost.util import trees
-from dethost.util.vectors import Ints
+from dethost.util.trees import Tree
+from dethost.util.vectors import Ints, concatenated_ranges
 
 _MAX_NAMED_DOCUMENTS = 4
+# The features that `pack` adds, for each of a row's lengths.
+MARKERS = ("segment_ids", "positions")
+# With this many tokens for each place of padding, listing those is quicker than a mask.
+_SPARSE = 32
 
 
 def pack(documents: Reader, rules: PackRules, values: Any) -> "PackedReader":
@@ -43,6 +51,66 @@ def pack(documents: Reader, rules: PackRules, values: Any) -> "PackedReader":
     _warn_of_features(slicer, plan, values)
     _warn_of_decoding(documents, rules)
     return PackedReader(documents, slicer, layout, plan)
+
+
+class RowLayout:
+    """The arrays of a packed row: the packed features, and then the markers.
+
+    Attributes:
+        spec: A row's structure, shapes and dtypes.
+        row_bytes: A row's size.
+        pad_values: By name, what each feature holds in the padding.
+    """
+
+    def __init__(self, features: PackedFeatures, rules: PackRules, values: Any) -> None:
+        """`values` is the user's argument to `pack`."""
+        self._rules = rules
+        self._length_columns = features.length_columns(rules)
+        structure = trees.from_paths(list(features.specs))
+        self._fills = _fills(structure, list(features.specs.values()), values)
+        specs = []
+        for column, spec in zip(self._length_columns, features.specs.values(), strict=True):
+            width = rules.max_segments if column is None else rules.capacities[column]
+            specs.append(ArraySpec((width, *spec.item_shape), spec.dtype, spec.holds))
+        row = structure if isinstance(structure, dict) else {"example": structure}
+        prefixes = [f"{name}_" for name in rules.names] if rules.names else [""]
+        for prefix, capacity in zip(prefixes, rules.capacities, strict=True):
+            for name in (prefix + marker for marker in MARKERS):
+                if name in row:
+                    raise ArgumentError(
+                        f"The examples already have a feature {name!r}, which pack would replace. "
+                        "Rename it first, with map."
+                    )
+                row[name] = 0
+                specs.append(ArraySpec((capacity,), np.dtype(np.int32)))
+        self.spec = ExampleSpec(row, specs)
+        self.row_bytes = sum(
+            math.prod(filter(None, spec.shape or ())) * spec.dtype.itemsize for spec in specs
+        )
+        self.pad_values: dict[str, Any] = dict.fromkeys(self.spec.names, 0)
+        self.pad_values.update(zip(self.spec.names, (x.item() for x in self._fills), strict=False))
+
+    def no_rows(self) -> list[np.ndarray]:
+        shapes: list[Any] = [(0, *(spec.shape or ())) for spec in self.spec.specs]
+        return [np.zeros(x, spec.dtype) for x, spec in zip(shapes, self.spec.specs, strict=True)]
+
+    def rows(
+        self, count: int, segments: Segments, slices: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """Returns the arrays of `count` rows. `slices` has each feature's slices, end to end."""
+        segment_counts = np.bincount(segments.owners, minlength=count)
+        # By the column of lengths, and under None for scalars.
+        occupancy: dict[int | None, _Occupancy] = {}
+        if None in self._length_columns:
+            occupancy[None] = _Occupancy(segment_counts, self._rules.max_segments or 0)
+        markers = []
+        for column, capacity in enumerate(self._rules.capacities):
+            lengths = segments.lengths[:, column]
+            used = np.bincount(segments.owners, lengths, count).astype(np.int64)
+            occupancy[column] = _Occupancy(used, capacity)
+            markers += _markers(segments.owners, lengths, segment_counts, occupancy[column])
+        features = zip(slices, self._length_columns, self._fills, strict=True)
+        return [occupancy[column].lay(flat, fill) for flat, column, fill in features] + markers
 
 
 class PackedReader(Reader):
@@ -317,3 +385,68 @@ def warn_of_other_pad_values(readers: Iterable[Reader]) -> None:
             "Give each pack the same values=.",
             differing,
         )
+
+
+class _Occupancy:
+    """Rows of one capacity, of which the first `used` places each are taken.
+
+    Attributes:
+        padding: Indexes the other places.
+    """
+
+    def __init__(self, used: Ints, capacity: int) -> None:
+        self.used = used
+        self.capacity = capacity
+        free = capacity - used
+        self.padding: Any
+        if free.sum() * _SPARSE < used.sum():
+            rows = np.arange(len(used)).repeat(free)
+            self.padding = rows, used.repeat(free) + concatenated_ranges(free)
+        else:
+            self.padding = np.arange(capacity, dtype=np.int32) >= used.astype(np.int32)[:, None]
+
+    def lay(self, flat: np.ndarray, fill: np.ndarray) -> np.ndarray:
+        """Copies each row as one stretch of `flat`, which runs on into the next, and then pads."""
+        starts = self.used.cumsum() - self.used
+        last_start = len(flat) - self.capacity
+        shape = self.capacity, *flat.shape[1:]
+        if last_start < 0:
+            rows = np.empty((len(starts), *shape), fill.dtype)
+        else:
+            stretches = as_strided(flat, (last_start + 1, *shape), (flat.strides[0], *flat.strides))
+            rows = stretches[np.minimum(starts, last_start)].astype(fill.dtype, copy=False)
+        # The last rows' stretches would run past the end.
+        late = np.flatnonzero(starts > last_start)
+        if len(late):
+            is_taken = np.arange(self.capacity) < self.used[late, None]
+            rows[late[0] :][is_taken] = flat[starts[late[0]] :]
+        rows[self.padding] = fill
+        return rows
+
+
+def _markers(owners: Ints, lengths: Ints, counts: Ints, rows: _Occupancy) -> list[np.ndarray]:
+    """Returns the segment ids and the positions. Each row's padding counts as one more segment."""
+    capacity = rows.capacity
+    paddings = (counts + 1).cumsum() - 1
+    runs = np.zeros(len(owners) + len(counts), np.int64)
+    runs[np.arange(len(owners)) + owners] = lengths
+    runs[paddings] = capacity - rows.used
+    ids = concatenated_ranges(counts + 1) + 1
+    ids[paddings] = 0
+    # `repeat` holds the GIL, so it gets few bytes to write.
+    narrow = np.min_scalar_type(capacity + 1)
+    segment_ids = ids.astype(np.min_scalar_type(ids.max())).repeat(runs).reshape(-1, capacity)
+    run_starts = ((runs.cumsum() - runs) % capacity).astype(narrow)
+    positions = run_starts.repeat(runs).reshape(-1, capacity)
+    np.subtract(np.arange(capacity, dtype=narrow), positions, out=positions)
+    positions[rows.padding] = 0
+    # As one block, whose size makes glibc keep a task's other buffers rather than unmap them.
+    return list(np.stack([segment_ids, positions], dtype=np.int32))
+
+
+def _fills(structure: Tree, specs: Sequence[ArraySpec], values: Any) -> list[np.ndarray]:
+    try:
+        return list(map(fill_for, rules_for(Padding(values=values), structure), specs))
+    except ArgumentError as error:
+        message = str(error).replace("Padding.values", "pack's values")
+        raise ArgumentError(message.replace("an example after preprocess_fn", "a row")) from None

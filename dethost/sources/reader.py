@@ -18,7 +18,7 @@ from dethost.batching.processors import Processor, PythonProcessor, examples_of,
 from dethost.batching.raw import RawBatch
 from dethost.batching.slices import Slicer
 from dethost.batching.user_functions import is_numpy_fn
-from dethost.formats.facts import Facts
+from dethost.formats.base import Facts
 from dethost.graphs.processors import ObjectProcessor
 from dethost.graphs.tracing import ProcessOptions
 from dethost.planning.packing import PackRules

@@ -8,7 +8,7 @@ import numpy as np
 
 from dethost.batching.copying import copying_caller
 from dethost.errors import ArgumentTypeError
-from dethost.formats.facts import Facts
+from dethost.formats.base import Facts
 from dethost.sources.examples import ExampleReader, sample_digest, sampled_indices
 from dethost.sources.source import BuiltInSource, as_name
 from dethost.util.pickling import ByPath

@@ -12,7 +12,7 @@ from writers import lines, zstd
 
 import dethost
 from dethost import BlockShuffle, DataError, FileSource, Loader, LoaderOptions
-from dethost.formats import block_cache, index_cache, jsonl
+from dethost.formats import block_cache, index, jsonl
 
 ROWS = [{"id": n, "text": f"é\u2028\x85\x0c {n}\n"} for n in range(6)]
 CLEAN = lines(ROWS)
@@ -129,7 +129,7 @@ def test_a_shared_index_of_an_older_content_is_never_believed(
     rows[0] = {"id": "first"}
     assert list(source_of(tmp_path, lines(rows), index_dir=tmp_path / "indexes")) == rows
     for text, limit in {"newer": 1 << 30, "other": 0}.items():
-        monkeypatch.setattr(index_cache, "_MAX_DOUBTED_BYTES", limit)
+        monkeypatch.setattr(index, "_MAX_DOUBTED_BYTES", limit)
         for path in (tmp_path / "indexes").iterdir():
             os.utime(path, (0, 0))
         rows[2500] = {"id": text}

@@ -6,7 +6,7 @@ from dethost import LoaderOptions, Padding, Plan, SequenceSource, numpy_fn
 from dethost.errors import ExampleError
 from dethost.loader.engine import Engine, Task
 from dethost.planning.order import Draws
-from dethost.sources.members import Member
+from dethost.sources.mixture import Member
 from dethost.sources.source import reader_of
 
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dethost
-from dethost.planning import interleaving
+from dethost.planning import mixture
 from dethost.planning.mixture import MixturePlan, Stages
 from dethost.planning.permutation import derive, permute, permute_each
 from dethost.planning.schedule import Schedule
@@ -155,8 +155,8 @@ def test_locate_gives_none_where_the_weights_never_get_to_an_example():
 
 def test_a_late_step_takes_no_more_work(monkeypatch):
     named = {f"s{number}": 1 for number in range(64)}
-    plan, product, work = plan_of(dict.fromkeys(named, 10), named, 64), interleaving._product, []
-    monkeypatch.setattr(interleaving, "_product", lambda *x: work.append(len(x[0])) or product(*x))
+    plan, product, work = plan_of(dict.fromkeys(named, 10), named, 64), mixture._product, []
+    monkeypatch.setattr(mixture, "_product", lambda *x: work.append(len(x[0])) or product(*x))
     plan.indices(0)
     plan.indices(10**9)
     assert work == [64] * 12

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from dethost.batching.slices import PackedFeatures
 from dethost.batching.spec import ArraySpec
 from dethost.planning.packing import PackRules, Segments
-from dethost.sources.pack_rows import RowLayout
+from dethost.sources.pack import RowLayout
 
 
 @settings(max_examples=examples(200), deadline=None, derandomize=True)
