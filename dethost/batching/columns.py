@@ -31,9 +31,11 @@ Column: TypeAlias = Any
 
 
 class Columns(NamedTuple):
-    """Examples as one NumPy column for each leaf of `structure`.
+    """Examples held feature by feature.
 
     Attributes:
+        structure: A tree like one example. Only the order of its leaves counts, not their values.
+        columns: A NumPy column for each of those leaves.
         has_one_size: Whether it is known that the source's other examples are no larger.
     """
 

@@ -43,7 +43,7 @@ class Processor(abc.ABC, Generic[Raw]):
 
     @abc.abstractmethod
     def run(self, raw: Raw, keys: UInt64s) -> Processed:
-        """Processes one or more rows that were read without a failure.
+        """Returns exactly one example for each row. There is at least one, and none has failed.
 
         `keys` has each row's random key. For a row that it cannot process, it raises a `RowError`.
         """

@@ -31,6 +31,8 @@ _MAX_TAIL = 1 << 30
 
 @dataclasses.dataclass(frozen=True)
 class ArrayRecord(Format["ArrayRecordReader"]):
+    """Each file ends with a table of its records, and each chunk of them has a checksum."""
+
     name = "array_record"
     suffix = rf"\.array[_-]?records?{NUMBERED}"
     has_columns = False

@@ -163,15 +163,15 @@ class ShardReader(abc.ABC):
         return record
 
 
-Reader = TypeVar("Reader", bound=ShardReader)
+ReaderT = TypeVar("ReaderT", bound=ShardReader)
 
 
 @dataclasses.dataclass(frozen=True)
-class Format(abc.ABC, Generic[Reader]):
+class Format(abc.ABC, Generic[ReaderT]):
     """A file format, with the settings that hold for all files of one dataset.
 
-    A format is a frozen dataclass that pickles. It needs a `name`, a `suffix`, `open`, and either
-    an `index_format` or a `survey` to count the records. All else has a default.
+    A format is a frozen dataclass that pickles. It needs a `name`, a `suffix`, `open`, a `decoder`
+    if it has columns, and an `index_format` or a `survey` to count the records.
 
     Attributes:
         name: What `format=` and states call it.
@@ -209,24 +209,25 @@ class Format(abc.ABC, Generic[Reader]):
     def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
         """Reads headers or footers once, when loose files are opened.
 
-        It returns the format with the settings that it has learnt, and the shards with their
-        `length` and `metadata`.
+        It returns the format with the settings that it has learnt, which also belong in `identity`
+        if they decide the examples. Without an `index_format`, it returns each shard `counted`.
         """
         return self, shards
 
     @abc.abstractmethod
-    def open(self, files: ShardFiles) -> Reader:
+    def open(self, files: ShardFiles) -> ReaderT:
         """Returns the reader of these files."""
 
     def decoder(self) -> Processor[Any]:
         """Returns what turns the reader's raw rows into examples. By default, they are bytes."""
+        assert not self.has_columns, f"The format {self.name} has columns, so it needs a decoder."
         return _BytesDecoder()
 
-    def check(self, dataset: "ShardSet[Reader]") -> None:
+    def check(self, dataset: "ShardSet[ReaderT]") -> None:
         """Looks for a user's mistakes in a dataset that was just opened."""
         return
 
-    def slicer(self, dataset: "ShardSet[Reader]", rules: PackRules) -> Slicer | None:
+    def slicer(self, dataset: "ShardSet[ReaderT]", rules: PackRules) -> Slicer | None:
         """Returns lengths and slices for `pack`, if they cost less than whole examples."""
         return None
 
@@ -266,7 +267,7 @@ class _BytesDecoder(Processor[RawRecords]):
         return Columns(BYTES.structure, [raw.data])
 
 
-class ShardSet(Generic[Reader]):
+class ShardSet(Generic[ReaderT]):
     """The records of some shards of one format, by index. `formats.registry` opens them.
 
     It pickles, and a copy in another process expects the files as they were.
@@ -278,7 +279,7 @@ class ShardSet(Generic[Reader]):
 
     def __init__(
         self,
-        format: Format[Reader],
+        format: Format[ReaderT],
         store: Store,
         shards: Sequence[Shard],
         index_dir: str | None = None,
@@ -336,7 +337,7 @@ class ShardSet(Generic[Reader]):
         return self.format, scheme, self._index_dir
 
     @classmethod
-    def merged(cls, parts: Sequence["ShardSet[Reader]"]) -> "ShardSet[Reader] | None":
+    def merged(cls, parts: Sequence["ShardSet[ReaderT]"]) -> "ShardSet[ReaderT] | None":
         """Lays datasets end to end, unless two of them have seen a file in different states."""
         shards = [shard for part in parts for shard in part.files.shards]
         if len(set(shards)) > len({shard.path for shard in shards}):

@@ -45,18 +45,19 @@ class IndexFormat(NamedTuple):
     Attributes:
         scan: Reads a file, and returns an entry for each record and one for the end of the last.
             `EntryBuilder` makes them.
-        suffix: Goes into the name of a loose file's index, as in ".lines". Only TFDS's shards,
-            which their metadata counts, have none. Their indexes have no summary either.
+        key: Goes into the name of an index, as in ".lines". An index of that name is used again,
+            so the key must change with the scan and with every setting that it depends on. It is
+            empty only for TFDS's shards, which their metadata counts, and which get no summary.
         entry: The dtype of an entry, which may add fields to `ENTRY`.
     """
 
     scan: Callable[[Store, Shard], np.ndarray]
-    suffix: str = ""
+    key: str
     entry: np.dtype[Any] = ENTRY
 
     @property
     def header_size(self) -> int:
-        return _TAG.stop + (_SUMMARY.size if self.suffix else 0)
+        return _TAG.stop + (_SUMMARY.size if self.key else 0)
 
     def file_size(self, shard: Shard) -> int:
         return self.header_size + self.entry.itemsize * (shard.length + 1)
@@ -110,7 +111,13 @@ class EntryBuilder:
         self._open_checksum = google_crc32c.extend(self._open_checksum, rest)
         self.position += len(chunk)
 
+    def end_record(self) -> None:
+        """Makes a record of the bytes since the last one, as of a line without its newline."""
+        if self.position > self.end:
+            self.add(b"", np.array([0]))
+
     def entries(self, entry: Any = ENTRY) -> np.ndarray:
+        """Returns the entries. Bytes after the last record's end belong to none."""
         return entries_of(np.concatenate(self._starts), np.concatenate(self._checksums), entry)
 
 
@@ -128,7 +135,7 @@ class Index(NamedTuple):
     @classmethod
     def build(cls, format: IndexFormat, store: Store, shard: Shard) -> "Index":
         """Scans a shard. A loose one gets its length and summary from that."""
-        if not format.suffix:
+        if not format.key:
             return cls(format, shard, header_of(shard) + format.scan(store, shard).tobytes())
         entries = format.scan(store, dataclasses.replace(shard, length=UNCOUNTED))
         shard.check_unchanged(store)
@@ -218,7 +225,7 @@ class IndexCache:
     def __init__(self, store: Store, format: IndexFormat, index_dir: str | None) -> None:
         self._store = store
         self._format = format
-        self._is_loose = bool(format.suffix)
+        self._is_loose = bool(format.key)
         self._index_dir = index_dir
         self._has_announced = False
         self._has_warned = False
@@ -357,7 +364,7 @@ class IndexCache:
             new = [shard for shard in shards if shard.path not in self._end_digests]
             for shard, ends in zip(new, digests_of_ends(self._store, new), strict=True):
                 self._end_digests[shard.path] = ends
-            return [f".{self._end_digests[shard.path]}{self._format.suffix}" for shard in shards]
+            return [f".{self._end_digests[shard.path]}{self._format.key}" for shard in shards]
         if not is_tagged:
             return [""] * len(shards)
         tails = file_set(self._store, shards).tails(_TAGGED_BYTES)
@@ -367,7 +374,7 @@ class IndexCache:
         ]
 
     def _cache_path(self, shard: Shard) -> str:
-        return cache.path_for("indexes", shard.path, f"{self._format.suffix}.v{VERSION}.index")
+        return cache.path_for("indexes", shard.path, f"{self._format.key}.v{VERSION}.index")
 
     def _keep(self, index: Index) -> Index:
         try:

@@ -51,6 +51,8 @@ _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, which is the limit. Flatt
 
 @dataclasses.dataclass(frozen=True)
 class JsonLines(Format["LineReader"]):
+    """An example is a line's JSON object. Its `columns` are keys, and an absent one is None."""
+
     name = "jsonl"
     suffix = rf"\.((jsonl|ndjson|ldjson|jsonlines){NUMBERED}({COMPRESSED})?|json{COMPRESSED})"
     unit = "line"

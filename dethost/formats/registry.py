@@ -28,13 +28,12 @@ from dethost.storage.files import store_for
 from dethost.storage.store import Store, base_name
 
 # What `FileSource` and `dethost index` read. A new format needs its line here, and nothing else.
-_REGISTERED: list[type[Format[Any]]] = [
-    Parquet,
-    JsonLines,
-    TfRecord,
-    ArrayRecord,
-]
-FORMATS = {format.name: format for format in _REGISTERED}
+FORMATS: dict[str, type[Format[Any]]] = {
+    Parquet.name: Parquet,
+    JsonLines.name: JsonLines,
+    TfRecord.name: TfRecord,
+    ArrayRecord.name: ArrayRecord,
+}
 
 _TOKEN_SUFFIX = re.compile(r"\.(bin|idx|npy)$")
 
@@ -47,9 +46,12 @@ class Listing(NamedTuple):
     shards: list[Shard]
 
     def open(self, index_dir: str | None) -> ShardSet[Any]:
+        """Counts the records, which may take a scan of each file that has no index yet."""
         format, shards = self.format.survey(self.store, self.shards)
         if format.index_format:
             shards = IndexCache(self.store, format.index_format, index_dir).count(shards)
+        is_counted = all(shard.length != UNCOUNTED for shard in shards)
+        assert is_counted, f"The format {format.name} has no index, and has not counted its files."
         dataset = ShardSet(format, self.store, shards, index_dir)
         format.check(dataset)
         return dataset
@@ -58,7 +60,7 @@ class Listing(NamedTuple):
 def format_of(name: str) -> str | None:
     """Returns the format that a file's name tells."""
     name = name.lower()
-    return next((x.name for x in _REGISTERED if re.search(f"({x.suffix})$", name)), None)
+    return next((x.name for x in FORMATS.values() if re.search(f"({x.suffix})$", name)), None)
 
 
 def find_files(

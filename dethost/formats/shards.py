@@ -64,6 +64,7 @@ class Shard:
         return redact_url(self.path)
 
     def counted(self, length: int, metadata: Any = None) -> "Shard":
+        """Returns the shard with what a format's survey has learnt."""
         return dataclasses.replace(self, length=length, metadata=metadata)
 
     def check_unchanged(self, store: Store) -> FileVersion:

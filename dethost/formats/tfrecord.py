@@ -54,7 +54,7 @@ class TfRecord(Format["TfRecordReader"]):
 
     @property
     def index_format(self) -> IndexFormat:
-        return IndexFormat(_scan_loose, ".records") if self.is_loose else IndexFormat(scan)
+        return IndexFormat(_scan_loose, ".records") if self.is_loose else IndexFormat(scan, "")
 
     def open(self, files: ShardFiles) -> "TfRecordReader":
         return TfRecordReader(files, self)

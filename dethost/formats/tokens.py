@@ -171,8 +171,8 @@ class DelimitedTokens(TokenFormat):
         while chunk := file.read(_CHUNK_BYTES):
             stop_if_cancelled()
             is_end = np.frombuffer(chunk, self.dtype) == self.eos_id
-            is_end[-1] |= file.tell() == shard.size
             builder.add(chunk, (np.flatnonzero(is_end) + 1) * self.dtype.itemsize)
+        builder.end_record()
         return builder.entries()
 
 

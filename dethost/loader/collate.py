@@ -155,7 +155,12 @@ class Collator:
 
         def process(part: RawBatch, places: Ints) -> Leaves:
             examples = self._processors[source].run(part, keys[places])
-            return self.template.layout.fit(examples)
+            leaves = self.template.layout.fit(examples)
+            count = len(leaves[0])
+            assert count == len(places), (
+                f"A processor gave {count} examples for {len(places)} rows."
+            )
+            return leaves
 
         for outcome in process_rows(reader, draws.indices[rows], raw, process):
             if not isinstance(outcome, RowError):

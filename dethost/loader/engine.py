@@ -127,7 +127,7 @@ class Engine:
         self.collator = Collator(members, order, processing, exclusion, masks_damage=masks_damage)
         self.template = self.collator.template
         self._batch_function = _as_batch_function(batch_fn, options)
-        self.has_examples = len(self.readers[0]) > 0
+        self.has_examples = any(map(len, self.readers))
         has_numpy_fn = is_numpy_fn(preprocess_fn) or is_numpy_fn(batch_fn)
         self.runs_python = has_numpy_fn or any(x.facts.runs_python for x in self.readers)
 

@@ -52,7 +52,8 @@ class Cells(NamedTuple):
     Attributes:
         indices: For each row, the example's index in its source, or `FILLER`.
         epochs: How many whole passes over that source came before.
-        sources: The number of that source, which is its place in `Order.names`.
+        sources: The number of that source, which is its place in `Order.names`. Filler too needs
+            a number that exists.
     """
 
     indices: Ints
@@ -114,9 +115,9 @@ class Order(abc.ABC):
     """Says which example of which source stands in each row of each step.
 
     An order is pure arithmetic: it reads nothing, is the same on every host, can be pickled, and
-    answers for any step in the same time. A subclass writes `cells`, `counts_before` and
-    `place_of`, and also `parameters` if it has arguments that shape the order. The other members
-    have defaults for an endless order with one batch size and no filler.
+    answers for any step in the same time. A subclass writes `cells`, which applies `shuffle`, and
+    `counts_before` and `place_of`. It writes `parameters` too if it has arguments that shape the
+    order. The other members have defaults for an endless order with one batch size and no filler.
 
     Attributes:
         kind: What messages and states call this order. By default, the name of the class.
@@ -125,7 +126,8 @@ class Order(abc.ABC):
         schedule: The `global_batch_size` that was given.
         num_steps: The number of steps, or None if there is no end.
         has_names: Whether the user named the sources. If not, `names` is `[ONLY]`.
-        allows_end: Whether `num_epochs` and `last_batch` apply. If not, they are refused.
+        allows_end: Whether `num_epochs` and `last_batch` apply. If not, they are refused. If so,
+            the subclass must honour or refuse each of their values.
         allows_blocks: Whether `shuffle` may be a `BlockShuffle`.
         allows_schedule: Whether the batch size may change, in a run or on restoring a state.
         allows_filler: Whether some row may be `FILLER`, so that batches need a mask.
@@ -249,7 +251,17 @@ class Order(abc.ABC):
     def draws(self, step: int, count: int, rows: Ints) -> Draws:
         """Returns what `cells` does, with each row's key in place of its epoch."""
         cells = self.cells(step, count, rows)
+        # A reader would take a negative index from the end, and filler without a mask is data.
+        lowest = FILLER if self.allows_filler else 0
+        is_valid = (cells.indices >= lowest) & (
+            cells.indices < self._sizes_by_number[cells.sources]
+        )
+        assert is_valid.all(), f"The {self.kind} draws an index that its source does not have."
         return Draws(cells.sources, cells.indices, self.keys(cells))
+
+    @functools.cached_property
+    def _sizes_by_number(self) -> Ints:
+        return np.array([self.sizes[name] for name in self.names], np.int64)
 
     def keys(self, cells: Cells) -> UInt64s:
         """Returns each example's key, from the seed, its source's name, its epoch and its index."""

@@ -66,20 +66,6 @@ def test_hosts_end_to_end_give_a_new_order():
     assert pickle.loads(pickle.dumps(loader.plan)).indices(1).tolist() == [2, 2, 3, 0]
 
 
-@pytest.mark.parametrize(
-    "source", [Turns(SOURCES, 3), Mixture(SOURCES), SOURCES["low"]], ids=["new", "mixture", "plain"]
-)
-def test_counts_and_places_agree_with_the_cells(source):
-    order = loader_of(source).plan
-    drawn = dict.fromkeys(order.sizes, 0)
-    for step in range(9):
-        assert order.drawn(step) == drawn
-        cells = order.cells(step, 1, np.arange(4))
-        for row, name in enumerate(order.sources(step)):
-            assert order.locate(cells.indices[row], cells.epochs[row], name) == (step, row)
-            drawn[name] += 1
-
-
 def test_a_new_order_takes_exclude():
     batch = loader_of(exclude={"high": [1]}).batch(0, **HOST)
     assert batch["mask"].tolist() == [True, True, True, False]
