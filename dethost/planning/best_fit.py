@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dethost.util.vectors import Ints, concatenated_ranges
+from dethost.util.vectors import Ints, concatenated_ranges, starts_of
 
 # With several lengths, a piece is compared with about this many rows.
 _ROWS_IN_PARTITION = 256
@@ -143,6 +143,5 @@ def _by_partitions(descending: Ints, capacities: Ints, weights: Ints, max_pieces
             room[chosen] = np.where(held[chosen] < max_pieces, room[chosen] - size, -1)
         opened = max(opened, int(best.max()) + 1)
 
-    rows_in_partitions = (held > 0).sum(axis=1)
-    first_rows = rows_in_partitions.cumsum() - rows_in_partitions
+    first_rows = starts_of((held > 0).sum(axis=1))
     return Fit(rows + first_rows[np.arange(count) % partitions], places)

@@ -3,7 +3,6 @@
 The interleaving, which says from which source each position draws, is a stored format.
 """
 
-import bisect
 import contextlib
 import copy
 import difflib
@@ -21,14 +20,14 @@ from dethost.errors import ArgumentError, ArgumentTypeError, Error, FormatError
 from dethost.planning import state
 from dethost.planning.order import MAX_POSITIONS, Cells, Described, Order, OrderSettings, StateCodec
 from dethost.planning.permutation import permute, permute_each
-from dethost.planning.schedule import step_number
+from dethost.planning.schedule import StepFunction, step_number
 from dethost.planning.seeds import Purpose, epoch_keys
 from dethost.planning.state import State
 from dethost.util import arguments
 from dethost.util.vectors import Ints, UInt64s, runs
 
 VERSION = 1
-_MAX_NAMES_SHOWN = 5
+_MAX_PROBLEMS_SHOWN = 5
 # The part of its due draws by which a source may be off, without a warning.
 _MAX_DRIFT = 0.01
 
@@ -42,8 +41,8 @@ _HALF = 2**63
 _LOW_BITS, _WORD, _TOP_BIT, _HALF_WORD = np.array([2**32 - 1, 32, 63, _HALF], np.uint64)
 
 
-class Stages:
-    """The weights from each step on at which they change.
+class Stages(StepFunction[Ratios]):
+    """The weights, without those that are 0, from each step on at which they change.
 
     >>> Stages({0: {"b": 0.3, "a": 0.7}, 5: {"a": 7, "b": 3}, 9: {"a": 2, "b": 0}}).value
     {0: {'a': 7, 'b': 3}, 9: {'a': 1}}
@@ -51,10 +50,6 @@ class Stages:
     Args:
         weights: As `Mixture` takes them.
         names: If given, any other name in the weights is refused.
-
-    Attributes:
-        steps: Each stage's first step.
-        ratios: Each stage's weights, without those that are 0.
     """
 
     def __init__(self, weights: Any, names: Collection[str] | None = None) -> None:
@@ -70,31 +65,12 @@ class Stages:
             raise ArgumentError(
                 f"The schedule of weights begins at step {min(changes)}, but must begin at step 0."
             )
-        self.steps: list[int] = []
-        self.ratios: list[Ratios] = []
-        for step in sorted(changes):
-            if not self.ratios or changes[step] != self.ratios[-1]:
-                self.steps.append(step)
-                self.ratios.append(changes[step])
-
-    def number_at(self, step: int) -> int:
-        """Returns the number of the stage that a step lies in."""
-        return bisect.bisect(self.steps, step) - 1
-
-    def changes(self, before: int | None = None) -> dict[int, Ratios]:
-        """Returns the stages by their first step. With `before`, only those that begin earlier."""
-        pairs = zip(self.steps, self.ratios, strict=True)
-        return {step: ratios for step, ratios in pairs if before is None or step < before}
+        super().__init__(sorted(changes.items()))
 
     def names(self, before: int | None = None) -> list[str]:
         """Returns the sources that have weight, in the order in which they first do."""
         stages = self.changes(before).values()
         return list(dict.fromkeys(name for ratios in stages for name in ratios))
-
-    @property
-    def value(self) -> Ratios | dict[int, Ratios]:
-        """The weights as a user would write them."""
-        return self.ratios[0] if len(self.steps) == 1 else self.changes()
 
 
 def _as_schedule(weights: Any) -> Mapping[Any, Any]:
@@ -179,7 +155,7 @@ class MixturePlan(Order):
         self.names = stages.names()
         self._numbers = {name: number for number, name in enumerate(self.names)}
         self._sizes = np.array([sizes[name] for name in self.names], np.int64)
-        self._trees = [Interleaving(ratios, self._numbers) for ratios in stages.ratios]
+        self._trees = [Interleaving(ratios, self._numbers) for ratios in stages.values]
         starts = [min(self.schedule.position(step), MAX_POSITIONS) for step in stages.steps]
         # Each stage's first position, and the end of the last stage.
         self._starts = [*starts, MAX_POSITIONS]
@@ -187,45 +163,32 @@ class MixturePlan(Order):
         counts = [tree.counts(length) for tree, length in zip(self._trees, lengths, strict=True)]
         # For each stage and source, the draws before that stage.
         self._before = np.cumsum([np.zeros_like(self._sizes), *counts], axis=0)
-        self._warn_of_short_stages(counts)
+        self._warn_of_rounding(counts)
 
-    def _warn_of_short_stages(self, counts: list[Ints]) -> None:
-        missed = [
-            f"{name!r} in the stage from step {step}"
-            for (step, ratios), drawn in zip(self.stages.changes().items(), counts, strict=True)
-            for name in ratios
-            if not drawn[self._numbers[name]]
-        ]
-        if not missed:
-            self._warn_of_drift()
-            return
-        others = len(missed) - _MAX_NAMES_SHOWN
-        logging.warning(
-            "These have weight but are never drawn, since each stage begins counting anew and "
-            "ends too soon: %s%s. Make the stages longer, or the weights larger.",
-            ", ".join(missed[:_MAX_NAMES_SHOWN]),
-            f" and {others} more" if others > 0 else "",
-        )
-
-    def _warn_of_drift(self) -> None:
-        """Short stages may all round the same way."""
-        last = len(self._trees) - 1
+    def _warn_of_rounding(self, counts: list[Ints]) -> None:
+        """Warns where a stage misses a source, or the stages before the last add up errors."""
+        last = len(counts) - 1
+        problems = []
         due = np.zeros(len(self.names))
-        for stage, ratios in enumerate(self.stages.ratios[:last]):
-            rows = self._starts[stage + 1] - self._starts[stage]
+        for stage, (step, ratios) in enumerate(self.stages.changes().items()):
+            rows = self._starts[stage + 1] - self._starts[stage] if stage < last else 0
             total = sum(ratios.values())
             for name, weight in ratios.items():
                 due[self._numbers[name]] += rows * weight / total
+                if not counts[stage][self._numbers[name]]:
+                    problems.append(f"{name!r} in the stage from step {step} is never drawn.")
         excess = abs(self._before[last] - due) - np.maximum(_MAX_DRIFT * due, 2)
         worst = excess.argmax()
         if excess[worst] > 0:
+            problems.append(
+                f"By step {self.stages.steps[last]}, {self.names[worst]!r} is drawn "
+                f"{self._before[last, worst]} times where its weights ask for {due[worst]:.0f}."
+            )
+        if problems:
             logging.warning(
-                "By step %d, %r is drawn %d times where its weights ask for %.0f, since each stage "
-                "rounds its counts anew. Change the weights less often.",
-                self.stages.steps[last],
-                self.names[worst],
-                self._before[last, worst],
-                due[worst],
+                "Each stage rounds its counts anew, so the mixture departs from its weights. For "
+                "example: %s Make the stages longer, or the weights larger.",
+                " ".join(problems[:_MAX_PROBLEMS_SHOWN]),
             )
 
     def cells(self, step: int, count: int, rows: Ints) -> Cells:
@@ -339,7 +302,7 @@ class _MixtureCodec(StateCodec):
         if past == stages.changes(before=step):
             return
         future = {at: ratios for at, ratios in stages.changes().items() if at > step}
-        onward = Stages({**past, step: stages.ratios[stages.number_at(step)], **future})
+        onward = Stages({**past, step: stages.values[stages.number_at(step)], **future})
         missing = [name for name in saved.names(step) if name not in self.order.sizes]
         keep = f"keep {missing} among the sources, and " if missing else ""
         raise ArgumentError(

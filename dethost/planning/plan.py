@@ -103,12 +103,11 @@ class Plan(Order):
                 "last_batch='carry', and not with BlockShuffle, whose lanes are fixed rows. Use "
                 "one batch size."
             )
-        if self.num_epochs is None and not self.size:
-            raise ArgumentError("There are no examples to repeat without end. Set num_epochs.")
         if self.num_epochs is None and not self._period:
             raise ArgumentError(
-                f"{self.size} examples never fill a batch of {self.schedule.value}, so "
-                "last_batch='drop' would wait forever. Use 'carry' or 'pad', or a smaller batch."
+                f"With size={self.size}, global_batch_size={self.schedule.value} and "
+                f"last_batch={self.last_batch!r}, an epoch gives no examples, so a run without "
+                "end would wait forever. Set num_epochs, or use more examples or a smaller batch."
             )
 
     def cells(self, step: int, count: int, rows: Ints) -> Cells:
@@ -155,15 +154,11 @@ class Plan(Order):
         )
 
     def counts_before(self, step: int) -> list[int]:
-        return [self.examples_before(step)]
-
-    def examples_before(self, step: int) -> int:
-        """Returns how many rows before this step are no filler."""
         in_an_epoch = min(self.size, self._period)
         epochs, offset = divmod(self.schedule.position(step), self._period or 1)
         if self.num_epochs is not None and epochs >= self.num_epochs:
-            return self.num_epochs * in_an_epoch
-        return epochs * in_an_epoch + min(offset, self.size)
+            return [self.num_epochs * in_an_epoch]
+        return [epochs * in_an_epoch + min(offset, self.size)]
 
     def place_of(self, source: int, index: int, epoch: int) -> tuple[int, int] | None:
         offset: int | None = index

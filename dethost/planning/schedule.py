@@ -1,8 +1,9 @@
 """The global batch size of every step, and how a batch divides into microbatches."""
 
 import bisect
-from collections.abc import Mapping
-from typing import Any
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -10,17 +11,46 @@ from dethost.errors import ArgumentError
 from dethost.util import arguments
 from dethost.util.vectors import Ints
 
+T = TypeVar("T")
 
-class Schedule:
+
+class StepFunction(Generic[T]):
+    """A setting that changes at some steps. It is made of `(step, value)` pairs from step 0 on.
+
+    Attributes:
+        steps: Step 0, and each step at which the value changes.
+        values: The value from each of those steps on.
+    """
+
+    def __init__(self, ascending: Iterable[tuple[int, T]]) -> None:
+        self.steps: list[int] = []
+        self.values: list[T] = []
+        for step, value in ascending:
+            if not self.values or value != self.values[-1]:
+                self.steps.append(step)
+                self.values.append(value)
+
+    def number_at(self, step: int) -> int:
+        """Returns the place in `values` of the one that holds at a step."""
+        return bisect.bisect(self.steps, step) - 1
+
+    def changes(self, before: int | None = None) -> dict[int, T]:
+        """Returns the values by their first step. With `before`, only those that begin earlier."""
+        pairs = zip(self.steps, self.values, strict=True)
+        return {step: value for step, value in pairs if before is None or step < before}
+
+    @property
+    def value(self) -> T | dict[int, T]:
+        """The setting as a user would write it."""
+        return self.values[0] if len(self.values) == 1 else self.changes()
+
+
+class Schedule(StepFunction[int]):
     """Batch sizes by step, and the positions in the stream that follow from them.
 
     >>> schedule = Schedule({0: 4, 10: 8})
     >>> schedule.position(12), schedule.place(57)
     (56, (12, 1))
-
-    Attributes:
-        steps: Step 0, and each step at which the size changes.
-        sizes: The size from each of those steps on.
     """
 
     def __init__(self, global_batch_size: Any) -> None:
@@ -33,22 +63,19 @@ class Schedule:
                 f"The schedule global_batch_size={dict(given)} must begin at step 0, as in "
                 "{0: 256, 10_000: 512}."
             )
-        self.steps = [0]
-        self.sizes = [changes[0][1]]
+        super().__init__(changes)
+        self.sizes = self.values
         self._positions = [0]
-        for step, size in changes:
-            if size != self.sizes[-1]:
-                self._positions.append(self.position(step))
-                self.steps.append(step)
-                self.sizes.append(size)
+        for (start, stop), size in zip(itertools.pairwise(self.steps), self.sizes, strict=False):
+            self._positions.append(self._positions[-1] + (stop - start) * size)
 
     def size(self, step: int) -> int:
         """Returns the batch size of a step."""
-        return self.sizes[bisect.bisect(self.steps, step) - 1]
+        return self.sizes[self.number_at(step)]
 
     def sizes_from(self, step: int) -> list[int]:
         """Returns the size of this step, and those that follow it."""
-        return self.sizes[bisect.bisect(self.steps, step) - 1 :]
+        return self.sizes[self.number_at(step) :]
 
     def next_change(self, step: int) -> int | None:
         """Returns the first later step at which the size changes, if there is one."""
@@ -56,7 +83,7 @@ class Schedule:
 
     def position(self, step: int) -> int:
         """Returns the position of the step's first row."""
-        run = bisect.bisect(self.steps, step) - 1
+        run = self.number_at(step)
         return self._positions[run] + (step - self.steps[run]) * self.sizes[run]
 
     def place(self, position: int) -> tuple[int, int]:
@@ -64,16 +91,6 @@ class Schedule:
         run = bisect.bisect(self._positions, position) - 1
         steps, row = divmod(position - self._positions[run], self.sizes[run])
         return self.steps[run] + steps, row
-
-    def changes(self, before: int | None = None) -> dict[int, int]:
-        """Returns the sizes by their first step. With `before`, only those that begin earlier."""
-        pairs = zip(self.steps, self.sizes, strict=True)
-        return {step: size for step, size in pairs if before is None or step < before}
-
-    @property
-    def value(self) -> int | dict[int, int]:
-        """The schedule as a user would write it."""
-        return self.sizes[0] if len(self.sizes) == 1 else self.changes()
 
     def as_json(self) -> int | dict[str, int]:
         """Returns `value` with strings for its steps, as a state has it."""

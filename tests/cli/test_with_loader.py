@@ -248,7 +248,7 @@ def test_plan_of_one_source(as_json, job, last_batch):
     )
     plan = dethost.Plan(11, **settings)
     real = np.cumsum([0, *((plan.indices(step) >= 0).sum() for step in range(plan.num_steps))])
-    assert [plan.examples_before(step) for step in range(len(real))] == real.tolist()
+    assert [plan.counts_before(step)[0] for step in range(len(real))] == real.tolist()
     (source,) = as_json("plan", option)["sources"]
     assert (source["drawn"], source["tokens"], source["fill"]) == (real[-1], None, None)
 
