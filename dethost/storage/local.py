@@ -49,11 +49,21 @@ class LocalStore:
     can_create = True
 
     def __init__(self) -> None:
-        self._pool = _DescriptorPool()
+        # An item for each open `kept_open` context.
+        self._users: list[None] = []
+        # Replaced and never emptied, since another thread may still be reading from its files.
+        self._kept = _KeptFiles()
 
-    def kept_open(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a context within which files may stay open between reads."""
-        return self._pool.kept_open()
+    @contextlib.contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """Within this, Linux keeps files open, on up to half of the descriptors above 1024."""
+        self._users.append(None)
+        try:
+            yield
+        finally:
+            self._users.pop()
+            if not self._users:
+                self._kept = _KeptFiles()
 
     def stat(self, paths: Sequence[str]) -> list[FileVersion]:
         return list(map(_stat, paths))
@@ -83,13 +93,43 @@ class LocalStore:
         reads = linux_aio.Reads(ranges, target, offsets)
         paths = [ranges.paths[file] for file in reads.files]
         files_done = 0
-        with contextlib.closing(self._pool.open_in_groups(paths)) as groups:
+        with contextlib.closing(self._open_in_groups(paths)) as groups:
             for descriptors in groups:
                 stop_if_cancelled()
                 if not reads.perform(files_done, descriptors):
                     return False
                 files_done += len(descriptors)
         return reads.are_complete()
+
+    def _open_in_groups(self, paths: Sequence[str]) -> Generator[list[int], None, None]:
+        """Yields the files' descriptors in order. A group is open until the next is asked for."""
+        if self._kept.may_be_stale():
+            self._kept = _KeptFiles()
+        kept = self._kept
+        limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 0
+        max_kept = (limit - _MIN_KEPT_DESCRIPTOR) // 2 if self._users else 0
+        group: list[int] = []
+        opened: list[int] = []
+        _active_threads.append(None)
+        try:
+            share = limit // (_GROUP_DIVISOR * len(_active_threads))
+            max_opened = min(max(share, 1), _MAX_GROUP_SIZE)
+            for path in paths:
+                if path in kept.files:
+                    group.append(kept.files[path].descriptor)
+                    continue
+                if len(opened) == max_opened:
+                    yield group
+                    group = []
+                    _close_all(opened)
+                opened.append(_open(path))
+                group.append(opened[-1])
+                if len(kept.files) < max_kept:
+                    kept.add(path, opened[-1], max_kept)
+            yield group
+        finally:
+            _active_threads.pop()
+            _close_all(opened)
 
     def read_optional(
         self, paths: Sequence[str], on_forbidden: OnForbidden = None, expected_bytes: int = 0
@@ -209,58 +249,6 @@ def _close_all(descriptors: list[int]) -> None:
     for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [descriptor for _, descriptor in pairs]
         os.closerange(run[0], run[-1] + 1)
-
-
-class _DescriptorPool:
-    """Opens files on Linux, and keeps some open within `kept_open`.
-
-    The kept files take up to half of the descriptors above 1024.
-    """
-
-    def __init__(self) -> None:
-        self._users: list[None] = []
-        # Replaced and never emptied, since another thread may still be reading from its files.
-        self._kept = _KeptFiles()
-
-    @contextlib.contextmanager
-    def kept_open(self) -> Iterator[None]:
-        self._users.append(None)
-        try:
-            yield
-        finally:
-            self._users.pop()
-            if not self._users:
-                self._kept = _KeptFiles()
-
-    def open_in_groups(self, paths: Sequence[str]) -> Generator[list[int], None, None]:
-        """Yields the files' descriptors in order. A group is open until the next is asked for."""
-        if self._kept.may_be_stale():
-            self._kept = _KeptFiles()
-        kept = self._kept
-        limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 0
-        max_kept = (limit - _MIN_KEPT_DESCRIPTOR) // 2 if self._users else 0
-        group: list[int] = []
-        opened: list[int] = []
-        _active_threads.append(None)
-        try:
-            share = limit // (_GROUP_DIVISOR * len(_active_threads))
-            max_opened = min(max(share, 1), _MAX_GROUP_SIZE)
-            for path in paths:
-                if path in kept.files:
-                    group.append(kept.files[path].descriptor)
-                    continue
-                if len(opened) == max_opened:
-                    yield group
-                    group = []
-                    _close_all(opened)
-                opened.append(_open(path))
-                group.append(opened[-1])
-                if len(kept.files) < max_kept:
-                    kept.add(path, opened[-1], max_kept)
-            yield group
-        finally:
-            _active_threads.pop()
-            _close_all(opened)
 
 
 class _KeptFiles:

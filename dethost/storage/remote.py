@@ -327,7 +327,9 @@ class RemoteStore:
                 except Exception as error:
                     # The client's error may hold a signed URL, so it is not chained.
                     if not self._client.is_transient(error):
-                        raise self._permanent_error(path, error) from None
+                        is_forbidden = self._client.is_forbidden(error)
+                        reason = PermissionError(str(error)) if is_forbidden else error
+                        raise unreadable(path, reason) from None
                     now = time.monotonic()
                     if give_up_at is None:
                         # The time in which a long transfer still made progress does not count.
@@ -341,11 +343,6 @@ class RemoteStore:
                 # Jitter keeps the hosts of a pod from coming back to a throttled store together.
                 await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1.5))
                 pause = min(2 * pause, self._deadline / 12)
-
-    def _permanent_error(self, path: str, error: Exception) -> DataError:
-        if self._client.is_forbidden(error):
-            error = PermissionError(str(error))
-        return unreadable(path, error)
 
     def _run_one(
         self, path: str, attempt: Callable[[], Awaitable[T]], bytes_in_flight: int = 0

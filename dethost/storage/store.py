@@ -28,7 +28,7 @@ class FileVersion(NamedTuple):
         size: The size in bytes.
         tag: 64 bits that change with the content: the modification time of a local file, or a
             hash of a remote file's ETag or the like.
-        touched: The `ctime` of a local file. It also changes when the modification time is put
+        ctime_ns: The `ctime` of a local file. It also changes when the modification time is put
             back, and when only the permissions change.
         settled: The Unix time before which the content may change under the same `tag`, as on a
             server that counts whole seconds. It is infinite if the server reports no version.
