@@ -30,6 +30,7 @@ from dethost.util.trees import Path, Tree
 NOTHING_RETURNED = (
     "preprocess_fn must return the example. To leave examples out, use source.filter(predicate)."
 )
+_TYPED = (np.ndarray, np.generic)
 _MAKE_ALIKE = "Make them alike with map, pack, preprocess_fn or Padding.shapes."
 
 
@@ -233,12 +234,10 @@ class Layout(NamedTuple):
 
     def widened(self, example: Tree) -> "Layout":
         """Makes room for the dtypes of an example's arrays, where they are of the same kind."""
-        values = dict(trees.flatten(example))
+        dtypes = {path: x.dtype for path, x in trees.flatten(example) if isinstance(x, _TYPED)}
         leaves = []
         for leaf in self.leaves:
-            value = values.get(leaf.path)
-            is_typed = isinstance(value, np.ndarray | np.generic)
-            dtype = wider(leaf.dtype, value.dtype) if is_typed and value is not None else None
+            dtype = wider(leaf.dtype, dtypes.get(leaf.path, leaf.dtype))
             leaves.append(leaf if dtype is None else leaf.with_dtype(dtype))
         return Layout(self.structure, leaves)
 

@@ -191,15 +191,9 @@ def add_mask(batch: Tree, mask: Any, mask_key: str | None) -> Tree:
     """
     if mask_key is None:
         return batch
-    if type(batch) is tuple and len(batch) == 2:
-        return (*batch, mask)
-    features = batch if isinstance(batch, Mapping) else {"example": batch}
-    if mask_key in features:
-        raise ArgumentError(
-            f"The examples already have a feature {mask_key!r}, which the padding mask would "
-            "replace. Name the mask otherwise, with padding=Padding(mask_key='is_real')."
-        )
-    return {**features, mask_key: mask}
+    if type(batch) is tuple and len(batch) != 2:
+        batch = {"example": batch}
+    return with_feature(batch, "Padding.mask_key", mask_key, mask)
 
 
 def with_feature(example: Tree, option: str, key: str, value: Any) -> Tree:

@@ -30,7 +30,7 @@ class Checks:
         self._expected_shapes: dict[frozenset[int], Shapes | None] = {}
         # By all that may rightly change a batch's shape.
         self._first_shapes: dict[Hashable, Shapes] = {}
-        self._warnings: set[str] = set()
+        self._has_warned = False
         # By host, the names of the damaged records that it has met.
         self._tolerated: dict[Hashable, set[str | None]] = {}
         self._lock = threading.Lock()
@@ -55,8 +55,11 @@ class Checks:
         if len(hosts) > 1:
             self._compare_with_hosts(batch, hosts)
         if isinstance(view, HostView) and view.host_count > 1:
+            # Shapes that vary do no harm until the hosts join their rows.
             layout = (size, view.host_count, view.batch_dims, view.microbatches)
-            self._compare_with_first(batch, layout)
+            shapes = _row_shapes(batch.tree)
+            if self._first_shapes.setdefault(layout, shapes) != shapes:
+                self._warn_of_varying_shapes()
 
     def _expected(self, hosts: Mapping[int, Ints]) -> Shapes | None:
         """Returns the shapes that made-up rows give on every host, or None if those vary."""
@@ -91,24 +94,17 @@ class Checks:
                     f"{sorted(first - shapes)} on {first_host} and {sorted(shapes - first)} on "
                     f"{host}, but a global array has one shape. {_HINT}"
                 )
-        self._warn_once(
-            "The shape of batch_fn's result depends on the data, so each host makes every host's "
-            f"rows to compare them, which is slow. {_HINT}"
-        )
+        self._warn_of_varying_shapes()
 
-    def _compare_with_first(self, batch: Batch, layout: Hashable) -> None:
-        """Warns if batches of one layout vary. That does no harm until hosts join their rows."""
-        shapes = _row_shapes(batch.tree)
-        if self._first_shapes.setdefault(layout, shapes) != shapes:
-            self._warn_once(
-                "The shape of batch_fn's result depends on the data, so hosts may differ in it, "
-                f"and a collective over their batches then hangs or gives wrong results. {_HINT}"
+    def _warn_of_varying_shapes(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logging.warning(
+                "The shape of batch_fn's result depends on the data, so hosts may differ in it. A "
+                "collective over their batches then hangs or gives wrong results. With sharding=, "
+                "each host makes every host's rows to compare them, which is slow. %s",
+                _HINT,
             )
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logging.warning("%s", message)
 
     def count_damage(self, batch: Batch, view: View) -> None:
         """Counts a step's damaged records against the host's allowance, each record once."""

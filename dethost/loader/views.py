@@ -104,7 +104,7 @@ class MeshView:
         with_host_data: bool,
         announced: set[str],
         has_mask: bool,
-        microbatches: int | None = None,
+        microbatches: int | None,
     ) -> None:
         self.microbatches = microbatches
         self._placement = Placement(

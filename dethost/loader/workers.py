@@ -29,7 +29,6 @@ _resources = contextlib.ExitStack()
 
 # In the main process.
 _pools: "weakref.WeakSet[WorkerPool]" = weakref.WeakSet()
-_closes_at_exit = threading.Event()
 
 
 class WorkerPool:
@@ -62,9 +61,8 @@ class WorkerPool:
     def _write_pipeline(self) -> None:
         engine = self._engine
         layout = None
-        with contextlib.suppress(
-            Error
-        ):  # The workers then meet this error at the step where threads would.
+        # The workers meet such an error again, at the step where threads would.
+        with contextlib.suppress(Error):
             layout = engine.template.layout
         try:
             memfd.write(self._files[0].fileno(), (engine, layout))
@@ -153,11 +151,10 @@ def _differ(one: np.ndarray, other: np.ndarray) -> bool:
     )
 
 
+@functools.cache
 def _close_at_exit() -> None:
     """loky would wait for running tasks, in a hook that comes before those of `atexit`."""
-    if not _closes_at_exit.is_set():
-        _closes_at_exit.set()
-        threading._register_atexit(_close_all)  # type: ignore[attr-defined]
+    threading._register_atexit(_close_all)  # type: ignore[attr-defined]
 
 
 def _close_all() -> None:

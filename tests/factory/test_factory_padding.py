@@ -149,7 +149,7 @@ def test_rows_of_a_ragged_tensor_stay_ragged():
 
 def test_a_feature_named_mask_needs_another_key():
     dataset = tf.data.Dataset.range(1, 2).map(lambda i: {"mask": i})
-    with pytest.raises(dethost.Error, match="mask_key='is_real'"):
+    with pytest.raises(dethost.Error, match="feature 'mask'.*another Padding.mask_key"):
         dethost.pad_dataset(dataset, batch_dims=[2])
     renamed = dethost.pad_dataset(dataset, batch_dims=[2], padding=Padding(mask_key="is_real"))
     assert as_numpy(renamed) == [{"mask": 1, "is_real": True}, {"mask": 0, "is_real": False}]
