@@ -168,7 +168,8 @@ class Collator:
                 made.put(rows[places], leaves)
             elif outcome.record:
                 # Also where no damage is allowed, since the consumer counts it and raises in turn.
-                made.damage.append(outcome.among(rows))
+                # The cause stays behind: a user's error may not survive the way from a worker.
+                made.damage.append(outcome.among(rows).caused_by(None))
             elif self._masks_damage and is_damage(reader, outcome, raw):
                 made.damage.append(self._as_damage(outcome.among(rows), draws))
             else:

@@ -244,19 +244,18 @@ class IndexMapReader(Reader):
         return _Router({number: part.decoder for number, part in self.used_parts.items()})
 
     def fuse(self, options: ProcessOptions) -> Processor[Any] | None:
-        excluded = {}
-        if options.excluded is not None:
-            shares = self.index_map.split(options.excluded)
-            excluded = {share.part: np.unique(share.indices) for share in shares}
-
-        def options_of(part: int) -> ProcessOptions:
-            return dataclasses.replace(options, excluded=excluded.get(part))
-
         if not self.index_map.joins_parts:
+            # `excluded` goes on unmapped. It decides which example gives a part its types, so
+            # mapping it would change the dtypes of existing runs.
             (only,) = self.parts
-            return only.fuse(options_of(0)) if isinstance(only, Fusing) else None
-        used = self.used_parts.items()
-        return _Router({number: processor_for(part, options_of(number)) for number, part in used})
+            return only.fuse(options) if isinstance(only, Fusing) else None
+        shares = [] if options.excluded is None else self.index_map.split(options.excluded)
+        excluded = {share.part: share.indices for share in shares}
+        processors = {
+            number: processor_for(part, dataclasses.replace(options, excluded=excluded.get(number)))
+            for number, part in self.used_parts.items()
+        }
+        return _Router(processors)
 
     def slicer(self, rules: PackRules) -> Slicer | None:
         parts = self.used_parts if self.index_map.joins_parts else {0: self.parts[0]}

@@ -137,7 +137,8 @@ def slicer_for(reader: Reader, rules: PackRules) -> Slicer | None:
 class Merging(Protocol):
     """A reader that can be read as one with others, so that a read's fixed costs are paid once.
 
-    Callers use `index_maps.merge`, which also sees through selections.
+    Callers use `index_maps.merge`, which also sees through selections. Its rows must be
+    `is_reusable`, since they are never read again after a failure.
     """
 
     @property

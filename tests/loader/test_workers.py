@@ -343,3 +343,23 @@ def test_a_worker_that_cannot_load_the_pipeline_says_why():
 
     with pytest.raises(WorkerError, match="cannot load.*no number.*num_workers=0"):
         next(alone(in_order(SequenceSource(Unloadable(range(8))), options=ONE)))
+
+
+def test_damage_is_masked_though_the_sources_error_cannot_be_pickled():
+    class Unreadable(dethost.DataError):
+        def __init__(self, path, lock):
+            super().__init__(f"{path} is cut")
+            self.lock = lock
+
+    class Images(dethost.Source):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            if index == 2:
+                raise Unreadable("c.png", threading.Lock())
+            return {"id": index}
+
+    options = LoaderOptions(max_bad_records=1, num_workers=1)
+    with alone(Loader(Images(), global_batch_size=4, shuffle=False, options=options)) as batches:
+        assert next(batches)["mask"].tolist() == [True, True, False, True]

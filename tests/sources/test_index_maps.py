@@ -101,3 +101,11 @@ def test_a_subclass_may_give_the_size_of_its_examples():
     loader = Loader(Large([1, 2]), global_batch_size=2, seed=0, shuffle=dethost.BlockShuffle())
     with pytest.raises(dethost.Error, match="max_buffer_bytes"):
         alone(loader)
+
+
+def test_excluding_one_copy_of_a_selected_example_leaves_the_other():
+    twice = concatenate([SequenceSource([{"x": 5}])]).select([0, 0])
+    loader = Loader(
+        twice, global_batch_size=2, shuffle=False, preprocess_fn=lambda x: x, exclude=[1]
+    )
+    assert loader.batch(0)["x"].tolist() == [5, 0]
