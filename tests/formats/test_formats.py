@@ -14,7 +14,7 @@ from helpers import alone, as_numpy, assert_identical, in_order, real, run_pytho
 
 import dethost
 from dethost import BlockShuffle, Plan
-from dethost.formats import index, tfrecord
+from dethost.formats import index
 from dethost.planning.packing import PackPlan, PackRules
 
 FORMATS = pathlib.Path(__file__).parent
@@ -123,7 +123,7 @@ def test_an_orbax_checkpoint_of_version_1_opens(tmp_path):
 
 
 def test_an_index_of_version_1_opens(tmp_path, cache_dir, monkeypatch):
-    monkeypatch.delattr(tfrecord, "scan")
+    monkeypatch.delattr(index.Index, "build")
     folder = shutil.copytree(FORMATS / "index-1", tmp_path / "data")
     assert real(alone(in_order(dethost.TfdsSource(folder, "train")))) == list(range(20))
     (path,) = folder.rglob("*.index")

@@ -1,6 +1,6 @@
 """Seeded fuzzing of the parsers, in a process whose memory is capped.
 
-For a longer run: `python tests/test_fuzz.py DATASET_DIR ROUNDS`.
+For a longer run: `python tests/formats/test_fuzz.py DATASET_DIR ROUNDS`.
 """
 
 import contextlib
@@ -73,14 +73,15 @@ def fuzz_files(dataset, rounds, chance):
 
     catalog = dethost.formats.tfds.Catalog.of(dataset)
     dethost.cli.main(["index", dataset])
-    expected, refused = read().arrays[0], 0
+    expected, refused = read().data, 0
     paths = sorted(pathlib.Path(dataset).rglob("*test.tfrecord*"))
     for _ in range(rounds):
         original = (path := chance.choice(paths)).read_bytes()
         path.write_bytes(mutated(original, chance))
         try:
-            (records,), failures = read()
-            assert all(row in failures or records[row] == expected[row] for row in range(17))
+            raw = read()
+            failed = {failure.row for failure in raw.failures}
+            assert all(row in failed or raw.data[row] == expected[row] for row in range(17))
         except dethost.Error:
             assert path.suffix != ".index"
             refused += 1
