@@ -16,6 +16,8 @@ from dethost.util import trees
 from dethost.util.lazy import tf, tfds
 from dethost.util.trees import Tree
 
+_OP_NAMES = re.compile(r"{{.*?}} *| *\[Op:.*")
+
 
 class Decoder(abc.ABC):
     """Turns elements into fields, and one element's fields into an example.
@@ -241,9 +243,7 @@ class FeatureSpec:
         except graph_error_types() as error:
             keys = keys_in(record)
             found = "It is no tf.train.Example." if keys is None else f"It has the keys {keys}."
-            cause = re.sub(
-                r"{{.*?}} *| *\[Op:.*", "", error_summary(error)
-            )  # Without the op's names.
+            cause = _OP_NAMES.sub("", error_summary(error))
             raise RowError(row, f"its record does not fit features: {cause} {found}") from error
 
 

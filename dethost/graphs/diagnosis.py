@@ -6,7 +6,7 @@ from typing import Any
 
 from dethost.batching.failures import RowError
 from dethost.graphs import parsing
-from dethost.graphs.decoders import RecordDecoder, TfdsSpec, WithAbsent, chosen_features
+from dethost.graphs.decoders import RecordDecoder, TfdsSpec, WithAbsent, chosen_features, keys_in
 from dethost.graphs.runtime import on_cpu, trace_function
 from dethost.graphs.tracing import error_summary, graph_error_types
 from dethost.util import trees
@@ -67,23 +67,23 @@ class Diagnosis:
 
     def absent(self, record: bytes) -> list[str]:
         """Returns the optional features that a valid record lacks."""
-        held = _keys_in(record) if self.optional else set()
+        if not self.optional:
+            return []
+        held = keys_in(record) or []
         return [key for key in self.optional if key not in held]
 
     def foreign(self, record: bytes) -> str | None:
         """Says why, if what a record lacks is no None: it is garbled, or of another dataset."""
-        try:
-            absent = self.absent(record)
-        except Exception as error:  # Protobuf is stricter than TensorFlow's parser.
-            return f"its record cannot be parsed: {error}"
-        unknown = sorted(_keys_in(record) - self._known_keys) if absent else []
+        absent = self.absent(record)
+        if not absent:
+            return None
+        held = keys_in(record)
+        if held is None:  # Protobuf is stricter than TensorFlow's parser.
+            return "its record cannot be parsed."
+        unknown = [key for key in held if key not in self._known_keys]
         if unknown:
             return f"its record lacks the features {absent}, and has the unknown ones {unknown}."
         return None
-
-
-def _keys_in(record: bytes) -> set[str]:
-    return set(tf.train.Example.FromString(record).features.feature)
 
 
 def _exhaust(tree: Any) -> None:

@@ -66,17 +66,14 @@ class GraphProcessor(Processor[RawRecords | RawArrays]):
         self._spec = spec
         self._options = options
         self._parses = not isinstance(spec, ExampleSpec)
-        self._graph: ExampleGraph = options.trace(self._trace_example)
+        self._graph: ExampleGraph = options.trace(
+            lambda: ExampleGraph(_decoder_for(spec), options.preprocess, options.padding)
+        )
         options.refuse_stateful(self._graph.function)
         if options.preprocess is not None:
             check_traced(self._graph.function.graph, options.preprocess.function, options.role)
         if self._graph.is_dense:
             self._batch_function = options.trace(self._trace_batch)
-
-    def _trace_example(self) -> ExampleGraph:
-        return ExampleGraph(
-            _decoder_for(self._spec), self._options.preprocess, self._options.padding
-        )
 
     def _trace_batch(self) -> Any:
         graph = self._graph
@@ -119,16 +116,11 @@ class GraphProcessor(Processor[RawRecords | RawArrays]):
         except graph_error_types() as error:
             # TensorFlow does not say which row has failed. The caller then tries each alone.
             row = 0 if len(keys) == 1 else None
-            if row is not None and self._parses:
-                self._blame_record(arrays[0][0], error)
+            if row is not None and isinstance(self._spec, FeatureSpec):
+                self._spec.blame(row, arrays[0][row])
+            if row is not None and isinstance(self._spec, TfdsSpec):
+                self._diagnosis.blame(row, arrays[0][row], error)
             raise RowError(row, f"{self._options.role} failed: {error_summary(error)}") from error
-
-    def _blame_record(self, record: bytes, error: Exception) -> None:
-        """Raises a more telling `RowError`, if the record explains the error."""
-        if isinstance(self._spec, FeatureSpec):
-            self._spec.blame(0, record)
-        else:
-            self._diagnosis.blame(0, record, error)
 
     @functools.cached_property
     def _diagnosis(self) -> Diagnosis:
@@ -145,24 +137,22 @@ class GraphProcessor(Processor[RawRecords | RawArrays]):
 
     def _run_columns(self, arrays: list[np.ndarray], key_words: np.ndarray) -> Columns:
         count = len(key_words)
+        dtypes = [spec.dtype for spec in self._batch_function.structured_input_signature[0]]
 
         def process(rows: slice) -> list[Column]:
-            try:
-                return self._call([array[rows] for array in arrays], key_words[rows])
-            except RowError as error:
-                raise error.among(range(count)[rows]) from error.__cause__
+            inputs = [array[rows] for array in arrays]
+            if isinstance(self._spec, ExampleSpec):
+                try:
+                    inputs = _array_inputs(self._spec, inputs)
+                except RowError as error:
+                    raise error.among(range(count)[rows]) from error.__cause__
+            with on_cpu():
+                tensors = map(tf.constant, [*inputs, key_words[rows]], dtypes)
+                return list(self._batch_function(*tensors))
 
         record_bytes = portions.parsed_bytes(arrays[0]) if self._parses else 0
         columns = portions.in_portions(process, count, max(record_bytes, self._fixed_bytes))
         return Columns(self._graph.structure, columns, self._has_one_size)
-
-    def _call(self, arrays: list[np.ndarray], key_words: np.ndarray) -> list[Column]:
-        inputs = (
-            _array_inputs(self._spec, arrays) if isinstance(self._spec, ExampleSpec) else arrays
-        )
-        dtypes = (spec.dtype for spec in self._batch_function.structured_input_signature[0])
-        with on_cpu():
-            return list(self._batch_function(*map(tf.constant, [*inputs, key_words], dtypes)))
 
     @functools.cached_property
     def _has_one_size(self) -> bool:

@@ -156,7 +156,7 @@ def _uses_in_dataset(graph: Any, dataset: Any) -> Iterator[_Use]:
         return
     outputs = [node.name for node in definition.node if node.op == "_Retval"]
     # The other nodes only give the dataset's variables and tables their present values.
-    live = _ancestors(definition.node, outputs)
+    live = ancestors(definition.node, outputs)
     nodes = [node for node in definition.node if node.name in live and node.op != "_Retval"]
     resources = {
         node.name: frozenset([_IN_DATASET + node.name])
@@ -172,7 +172,7 @@ def _inputs(node: Any) -> list[str]:
     return [name.split(":")[0] for name in node.input if not name.startswith("^")]
 
 
-def _ancestors(nodes: Sequence[Any], outputs: Iterable[str]) -> set[str]:
+def ancestors(nodes: Sequence[Any], outputs: Iterable[str]) -> set[str]:
     """Returns the names of the nodes that make these outputs, and of all that feed them."""
     inputs = {node.name: _inputs(node) for node in nodes}
     found: set[str] = set()
@@ -207,7 +207,7 @@ class _Walker:
         """Yields each op. `handles` gives, by a node's name, the resources that it may refer to."""
         # An iterator's values come from its dataset, though no tensor leads from one to the other.
         iterators = [node.name for node in nodes if node.op == "MakeIterator"]
-        live = _ancestors(nodes, [*outputs, *iterators])
+        live = ancestors(nodes, [*outputs, *iterators])
         by_name = {node.name: node for node in nodes}
         handles = dict(handles)
         for node in nodes:

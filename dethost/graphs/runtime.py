@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -138,22 +139,12 @@ def guarded(function: Function) -> Function:
     return functools.partial(_exit_gate().call, function)
 
 
-class _GuardedIterator:
-    """Unlike a generator, it does not end after an error, which would look like the data's end."""
-
-    def __init__(self, iterator: Iterator[Any]) -> None:
-        self._next = guarded(iterator.__next__)
-
-    def __iter__(self) -> "_GuardedIterator":
-        return self
-
-    def __next__(self) -> Any:
-        return self._next()
-
-
 def from_iterators(make_iterator: Callable[[], Iterator[Any]], signature: Any) -> Any:
     """Returns a dataset that reads a fresh Python iterator on each pass, through `guarded`."""
-    _exit_gate()  # Registers the exit handler now, and not from one of TensorFlow's threads.
-    return tf.data.Dataset.from_generator(
-        lambda: _GuardedIterator(make_iterator()), output_signature=signature
-    )
+    guarded_next = guarded(next)
+
+    def iterate() -> Iterator[Any]:
+        # No generator, since that would end after an error, which would look like the data's end.
+        return map(guarded_next, itertools.repeat(make_iterator()))
+
+    return tf.data.Dataset.from_generator(iterate, output_signature=signature)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -110,8 +110,10 @@ def to_numpy(value: Any) -> Any:
 
 def check_traced(graph: Any, function: Function, role: str) -> None:
     """Catches plain Python that was traced without an error, but saw tensors for values."""
-    ops = list(_ops_behind_outputs(graph))
-    constants = (op.get_attr("value") for op in ops if op.type == "Const")
+    all_nodes = graph.as_graph_def().node
+    live = purity.ancestors(all_nodes, [tensor.name for tensor in graph.outputs])
+    nodes = [node for node in all_nodes if node.name in live]
+    constants = (node.attr["value"].tensor for node in nodes if node.op == "Const")
     for text in (text for constant in constants for text in constant.string_val):
         if _FORMATTED_TENSOR.search(text):
             raise ArgumentError(
@@ -121,7 +123,7 @@ def check_traced(graph: Any, function: Function, role: str) -> None:
     code = getattr(code_of(function), "__code__", None)
     names = set(getattr(code, "co_names", ()))
     inspects_values = names & {"isinstance", "str", "type", "repr"}
-    ignores_input = ops and all(op.type != "Placeholder" for op in ops)
+    ignores_input = nodes and all(node.op != "Placeholder" for node in nodes)
     if inspects_values and ignores_input:
         logging.warning(
             "%s gives the same result for every example. TensorFlow has traced it, so isinstance "
@@ -129,14 +131,3 @@ def check_traced(graph: Any, function: Function, role: str) -> None:
             role,
             _NUMPY_FN_HINT,
         )
-
-
-def _ops_behind_outputs(graph: Any) -> Iterator[Any]:
-    seen = set()
-    waiting = [tensor.op for tensor in graph.outputs]
-    while waiting:
-        op = waiting.pop()
-        if op not in seen:
-            seen.add(op)
-            waiting += [tensor.op for tensor in op.inputs]
-            yield op
