@@ -24,6 +24,7 @@ from dethost.sources.files import TokenSource
 from dethost.sources.mixture import Mixture
 from dethost.testing.datasets import write_dataset
 from dethost.util.lazy import tfds
+from dethost.verify import playback
 from dethost.verify.findings import plural
 from dethost.verify.job import Job
 
@@ -82,8 +83,6 @@ def run(options: argparse.Namespace) -> int:
 
 def _scale_to_examples(job: Job) -> tuple[Job, int]:
     """Returns the job with a batch size that suits its examples, and the steps to play."""
-    from dethost.verify import playback
-
     rows = int(_RUN_BYTES / max(playback.example_bytes(job), 1))
     host_batch_size = max(1, min(_BATCH_SIZE, rows // _STEPS) // _HOSTS)
     batch_size = host_batch_size * _HOSTS
@@ -111,8 +110,6 @@ def _show_shares(job: Job) -> None:
 
 
 def _count_share(job: Job, host: int) -> _HostCounts:
-    from dethost.verify import playback
-
     class NoFeatures(tfds.decode.PartialDecoding):  # type: ignore[misc]
         def extract_features(self, features: Any) -> Any:
             return tfds.features.FeaturesDict({})
@@ -133,8 +130,6 @@ def _count_share(job: Job, host: int) -> _HostCounts:
 
 
 def _show_loader(job: Job, steps: int) -> bool:
-    from dethost.verify import playback
-
     def make_loader() -> Loader:
         # The stored values tell examples apart as well as decoded ones, and far sooner.
         options = LoaderOptions(prefetch=1)

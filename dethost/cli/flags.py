@@ -99,21 +99,16 @@ def refuse_epochs(options: argparse.Namespace) -> None:
         raise ArgumentError("With --loader, the function sets num_epochs. Leave --epochs out.")
 
 
-def refuse_job_flags(options: argparse.Namespace) -> None:
-    """Refuses the flags that do not go with `--loader`."""
-    given = given_flags(options, _JOB_OPTIONS)
-    if given:
-        raise ArgumentError(
-            f"{given[0]} does not go with --loader, whose function says what the job is. Leave "
-            "one out."
-        )
-
-
-def refuse_without_loader(options: argparse.Namespace, *names: str) -> None:
-    """Refuses these options, which go only with `--loader`."""
-    given = given_flags(options, names)
-    if given:
-        raise ArgumentError(f"{given[0]} needs --loader MODULE:FUNCTION.")
+def refuse_misplaced(options: argparse.Namespace, *, loader_only: Iterable[str]) -> None:
+    """Refuses the flags of a job beside `--loader`, and those of `loader_only` without it."""
+    if options.loader is None:
+        misplaced = given_flags(options, loader_only)
+        problem = "needs --loader MODULE:FUNCTION."
+    else:
+        misplaced = given_flags(options, _JOB_OPTIONS)
+        problem = "does not go with --loader, whose function says what the job is. Leave one out."
+    if misplaced:
+        raise ArgumentError(f"{misplaced[0]} {problem}")
 
 
 def open_dataset(options: argparse.Namespace) -> Catalog:

@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    flags.refuse_misplaced(options, loader_only=["at", "source"])
     if options.loader is None:
         _locate_in_job(options)
     else:
@@ -80,7 +81,6 @@ def _host_of(entry: _Entry, order: Order, host_count: int) -> int | None:
 
 
 def _locate_in_job(options: argparse.Namespace) -> None:
-    flags.refuse_without_loader(options, "at", "source")
     if options.remainder:
         raise ArgumentError(
             "Under host shares, a step's examples are known only by replaying the run. locate is "
@@ -139,7 +139,6 @@ def _job_cell(entry: _Entry, column: str) -> str:
 
 
 def _locate_in_loader(options: argparse.Namespace) -> None:
-    flags.refuse_job_flags(options)
     host_count = flags.host_count(options)
     with user_code.running(), keeping_inputs():
         loader = user_code.LoaderMaker(options.loader)()

@@ -1,13 +1,15 @@
 """What the commands print. It is all plain text, so users' names and specs stay as typed."""
 
+import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from dethost.planning.order import Order
 from dethost.planning.shares import describe
+from dethost.util.lazy import tf
 from dethost.verify.findings import Report, plural
 from dethost.verify.job import Job
 
@@ -122,13 +124,17 @@ def start_tensorflow() -> None:
     silence_tensorflow()
     keep_jax_on_cpu()
     sys.stderr.flush()
-    stderr = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as devnull:
-            os.dup2(devnull.fileno(), 2)
-        import tensorflow as tf
-
+    with open(os.devnull, "wb") as devnull, redirected(2, to=devnull.fileno()):
         tf.config.set_visible_devices([], "GPU")
+
+
+@contextlib.contextmanager
+def redirected(descriptor: int, to: int) -> Iterator[None]:
+    """Redirects a file descriptor, which also affects C code and new processes."""
+    saved = os.dup(descriptor)
+    try:
+        os.dup2(to, descriptor)
+        yield
     finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
+        os.dup2(saved, descriptor)
+        os.close(saved)

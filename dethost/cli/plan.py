@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    flags.refuse_misplaced(options, loader_only=["step"])
     return _plan_job(options) if options.loader is None else _plan_loader(options)
 
 
@@ -51,7 +52,6 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _plan_job(options: argparse.Namespace) -> int:
-    flags.refuse_without_loader(options, "step")
     job, host_count = flags.job_and_host_count(options)
     loads = job.loads(host_count)
     files = _files_by_host(job, loads)
@@ -175,7 +175,6 @@ class _TokenStats(NamedTuple):
 
 
 def _plan_loader(options: argparse.Namespace) -> int:
-    flags.refuse_job_flags(options)
     flags.refuse_epochs(options)
     host_count = flags.host_count(options)
     with user_code.running():

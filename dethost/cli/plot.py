@@ -14,6 +14,7 @@ from dethost.formats.shards import ShardRange
 from dethost.planning.order import FILLER, Order
 from dethost.util.lazy import tf
 from dethost.verify.job import HostLoad, Job
+from dethost.verify.playback import host_key
 
 _COLOURS = {"real": "#4477aa", "filler": "#eecc66", "dropped": "#cc3311"}
 _LEGEND_BELOW = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.15), "frameon": False}
@@ -168,8 +169,6 @@ def _loader_points(job: Job, loads: Sequence[HostLoad], host: int) -> tuple[np.n
 def _share_points(job: Job, loads: Sequence[HostLoad], host: int) -> tuple[np.ndarray, np.ndarray]:
     """Sends indices through the stages that `create_dataset` sends records through."""
     output.start_tensorflow()
-    from dethost.verify.playback import host_key
-
     shards, index_ranges = _shards_of_share(job, loads[host])
     if not shards:
         return np.zeros(0), np.zeros(0)

@@ -85,12 +85,6 @@ def running() -> Iterator[None]:
     """Runs a user's code on the CPU, with its prints on stderr and no warning repeated."""
     output.silence_tensorflow()
     output.keep_jax_on_cpu()
-    with _each_warning_once(), _stdout_to_stderr():
-        yield
-
-
-@contextlib.contextmanager
-def _each_warning_once() -> Iterator[None]:
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
@@ -103,19 +97,7 @@ def _each_warning_once() -> Iterator[None]:
     logger = absl.logging.get_absl_logger()
     logger.addFilter(is_new)
     try:
-        yield
+        with contextlib.redirect_stdout(sys.stderr), output.redirected(1, to=2):
+            yield
     finally:
         logger.removeFilter(is_new)
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    with contextlib.redirect_stdout(sys.stderr):
-        # The descriptor is redirected too, since workers inherit it.
-        stdout = os.dup(1)
-        try:
-            os.dup2(2, 1)
-            yield
-        finally:
-            os.dup2(stdout, 1)
-            os.close(stdout)

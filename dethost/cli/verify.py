@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dethost.cli import flags, output, user_code
 from dethost.errors import ArgumentError, Error
 from dethost.util import arguments
-from dethost.verify import locks
+from dethost.verify import locks, playback
 from dethost.verify.findings import Finding, Report, format_ranges, pipeline_error
 from dethost.verify.job import Job
 from dethost.verify.pipeline_checks import check_sharded
@@ -52,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    flags.refuse_misplaced(options, loader_only=["steps", "leave_out"])
     if options.loader is not None:
         title, report, counts, skipped = _verify_loader(options)
     elif options.pipeline:
@@ -85,9 +86,12 @@ def _host_counts_of_flags(options: argparse.Namespace) -> tuple[list[int], list[
 
 
 def _verify_job(options: argparse.Namespace) -> _Outcome:
-    flags.refuse_without_loader(options, "steps", "leave_out")
     counts, skipped = _host_counts_of_flags(options)
-    job = flags.job_of(options, options.batch_size or _default_batch_size(counts, options.hosts))
+    if options.batch_size is None and math.lcm(*counts) > _MAX_DEFAULT_BATCH_SIZE:
+        raise ArgumentError(
+            f"No one batch size suggests itself for --hosts {options.hosts}. Give --batch-size."
+        )
+    job = flags.job_of(options, options.batch_size or math.lcm(*counts))
     if options.read and job.catalog is None:
         raise ArgumentError("--read needs a DATASET, since --size has nothing to read.")
     locked = locks.read(options.lock) if options.lock else None
@@ -103,15 +107,6 @@ def _verify_job(options: argparse.Namespace) -> _Outcome:
     return _Outcome(output.job_headline(job), report, counts, skipped)
 
 
-def _default_batch_size(counts: Sequence[int], hosts_flag: str) -> int:
-    size = math.lcm(*counts)
-    if size > _MAX_DEFAULT_BATCH_SIZE:
-        raise ArgumentError(
-            f"No one batch size suggests itself for --hosts {hosts_flag}. Give --batch-size."
-        )
-    return size
-
-
 def _check_data(job: Job, counts: Sequence[int], lock: locks.Lock) -> Report:
     """Reads and plays the job, and adds what it saw to the lock."""
     assert job.catalog is not None
@@ -120,8 +115,6 @@ def _check_data(job: Job, counts: Sequence[int], lock: locks.Lock) -> Report:
         report.notes.append("The hosts were not played, since the shards are not sound.")
         return report
     output.start_tensorflow()
-    from dethost.verify import playback
-
     try:
         stored = playback.stored_fingerprints(job)
     except ArgumentError:
@@ -142,7 +135,6 @@ def _check_data(job: Job, counts: Sequence[int], lock: locks.Lock) -> Report:
 
 
 def _verify_loader(options: argparse.Namespace) -> _Outcome:
-    flags.refuse_job_flags(options)
     flags.refuse_epochs(options)
     if options.leave_out and not (options.lock or options.write_lock):
         raise ArgumentError("--leave-out keeps a feature out of a lock. Add --write-lock FILE.")
@@ -180,7 +172,6 @@ def _verify_loader(options: argparse.Namespace) -> _Outcome:
 
 
 def _verify_pipeline(options: argparse.Namespace) -> _Outcome:
-    flags.refuse_without_loader(options, "steps", "leave_out")
     counts, skipped = _host_counts_of_flags(options)
     if options.lock or options.write_lock:
         raise ArgumentError("A lock is for dethost's own plans, so it goes without --pipeline.")

@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from dethost.planning.state import differences
 
 _MAX_LISTED = 8
 
@@ -88,6 +90,14 @@ def format_list(items: Iterable[object]) -> str:
     first = ", ".join(texts[:_MAX_LISTED])
     rest = len(texts) - _MAX_LISTED
     return f"{first} and {rest} more" if rest > 0 else first
+
+
+def format_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Lists the places at which two dicts of JSON values differ. It is empty if there are none."""
+    return format_list(
+        f"{path.removeprefix('/')} was {old:.80} and is {new:.80}"
+        for path, old, new in differences("", before, now)
+    )
 
 
 def format_ranges(numbers: Iterable[int]) -> str:

@@ -16,13 +16,13 @@ from dethost.errors import ArgumentError, FormatError
 from dethost.loader.loader import Loader
 from dethost.planning.plan import settings_of
 from dethost.planning.shares import describe, slice_parts
-from dethost.planning.state import check_version, differences
+from dethost.planning.state import check_version
 from dethost.sources.tfds import canonical
 from dethost.storage.local import LocalStore
 from dethost.util.vectors import UInt64s
 from dethost.verify import batch_digests, plan_checks
 from dethost.verify.batch_digests import BatchDigest
-from dethost.verify.findings import Finding, Report, format_list, format_ranges
+from dethost.verify.findings import Finding, Report, format_changes, format_list, format_ranges
 from dethost.verify.job import Job
 
 Lock: TypeAlias = dict[str, dict[str, Any]]
@@ -102,11 +102,15 @@ def job_lock(job: Job, host_counts: Sequence[int]) -> Lock:
         "split": canonical(job.parts),
     }
     settings = {**settings_of(job.plan, identity), "remainder": job.policy and job.policy.value}
-    order = _share_order(job, host_counts) if job.policy else _plan_order(job)
-    return {"settings": settings, "order": order}
+    return {"settings": settings, "order": _order_digests(job, host_counts)}
 
 
-def _share_order(job: Job, host_counts: Sequence[int]) -> dict[str, str]:
+def _order_digests(job: Job, host_counts: Sequence[int]) -> dict[str, str]:
+    if job.policy is None:
+        plan = job.plan
+        if plan_checks.is_enumerable(plan):
+            return {"all steps": _digest(plan_checks.all_indices(plan))}
+        return {"sampled steps": _digest(map(plan.indices, plan_checks.sample_steps(plan)))}
     order = {}
     for count in host_counts:
         lines = (f"{describe(load.share)} {load.batches}\n" for load in job.loads(count))
@@ -115,13 +119,6 @@ def _share_order(job: Job, host_counts: Sequence[int]) -> dict[str, str]:
         shards = job.catalog.shard_ranges(job.parts)
         order["the shards' lengths"] = _digest(f"{shard.skip} {shard.take}\n" for shard in shards)
     return order
-
-
-def _plan_order(job: Job) -> dict[str, str]:
-    plan = job.plan
-    if plan_checks.is_enumerable(plan):
-        return {"all steps": _digest(plan_checks.all_indices(plan))}
-    return {"sampled steps": _digest(map(plan.indices, plan_checks.sample_steps(plan)))}
 
 
 def add_content(lock: Lock, job: Job, fingerprints: UInt64s) -> None:
@@ -249,12 +246,8 @@ def compare_loader(
         names = format_list(map(repr, left_out))
         report.notes.append(f"The lock leaves out the values of {names}.")
 
-    changes = [
-        f"{path.removeprefix('/')} was {before:.80} and is {now:.80}"
-        for path, before, now in differences("", locked["settings"], current["settings"])
-    ]
-    if changes:
-        report.findings.append(Finding("settings changed", f"{format_list(changes)}.", _HINT))
+    if changes := format_changes(locked["settings"], current["settings"]):
+        report.findings.append(Finding("settings changed", f"{changes}.", _HINT))
 
     moved = [step for step, now in current["order"].items() if locked["order"].get(step) != now]
     if moved:
@@ -272,10 +265,8 @@ def _feature_change(
     name: str, before: Mapping[str, str] | None, now: Mapping[str, str] | None
 ) -> str | None:
     """Says how a feature's entries differ from the locked ones, if they do."""
-    if before is None:
-        return f"The feature {name!r} is new."
-    if now is None:
-        return f"The feature {name!r} is gone."
+    if before is None or now is None:
+        return f"The feature {name!r} is {'new' if before is None else 'gone'}."
     steps = [step for step in now if before.get(step) != now[step]]
     if not steps:
         return None

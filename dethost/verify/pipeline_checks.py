@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
 import numpy as np
@@ -73,9 +73,14 @@ def _catch_exit(check: Callable[_P, list[Finding]]) -> Callable[_P, list[Finding
     return guarded
 
 
-def _refuse_endless(batches: Any, hint: str) -> None:
-    if _is_endless(batches):
-        raise ArgumentError(f"make_batches returned an endless pipeline. {hint}")
+def _refuse_endless(batches: Iterable[Any], steps: int | None = None) -> Iterable[Any]:
+    """Returns the pipeline, unless it is endless and `steps` sets no limit."""
+    if steps is None and _is_endless(batches):
+        raise ArgumentError(
+            "make_batches returned an endless pipeline. Set num_epochs, or pass steps= to an "
+            "assertion that takes it."
+        )
+    return batches
 
 
 def _is_endless(batches: Any) -> bool:
@@ -143,9 +148,8 @@ def check_sharded(
 
 
 def _summarize(batches: Iterable[Any], key: Key, mask_key: str | None) -> list[_BatchSummary]:
-    _refuse_endless(batches, "Set num_epochs.")
     summaries = []
-    for batch in batches:
+    for batch in _refuse_endless(batches):
         snapshot = snapshot_of(batch)
         ids = _ids_of(batch, key)
         mask = _mask_of(batch, mask_key, ids)
@@ -307,8 +311,8 @@ def check_topology_independent(
     for count in counts:
         hosts = []
         for host in range(count):
-            iterator = _iterate(make_batches(host, count), steps)
-            hosts.append([snapshot_of(batch) for batch in itertools.islice(iterator, steps)])
+            batches = _refuse_endless(make_batches(host, count), steps)
+            hosts.append([snapshot_of(batch) for batch in itertools.islice(batches, steps)])
         if findings := check_batch_counts(map(len, hosts), _PAD_HINT):
             return findings
         run: list[_Step] = list(zip(*hosts, strict=True))
@@ -323,12 +327,6 @@ def check_topology_independent(
             hint = "Order and augment the whole stream by one seed, and only then cut each batch."
             return [Finding("depends on the topology", message, hint)]
     return [_NO_EXAMPLES] if _is_empty(reference or []) else []
-
-
-def _iterate(batches: Iterable[Any], steps: int | None) -> Iterator[Any]:
-    if steps is None:
-        _refuse_endless(batches, "Pass steps=, or set num_epochs.")
-    return iter(batches)
 
 
 def _check_run_specs(run: Sequence[_Step], reference: Sequence[_Step]) -> list[Finding]:
@@ -418,7 +416,7 @@ def check_resumable(
     """Resumes after every step, and once more from the first states of each resumed run."""
     runs = []
     for host in range(host_count):
-        iterator = _iterate(make_batches(host, host_count), steps)
+        iterator = iter(_refuse_endless(make_batches(host, host_count), steps))
         _require_state_methods(iterator)
         runs.append(_run_host(iterator, steps))
     if findings := check_batch_counts((len(run.batches) for run in runs), _PAD_HINT):

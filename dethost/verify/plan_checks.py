@@ -57,7 +57,11 @@ def check_metadata(job: Job, host_counts: Sequence[int]) -> Report:
     """Checks that on each host count all hosts have as many batches, and each example once."""
     plan = job.plan  # Also under host shares, since it refuses sizes that are out of range.
     if job.policy:
-        report = _check_share_job(job, host_counts)
+        counts = format_ranges(host_counts)
+        checked = f"Enumerated every host's ranges and batch count, for --hosts {counts}."
+        report = Report(checked=[checked])
+        for count in host_counts:
+            report.add(_check_shares(job, job.loads(count)).on_hosts(count))
     else:
         report = _check_loader_job(job, plan, host_counts)
     repeated = overlaps(job.parts)
@@ -228,7 +232,12 @@ def _check_running_loader(job: Job, loads: Sequence[HostLoad]) -> list[Finding]:
         pairs = zip(batches, planned, strict=False)
         if not all(np.array_equal(_indices_in(batch), indices[rows]) for batch, indices in pairs):
             wrong_hosts.append(host)
-    findings = _check_planned_count(batch_counts, steps)
+    findings = []
+    distinct_counts = set(batch_counts.values())
+    if distinct_counts != {steps}:
+        kind = "unequal batch counts" if len(distinct_counts) > 1 else "wrong batch count"
+        message = f"Of {steps} planned batches, the Loader yields {format_by_host(batch_counts)}."
+        findings.append(Finding(kind, message, _DEFECT_HINT))
     if wrong_hosts:
         message = (
             f"From step {first} on, {format_hosts(wrong_hosts)} got other examples than planned."
@@ -250,15 +259,6 @@ def _sample_hosts(loads: Sequence[HostLoad]) -> list[int]:
 
 def _indices_in(batch: Mapping[str, np.ndarray]) -> Ints:
     return np.where(batch.get("mask", True), batch["index"], FILLER)
-
-
-def _check_planned_count(batch_counts: Mapping[int, int], steps: int) -> list[Finding]:
-    distinct = set(batch_counts.values())
-    if distinct == {steps}:
-        return []
-    kind = "unequal batch counts" if len(distinct) > 1 else "wrong batch count"
-    message = f"Of {steps} planned batches, the Loader yields {format_by_host(batch_counts)}."
-    return [Finding(kind, message, _DEFECT_HINT)]
 
 
 # Host shares.
@@ -325,15 +325,6 @@ def _sweep(split: Sequence[Part], shares: Sequence[Sequence[Part]]) -> Iterator[
         if name == next_name:
             hosts = [host for host in active.elements() if host != the_split]
             yield _Piece(Part(name, start, stop), the_split in active, hosts)
-
-
-def _check_share_job(job: Job, host_counts: Sequence[int]) -> Report:
-    counts = format_ranges(host_counts)
-    checked = f"Enumerated every host's ranges and batch count, for --hosts {counts}."
-    report = Report(checked=[checked])
-    for count in host_counts:
-        report.add(_check_shares(job, job.loads(count)).on_hosts(count))
-    return report
 
 
 def _check_shares(job: Job, loads: Sequence[HostLoad]) -> Report:

@@ -1,7 +1,4 @@
-"""Playing every host of a job through the real pipeline, with a fingerprint for each example.
-
-Importing this module imports TFDS, so the commands import it only when they read data.
-"""
+"""Playing every host of a job through the real pipeline, with a fingerprint for each example."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -12,7 +9,6 @@ from absl import logging
 
 from dethost.errors import Error
 from dethost.factory.dataset import create_dataset
-from dethost.factory.instruction import host_share, plain_instruction
 from dethost.graphs.decoders import Maybe, WithAbsent, map_maybes
 from dethost.graphs.runtime import without_autograph
 from dethost.loader.loader import Loader, engine_of
@@ -148,6 +144,8 @@ def loader_for(job: Job, *, decodes: bool = True, **overrides: Any) -> Loader:
 
 def share_dataset(job: Job, host: int, host_count: int, **overrides: Any) -> Any:
     """Returns the `tf.data.Dataset` of a host's share, with the features of `loader_for`."""
+    from dethost.factory.instruction import host_share  # It imports TFDS.
+
     assert job.catalog is not None
     settings = {"preprocess_fn": _preprocess_fn(job.seed), "decoders": WithAbsent(), **overrides}
     return create_dataset(
@@ -174,6 +172,8 @@ def example_bytes(job: Job) -> float:
 
 
 def _source(job: Job, decodes: bool) -> TfdsSource:
+    from dethost.factory.instruction import plain_instruction  # It imports TFDS.
+
     return TfdsSource(
         job.catalog,
         plain_instruction(job.parts),

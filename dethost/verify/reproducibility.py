@@ -4,19 +4,17 @@ import contextlib
 import itertools
 import json
 import math
-import random
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from dethost.errors import ArgumentError, ArgumentTypeError, Error
 from dethost.loader.loader import Loader, engine_of
 from dethost.loader.prefetch import thread_count
-from dethost.planning.state import differences
 from dethost.util import arguments
 from dethost.verify import batch_digests, fresh_processes
 from dethost.verify.batch_digests import (
@@ -28,7 +26,14 @@ from dethost.verify.batch_digests import (
     digest_step,
     first_difference,
 )
-from dethost.verify.findings import Finding, Report, format_list, format_ranges, pipeline_error
+from dethost.verify.findings import (
+    Finding,
+    Report,
+    format_changes,
+    format_list,
+    format_ranges,
+    pipeline_error,
+)
 from dethost.verify.fresh_processes import MakeLoader
 from dethost.verify.snapshots import digest, row_digests, spec_of
 
@@ -39,17 +44,55 @@ _ROWS_PER_RACING_THREAD = 256
 # Python's default of 5 ms would seldom cut into a function that keeps the GIL.
 _RACING_SWITCH_INTERVAL = 1e-5
 
-_SOURCE_STAGE = "the source, or a function given to its map,"
-_GLOBAL_DRAW_HINTS = {
-    _SOURCE_STAGE: "Move the draw to preprocess_fn, and take it from its parameter `rng`.",
-    "preprocess_fn": "Draw from its parameter `rng`.",
-    "batch_fn": "Draw from `rng` in preprocess_fn, or in the jitted step.",
-}
-_HASH_HINT = "Sort what comes from a set, and use hashlib in place of hash(). Fix all seeds."
 _NO_EXAMPLES = Finding(
     "no examples",
     "The loader gives no example, so nothing was checked.",
     "Look at its source's length, and at exclude.",
+)
+
+
+class _Cause(NamedTuple):
+    """What a check's finding most likely comes from. `fault` completes "A function ..."."""
+
+    kind: str
+    fault: str
+    hint: str
+
+
+_STATE_BETWEEN_CALLS = _Cause(
+    "not repeatable",
+    "draws from the global np.random or random, keeps state between calls, such as a counter or a "
+    "generator, or reads the clock",
+    "Draw only from preprocess_fn's `rng`, or in the jitted step. index_key= numbers rows.",
+)
+_STATE_OF_LOADER = _Cause(
+    "not repeatable",
+    "holds a random value, a time or a counter from when the loader was made",
+    "Use a fixed seed, or preprocess_fn's parameter `rng`. A TensorFlow function runs np.random "
+    "only once, while it is traced.",
+)
+_STATE_OF_PROCESS = _Cause(
+    "depends on the process",
+    "depends on the order of a set or on hash(), on the clock, on a random value from when its "
+    "module was imported, or on which examples it met first, as a vocabulary that grows does",
+    "Sort what comes from a set, and use hashlib in place of hash(). Fix all seeds.",
+)
+_MIXED_ROWS = _Cause(
+    "depends on the host count",
+    "mixes rows, as a mean, a sort or a cut to the longest row does, or rounds otherwise for "
+    "another number of rows",
+    "A host sees only its rows, so treat each alone. Do inexact arithmetic in preprocess_fn, and "
+    "what needs the global batch in the jitted step.",
+)
+_RACE = _Cause(
+    "depends on the threads",
+    "shares a buffer between its calls, or a global generator that it seeds",
+    "Give each call its own, as preprocess_fn's `rng` is, or use workers or num_threads=1.",
+)
+_STATE_OF_ITERATOR = _Cause(
+    "depends on the iterator",
+    "has state that threads share, or that workers do not get",
+    "Let each call use only its arguments, and constants that are set at import.",
 )
 
 
@@ -156,7 +199,6 @@ class ReproducibilityCheck:
     def _check_repeat(self) -> Finding | None:
         loader = self._loader
         for step in self._steps:
-            generator_states = _global_generator_states()
             first = digest_step(loader, step)
             self.digests[step] = first
             # One row in between, for a counter whose period divides the batch size.
@@ -165,33 +207,29 @@ class ReproducibilityCheck:
             if difference:
                 stages = digest_stages(loader, step, difference.row)
                 stage = _faulty_stage(loader, difference, stages)
-                generator = _generator_to_blame(loader, step, generator_states, first)
-                return _repeat_finding(_where(loader, difference), stage, generator)
+                summary = "The same loader gave two results."
+                return self._explain(summary, difference, _STATE_BETWEEN_CALLS, stage)
         return None
 
     def _check_second_loader(self) -> Finding | None:
         replay = batch_digests.replay(self._new_loader(), self.digests)
-        return _replay_finding(self._loader, replay, hash_seed=None)
+        return self._judge_replay("A second loader", replay, _STATE_OF_LOADER)
 
     def _check_host_counts(self) -> Finding | None:
+        culprit = "a function" if engine_of(self._loader).batch_fn is None else "batch_fn"
         for step in self._steps:
-            if finding := _compare_host_counts(self._loader, step, self._host_counts):
-                return finding
+            (whole,) = _arrays_by_host(self._loader, step, 1)
+            for count in self._host_counts:
+                if difference := _compare_hosts(self._loader, step, whole, count):
+                    summary = f"{count} hosts gave other batches than one."
+                    return self._explain(summary, difference, _MIXED_ROWS, culprit)
         return None
 
     def _check_threads(self) -> Finding | None:
         expected = {step: self.digests[step] for step in self._first_steps}
-        difference = _race_threads(self._loader, expected)
-        if difference is None:
-            return None
-        message = (
-            f"Threads that ran at once gave other batches. {_where(self._loader, difference)} Most "
-            "likely, they share a buffer, or a global generator that a function seeds."
-        )
-        hint = (
-            "Give each call its own, as preprocess_fn's `rng` is, or use workers or num_threads=1."
-        )
-        return Finding("depends on the threads", message, hint)
+        if difference := _race_threads(self._loader, expected):
+            return self._explain("Threads that ran at once gave other batches.", difference, _RACE)
+        return None
 
     def _check_resumes(self) -> Finding | None:
         """Iterates over the first steps in thirds, each from the state of the one before."""
@@ -207,7 +245,8 @@ class ReproducibilityCheck:
                     batch_size = loader.plan.batch_size(step)
                     batch = batch_digests.digest_batch(next(iterator), batch_size)
                     if difference := first_difference(step, self.digests[step], batch):
-                        return _iterator_finding(name, _where(loader, difference))
+                        summary = f"{name} gave other batches than loader.batch."
+                        return self._explain(summary, difference, _STATE_OF_ITERATOR)
                 state = json.dumps(iterator.get_state())
         return None
 
@@ -215,19 +254,39 @@ class ReproducibilityCheck:
         outcomes = fresh_processes.replay_in_each(self._pickled_maker, self.digests)
         with contextlib.closing(outcomes):
             for hash_seed, outcome in outcomes:
+                process = f"A fresh process with PYTHONHASHSEED={hash_seed}"
                 if isinstance(outcome, str):
-                    message = f"A fresh process with PYTHONHASHSEED={hash_seed} {outcome}."
                     hint = "The function must make its loader without this process's help."
-                    return pipeline_error(message, hint)
-                if finding := _replay_finding(self._loader, outcome, hash_seed):
+                    return pipeline_error(f"{process} {outcome}.", hint)
+                if finding := self._judge_replay(process, outcome, _STATE_OF_PROCESS):
                     return finding
         return None
 
     def _new_loader(self) -> Loader:
         return as_loader(self._make_loader(), "The function")
 
+    def _judge_replay(self, name: str, replay: Replay, cause: _Cause) -> Finding | None:
+        """Compares the settings and the batches of another loader, which `name` introduces."""
+        changes = format_changes(batch_digests.describe_loader(self._loader), replay.description)
+        difference, stages = replay.deviation or (None, None)
+        if changes:
+            summary = f"{name} has other settings or data: {changes}."
+            return self._explain(summary, difference, cause, "the function that makes the loader")
+        if difference and stages:
+            stage = _faulty_stage(self._loader, difference, stages)
+            return self._explain(f"{name} gave other batches.", difference, cause, stage)
+        return None
 
-# From two runs that differ to a finding that names the likely cause.
+    def _explain(
+        self,
+        summary: str,
+        difference: Difference | None,
+        cause: _Cause,
+        culprit: str = "a function",
+    ) -> Finding:
+        if difference:
+            summary += f" {_where(self._loader, difference)}"
+        return Finding(cause.kind, f"{summary} Most likely, {culprit} {cause.fault}.", cause.hint)
 
 
 def _where(loader: Loader, difference: Difference) -> str:
@@ -248,99 +307,7 @@ def _faulty_stage(loader: Loader, difference: Difference, other: StageDigests) -
             return "batch_fn"
         if engine.preprocess_fn is not None:
             return "preprocess_fn"
-    return _SOURCE_STAGE
-
-
-def _global_generator_states() -> dict[str, Any]:
-    return {"np.random": np.random.get_state(), "random": random.getstate()}
-
-
-def _generator_to_blame(
-    loader: Loader, step: int, states: Mapping[str, Any], expected: BatchDigest
-) -> str | None:
-    """Names the fewest global generators whose reset to `states` brings a batch back."""
-
-    def digest_after_reset(names: Sequence[str]) -> BatchDigest:
-        if "np.random" in names:
-            np.random.set_state(states["np.random"])
-        if "random" in names:
-            random.setstate(states["random"])
-        return digest_step(loader, step)
-
-    for names in (["np.random"], ["random"], ["np.random", "random"]):
-        # Twice, since other state may come round by chance.
-        if [digest_after_reset(names), digest_after_reset(names)] == [expected, expected]:
-            return " and ".join(names)
-    return None
-
-
-def _repeat_finding(where: str, stage: str, generator: str | None) -> Finding:
-    if generator:
-        cause = f"{stage} draws from the global {generator}."
-        hint = _GLOBAL_DRAW_HINTS[stage]
-    else:
-        cause = (
-            f"{stage} keeps state between calls, such as a counter or a generator of its own, or "
-            "reads the clock."
-        )
-        hint = "Compute from the example and preprocess_fn's `rng` alone. index_key= numbers rows."
-    message = f"The same loader gave two results. {where} Most likely, {cause}"
-    return Finding("not repeatable", message, hint)
-
-
-def _iterator_finding(iterator_name: str, where: str) -> Finding:
-    message = (
-        f"{iterator_name} gave other batches than loader.batch. {where} Most likely, a function "
-        "has state that threads share, or that workers do not get."
-    )
-    hint = "Let each call use only its arguments, and constants that are set at import."
-    return Finding("depends on the iterator", message, hint)
-
-
-def _replay_finding(loader: Loader, replay: Replay, hash_seed: int | None) -> Finding | None:
-    """Judges a second loader: that of a fresh process, or without a hash seed one made here."""
-    finding = _settings_finding(loader, replay, hash_seed)
-    if replay.deviation is None:
-        return finding
-    difference, stages = replay.deviation
-    where = _where(loader, difference)
-    if finding:
-        return finding._replace(message=f"{finding.message} {where}")
-    stage = _faulty_stage(loader, difference, stages)
-    if hash_seed is None:
-        message = (
-            f"A second loader gave other batches. {where} Most likely, {stage} holds a random "
-            "value, a time or a counter from when the loader was made. A TensorFlow function runs "
-            "np.random only once, while it is traced."
-        )
-        hint = "Use a fixed seed there, or draw from preprocess_fn's parameter `rng`."
-        return Finding("not repeatable", message, hint)
-    message = (
-        f"A fresh process with PYTHONHASHSEED={hash_seed} gave other batches. {where} Most likely, "
-        f"{stage} depends on the order of a set or on hash(), on the clock, on a random value from "
-        "when its module was imported, or on which examples it met first, as a vocabulary that "
-        "grows does."
-    )
-    return Finding("depends on the process", message, _HASH_HINT)
-
-
-def _settings_finding(loader: Loader, replay: Replay, hash_seed: int | None) -> Finding | None:
-    description = batch_digests.describe_loader(loader)
-    changes = format_list(
-        f"{path.removeprefix('/')} is first {first:.80} and then {second:.80}"
-        for path, first, second in differences("", description, replay.description)
-    )
-    if not changes:
-        return None
-    if hash_seed is None:
-        message = f"A second loader has other settings or data: {changes}."
-        return Finding("not repeatable", message, "Use fixed seeds, and no time or counter.")
-    message = (
-        f"A fresh process with PYTHONHASHSEED={hash_seed} has other settings or data: {changes}. "
-        "Most likely, they depend on the order of a set or on hash(), on the clock, or on a random "
-        "value from when the module was imported."
-    )
-    return Finding("depends on the process", message, _HASH_HINT)
+    return "the source, or a function given to its map,"
 
 
 # Whether the hosts' batches, put together, are the batch of one host.
@@ -353,38 +320,37 @@ def _counts_above_one(loader: Loader, counts: Sequence[int]) -> list[int]:
     return [count for count in counts if count > 1] or fitting[:1]
 
 
-def _compare_host_counts(loader: Loader, step: int, counts: Sequence[int]) -> Finding | None:
-    def arrays_on(host: int, count: int) -> dict[str, np.ndarray]:
-        return batch_digests.arrays_of(loader.batch(step, host_id=host, host_count=count))
+def _arrays_by_host(loader: Loader, step: int, count: int) -> list[dict[str, np.ndarray]]:
+    batches = (loader.batch(step, host_id=host, host_count=count) for host in range(count))
+    return [batch_digests.arrays_of(batch) for batch in batches]
 
-    whole = arrays_on(0, 1)
-    for count in counts:
-        hosts = [arrays_on(host, count) for host in range(count)]
-        for name in sorted(set(whole).union(*hosts)):
-            if not all(name in arrays for arrays in [whole, *hosts]):
-                difference = Difference(step, name, None, "is absent on some")
-                return _host_count_finding(loader, difference, count)
-            parts = [arrays[name] for arrays in hosts]
-            if finding := _compare_feature(loader, step, name, whole[name], parts):
-                return finding
+
+def _compare_hosts(
+    loader: Loader, step: int, whole: Mapping[str, np.ndarray], count: int
+) -> Difference | None:
+    """Compares `whole`, the batch of one host, with those of `count` hosts."""
+    hosts = _arrays_by_host(loader, step, count)
+    for name in sorted(set(whole).union(*hosts)):
+        if not all(name in arrays for arrays in [whole, *hosts]):
+            return Difference(step, name, None, "is absent on some")
+        parts = [arrays[name] for arrays in hosts]
+        if difference := _compare_feature(loader, step, name, whole[name], parts):
+            return difference
     return None
 
 
 def _compare_feature(
     loader: Loader, step: int, name: str, whole: np.ndarray, parts: Sequence[np.ndarray]
-) -> Finding | None:
-    """Compares a feature on one host with its parts on several."""
-    count = len(parts)
+) -> Difference | None:
     specs = list(dict.fromkeys(map(spec_of, parts)))
     if specs == [spec_of(whole)]:  # It has no rows, as a constant has none.
-        if all(digest(part) == digest(whole) for part in parts):
-            return None
-        return _host_count_finding(loader, Difference(step, name, 0), count)
+        is_equal = all(digest(part) == digest(whole) for part in parts)
+        return None if is_equal else Difference(step, name, 0)
 
-    axis = _divided_axis(whole, parts[0], count) if len(specs) == 1 else None
+    axis = _divided_axis(whole, parts[0], len(parts)) if len(specs) == 1 else None
     if axis is None:
         how = f"is {spec_of(whole)} on one host, and {format_list(specs)} on several"
-        return _host_count_finding(loader, Difference(step, name, None, how), count)
+        return Difference(step, name, None, how)
 
     joined = np.concatenate(parts, axis)
     # This is for rows that are cut into a fixed number of groups, one for each device.
@@ -392,10 +358,7 @@ def _compare_feature(
     if digest(whole) in (digest(joined), digest(regrouped)):
         return None
     row = _first_differing_row(whole, joined, axis, loader.plan.batch_size(step))
-    is_close = whole.dtype.kind == "f" and np.allclose(
-        whole, joined, rtol=1e-5, atol=0, equal_nan=True
-    )
-    return _host_count_finding(loader, Difference(step, name, row), count, is_close=is_close)
+    return Difference(step, name, row)
 
 
 def _divided_axis(whole: np.ndarray, part: np.ndarray, count: int) -> int | None:
@@ -417,26 +380,6 @@ def _first_differing_row(
     if one.shape[axis] % batch_size:
         return None
     return int(np.argmax(digests(one) != digests(other)))
-
-
-def _host_count_finding(
-    loader: Loader, difference: Difference, count: int, *, is_close: bool = False
-) -> Finding:
-    if engine_of(loader).batch_fn is None:
-        cause = "an example depends on those that were read before it or with it"
-        hint = "Compute it from its index and preprocess_fn's `rng` alone."
-    else:
-        cause = "batch_fn mixes rows, as a mean, a sort or a cut to the longest row does"
-        hint = (
-            "It sees only one host's rows, so treat each alone, and do the rest in the jitted "
-            "step, on the global batch."
-        )
-        if is_close:
-            cause += ", or it rounds otherwise for another number of rows: the values are close"
-            hint += " Move inexact arithmetic to preprocess_fn."
-    where = _where(loader, difference)
-    message = f"{count} hosts gave other batches than one. {where} Most likely, {cause}."
-    return Finding("depends on the host count", message, hint)
 
 
 # Making steps on several threads at once, which a short run of an iterator hardly does.

@@ -3,12 +3,11 @@
 import collections
 import contextlib
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dethost.batching.raw import RawRecords
 from dethost.errors import DataError
 from dethost.formats.registry import open_tfds
 from dethost.formats.shards import ShardRange
@@ -32,7 +31,7 @@ def check_shards(catalog: Catalog, parts: Sequence[Part], index_dir: str | None)
     paths_by_digest = collections.defaultdict(list)
     with progress("Reading shards", sum(shard.length for shard in shards), " records") as bar:
         for shard in shards:
-            outcome = _digest_or_fault(_read_chunks(shard, catalog, index_dir), bar)
+            outcome = _digest_or_fault(shard, catalog.file_format, index_dir, bar)
             if isinstance(outcome, bytes):
                 paths_by_digest[outcome].append(shard.path)
             elif shard.path in used:
@@ -60,26 +59,21 @@ def _possible_originals(catalog: Catalog, used: Mapping[str, ShardRange]) -> lis
     return [shard for shard, size in sizes.items() if size in used_sizes and shard.path not in used]
 
 
-def _read_chunks(
-    shard: ShardRange, catalog: Catalog, index_dir: str | None
-) -> Iterator[RawRecords]:
-    whole = shard._replace(skip=0, take=shard.length)
-    dataset = open_tfds([whole], catalog.file_format, index_dir)
-    chunk = max(1, _CHUNK_BYTES * shard.length // max(dataset.listed[0].size, 1))
-    with dataset.reader.kept_open():
-        for start in range(0, shard.length, chunk):
-            yield dataset.read_records(np.arange(start, min(start + chunk, shard.length)))
-
-
-def _digest_or_fault(chunks: Iterator[RawRecords], bar: Any) -> bytes | Finding:
+def _digest_or_fault(
+    shard: ShardRange, file_format: str, index_dir: str | None, bar: Any
+) -> bytes | Finding:
     """Returns a digest of a shard's records, or the reason why not all of them can be read."""
     digest = hashlib.sha256()
     problems: list[str] = []
     try:
-        for chunk in chunks:
-            problems += [failure.problem for failure in chunk.failures]
-            digest.update(b"".join(filter(None, chunk.data)))
-            bar.update(len(chunk))
+        dataset = open_tfds([shard._replace(skip=0, take=shard.length)], file_format, index_dir)
+        count = max(1, _CHUNK_BYTES * shard.length // max(dataset.listed[0].size, 1))
+        with dataset.reader.kept_open():
+            for start in range(0, shard.length, count):
+                chunk = dataset.read_records(np.arange(start, min(start + count, shard.length)))
+                problems += [failure.problem for failure in chunk.failures]
+                digest.update(b"".join(filter(None, chunk.data)))
+                bar.update(len(chunk))
     except DataError as error:
         message = str(error).removesuffix(f" {_RESTORE_HINT}")
         return Finding("unreadable shard", message, _RESTORE_HINT)

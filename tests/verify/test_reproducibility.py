@@ -78,29 +78,32 @@ FAULTS = {
     "np.random": (seeded_globally, "preprocess_fn draws from the global np.random.*`rng`"),
     "random in map": (
         lambda: loader(numbers().map(adding(lambda _: random.random()))),
-        "its map, draws from the global random",
+        "its map, draws from the global .* or random",
     ),
     "np.random in batch_fn": (
         batched(lambda x: x + np.random.rand()),
         "batch_fn draws from the global np.random",
     ),
-    "a counter": (lambda: loader(preprocess_fn=counting()), "preprocess_fn keeps state.*counter"),
-    "a counter that wraps": (lambda: loader(preprocess_fn=counting(2)), "preprocess_fn keeps"),
+    "a counter": (
+        lambda: loader(preprocess_fn=counting()),
+        "preprocess_fn .* keeps state.*counter",
+    ),
+    "a counter that wraps": (lambda: loader(preprocess_fn=counting(2)), "preprocess_fn .* keeps"),
     "a counter beside an unused draw": (
         lambda: loader(preprocess_fn=adding(lambda _: 0 * np.random.rand()), batch_fn=counting()),
-        "batch_fn keeps state",
+        "batch_fn .* keeps state",
     ),
-    "a counter of batches": (lambda: loader(batch_fn=counting()), "batch_fn keeps state"),
-    "a generator": (local_generator, "preprocess_fn keeps state.*generator"),
+    "a counter of batches": (lambda: loader(batch_fn=counting()), "batch_fn .* keeps state"),
+    "a generator": (local_generator, "preprocess_fn .* keeps state.*generator"),
     "the clock": (lambda: loader(preprocess_fn=adding(lambda _: time.time())), "the clock"),
     "a traced draw": (traced_draw, "second loader.*preprocess_fn holds a random value.*traced"),
-    "a fresh seed": (lambda: loader(seed=random.getrandbits(32)), r"seed is first \d+ and then"),
+    "a fresh seed": (lambda: loader(seed=random.getrandbits(32)), r"seed was \d+ and is"),
     "a mean": (batched(lambda x: x - x.mean(axis=0)), "2 hosts gave other.*batch_fn mixes rows"),
     "mixup": (batched(lambda x: x + np.roll(x, 1, axis=0)), "batch_fn mixes rows"),
     "a sort": (batched(lambda x: np.sort(x, axis=0)), "batch_fn mixes rows"),
     "a sum": (batched(lambda x: x.sum(axis=0)), "batch_fn mixes rows"),
     "a transposed mean": (batched(lambda x: (x - x.mean()).T), "batch_fn mixes rows"),
-    "rounding": (batched(lambda x: (x + 1) * (1 + 1e-9 * len(x))), "the values are close"),
+    "rounding": (batched(lambda x: (x + 1) * (1 + 1e-9 * len(x))), "batch_fn .* rounds otherwise"),
     "threads": (on_threads, "An iterator gave other.*threads share"),
 }
 
@@ -226,7 +229,7 @@ def from_a_growing_vocabulary():
 @pytest.mark.parametrize(
     ("make_loader", "cause"),
     [
-        (from_a_set, "sampled rows is first.*order of a set"),
+        (from_a_set, "sampled rows was.*order of a set"),
         (from_a_set_that_no_trait_shows, "preprocess_fn depends on the order of a set"),
         (from_a_hash, r"its map, depends on the order of a set or on hash\(\)"),
         (from_an_import, "batch_fn depends on.*when its module was imported"),
