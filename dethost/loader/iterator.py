@@ -37,11 +37,11 @@ class LoaderIterator:
     """
 
     def __init__(
-        self, engine: Engine, view: View, step: Any, *, agree: bool, checks: Checks
+        self, engine: Engine, view: View, step: Any, *, agree: bool, checks: Checks | None = None
     ) -> None:
         self._engine = engine
         self._view = view
-        self._checks = checks
+        self._checks = checks or Checks(engine)
         self._order = engine.order
         self._codec = engine.order.state_codec(engine.readers)
         self._must_agree = agree and engine.options.check_agreement and hosts.has_peers()
