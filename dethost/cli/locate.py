@@ -16,8 +16,7 @@ from dethost.sources.file_reader import keeping_inputs
 from dethost.sources.provenance import Holder, Origin, Search
 from dethost.sources.reader import Reader
 from dethost.storage.store import redact_url
-from dethost.util.arguments import check_range
-from dethost.verify.findings import format_list
+from dethost.util.arguments import check_range, format_list
 
 # A line of the result, as `--json` prints it. What does not apply is None.
 _Entry: TypeAlias = dict[str, Any]

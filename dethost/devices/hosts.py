@@ -97,9 +97,7 @@ def _describe_difference(name: str, hosts_by_entry: dict[bytes, list[int]]) -> s
 
 
 def _describe_hosts(hosts: list[int]) -> str:
-    listed = ", ".join(map(str, hosts[:_MAX_LISTED_HOSTS]))
-    if len(hosts) > _MAX_LISTED_HOSTS:
-        listed += f" and {len(hosts) - _MAX_LISTED_HOSTS} more"
+    listed = arguments.format_list(hosts, _MAX_LISTED_HOSTS)
     return f"process {listed}" if len(hosts) == 1 else f"processes {listed}"
 
 

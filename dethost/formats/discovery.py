@@ -23,6 +23,7 @@ from dethost.storage.store import (
     redact_url,
     without_query,
 )
+from dethost.util.arguments import format_list
 
 # Parts of the regular expressions for formats' suffixes.
 COMPRESSED = r"\.(gz|gzip|zst|zstd|bz2|xz|lz4|zip)"
@@ -175,14 +176,8 @@ def refuse_other_content(
 
 
 def abbreviate(paths: Iterable[str]) -> str:
-    """Lists the first few paths for a message.
-
-    >>> abbreviate("abcde")
-    'a, b, c and 2 more'
-    """
-    names = list(map(redact_url, paths))
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(names[:3]) + more
+    """Lists the first few paths for a message, without their passwords and signatures."""
+    return format_list(map(redact_url, paths), limit=3)
 
 
 def _is_hidden(folder: str) -> bool:

@@ -20,7 +20,7 @@ from dethost.formats.shards import Shard, file_set, unmeasurable, with_sidecars
 from dethost.formats.tokens import DocumentReader, TokenFormat, refuse_other_dtype
 from dethost.storage.files import Tables
 from dethost.storage.store import Store
-from dethost.util.vectors import Ints, objects
+from dethost.util.vectors import Ints, objects, starts_of
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
@@ -132,7 +132,7 @@ class _MegatronReader(DocumentReader):
         counts = np.where(is_valid, after - first, 0)
         # The sequences of all these documents, end to end.
         documents = np.arange(len(shards)).repeat(counts)
-        heads = counts.cumsum() - counts
+        heads = starts_of(counts)
         sequences = np.arange(len(documents)) + (first - heads)[documents]
         starts, stops, fits = self._sequence_spans(shards[documents], sequences)
         is_valid[documents[~fits]] = False

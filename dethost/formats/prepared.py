@@ -31,7 +31,7 @@ from dethost.planning.packing import PackRules
 from dethost.storage.files import Tables
 from dethost.storage.store import Store
 from dethost.util.trees import Path
-from dethost.util.vectors import Ints, cut, end_to_end, objects
+from dethost.util.vectors import Ints, cut, end_to_end, objects, starts_of
 
 _ALIGNMENT = 64
 # A remote request also fetches a gap of up to this many average reads, and this many bytes.
@@ -264,7 +264,7 @@ class PageReader(ShardReader):
         first_pages, offsets = np.divmod(starts, self._payload)
         first_pages += self._first_pages[shards]
         counts = np.where(lengths > 0, (offsets + lengths - 1) // self._payload + 1, 0)
-        heads = counts.cumsum() - counts
+        heads = starts_of(counts)
         wanted = np.arange(counts.sum()) + (first_pages - heads).repeat(counts)
         if not len(wanted):
             nothing = np.zeros(0, np.uint8)
@@ -330,7 +330,7 @@ class _ArrayReader(PageReader):
         """Returns a matrix of bytes for each chosen feature, and which records are valid."""
         lengths = np.full_like(records, self._record_bytes)
         found = self.stretches(shards, records * self._record_bytes, lengths)
-        offsets = self._sizes.cumsum() - self._sizes
+        offsets = starts_of(self._sizes)
         matrices = [
             sliding_window_view(found.content, self._sizes[feature])[
                 found.starts + offsets[feature]
@@ -343,9 +343,9 @@ class _ArrayReader(PageReader):
         """Does the same where a record is a page, and reads each feature into its place."""
         sizes = np.append(self._sizes, CHECK_BYTES)
         matrix_bytes = -(-sizes * len(pages) // _ALIGNMENT) * _ALIGNMENT
-        matrices_at = matrix_bytes.cumsum() - matrix_bytes
+        matrices_at = starts_of(matrix_bytes)
         content = np.empty(matrix_bytes.sum(), np.uint8)
-        starts = (self._pages_at + self._page_bytes * pages)[:, None] + sizes.cumsum() - sizes
+        starts = (self._pages_at + self._page_bytes * pages)[:, None] + starts_of(sizes)
         offsets = matrices_at + np.arange(len(pages))[:, None] * sizes
         lengths = np.tile(sizes, len(pages))
         files = shards.repeat(len(sizes))

@@ -146,5 +146,5 @@ def _as_columns(columns: Any) -> tuple[str, ...] | None:
 
 
 def _describe(source: BuiltInSource, places: list[str]) -> str:
-    more = f" and {len(places) - 1} more" if len(places) > 1 else ""
-    return f"{type(source).__name__}({redact_url(places[0])!r}{more})"
+    listed = arguments.format_list((repr(redact_url(place)) for place in places), limit=1)
+    return f"{type(source).__name__}({listed})"

@@ -24,7 +24,7 @@ from dethost.planning.packing import PackRules
 from dethost.sources.provenance import Holder, Origin, Provenance, Search
 from dethost.sources.reader import Fusing, Merging, Reader, processor_for, slicer_for
 from dethost.util import arguments, trees
-from dethost.util.vectors import Ints, UInt64s, concatenated_ranges, grouped, objects
+from dethost.util.vectors import Ints, UInt64s, concatenated_ranges, grouped, objects, starts_of
 
 # With more parts, a state holds a digest of their identities.
 _MAX_NAMED_PARTS = 16
@@ -426,7 +426,7 @@ class _IndexMapSlicer(Slicer):
         columns = []
         for feature, column in enumerate(self._length_columns):
             sizes = np.ones_like(indices) if column is None else lengths[:, column]
-            heads = sizes.cumsum() - sizes
+            heads = starts_of(sizes)
             by_part = np.concatenate([slices.columns[feature] for slices in found])
             by_row = np.empty_like(by_part)
             by_row[heads[order].repeat(sizes[order]) + concatenated_ranges(sizes[order])] = by_part

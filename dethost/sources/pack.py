@@ -32,7 +32,7 @@ from dethost.sources.provenance import Holder, Origin, Provenance, Search
 from dethost.sources.reader import PROBED_ROWS, Reader, slicer_for
 from dethost.util import trees
 from dethost.util.trees import Tree
-from dethost.util.vectors import Ints, concatenated_ranges
+from dethost.util.vectors import Ints, concatenated_ranges, starts_of
 
 _MAX_NAMED_DOCUMENTS = 4
 # The features that `pack` adds, for each of a row's lengths.
@@ -407,7 +407,7 @@ class _Occupancy:
 
     def lay(self, flat: np.ndarray, fill: np.ndarray) -> np.ndarray:
         """Copies each row as one stretch of `flat`, which runs on into the next, and then pads."""
-        starts = self.used.cumsum() - self.used
+        starts = starts_of(self.used)
         last_start = len(flat) - self.capacity
         shape = self.capacity, *flat.shape[1:]
         if last_start < 0:
@@ -436,7 +436,7 @@ def _markers(owners: Ints, lengths: Ints, counts: Ints, rows: _Occupancy) -> lis
     # `repeat` holds the GIL, so it gets few bytes to write.
     narrow = np.min_scalar_type(capacity + 1)
     segment_ids = ids.astype(np.min_scalar_type(ids.max())).repeat(runs).reshape(-1, capacity)
-    run_starts = ((runs.cumsum() - runs) % capacity).astype(narrow)
+    run_starts = (starts_of(runs) % capacity).astype(narrow)
     positions = run_starts.repeat(runs).reshape(-1, capacity)
     np.subtract(np.arange(capacity, dtype=narrow), positions, out=positions)
     positions[rows.padding] = 0

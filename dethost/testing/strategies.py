@@ -14,7 +14,8 @@ from dethost.planning.order import LAST_BATCH_MODES
 from dethost.planning.plan import Plan
 from dethost.planning.shares import Part, RemainderOptions
 from dethost.testing.assertions import fail_on
-from dethost.verify.findings import Finding, format_list
+from dethost.util.arguments import format_list
+from dethost.verify.findings import Finding
 from dethost.verify.plan_checks import check_coverage
 
 __all__ = [

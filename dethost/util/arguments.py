@@ -142,3 +142,14 @@ def divisors_near(size: int, count: int) -> list[int]:
     below = [n for n in divisors if n < count]
     above = [n for n in divisors if n > count]
     return below[-3:] + above[:3]
+
+
+def format_list(items: Iterable[object], limit: int = 8) -> str:
+    """Lists the first few items for a message.
+
+    >>> format_list(range(10), limit=3)
+    '0, 1, 2 and 7 more'
+    """
+    texts = [str(item) for item in items]
+    first = ", ".join(texts[:limit])
+    return f"{first} and {len(texts) - limit} more" if len(texts) > limit else first

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from dethost.planning.state import differences
-
-_MAX_LISTED = 8
+from dethost.util.arguments import format_list
 
 
 class Finding(NamedTuple):
@@ -78,18 +77,6 @@ def plural(count: int, noun: str) -> str:
     ('1 host', '2 hosts')
     """
     return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
-
-
-def format_list(items: Iterable[object]) -> str:
-    """Lists the first few items.
-
-    >>> format_list(range(10))
-    '0, 1, 2, 3, 4, 5, 6, 7 and 2 more'
-    """
-    texts = [str(item) for item in items]
-    first = ", ".join(texts[:_MAX_LISTED])
-    rest = len(texts) - _MAX_LISTED
-    return f"{first} and {rest} more" if rest > 0 else first
 
 
 def format_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

@@ -19,10 +19,11 @@ from dethost.planning.shares import describe, slice_parts
 from dethost.planning.state import check_version
 from dethost.sources.tfds import canonical
 from dethost.storage.local import LocalStore
+from dethost.util.arguments import format_list
 from dethost.util.vectors import UInt64s
 from dethost.verify import batch_digests, plan_checks
 from dethost.verify.batch_digests import BatchDigest
-from dethost.verify.findings import Finding, Report, format_changes, format_list, format_ranges
+from dethost.verify.findings import Finding, Report, format_changes, format_ranges
 from dethost.verify.job import Job
 
 Lock: TypeAlias = dict[str, dict[str, Any]]

@@ -19,12 +19,12 @@ from dethost.errors import ArgumentError
 from dethost.loader.iterator import LoaderIterator
 from dethost.loader.loader import Loader
 from dethost.util import arguments
+from dethost.util.arguments import format_list
 from dethost.verify.findings import (
     Finding,
     check_batch_counts,
     format_by_host,
     format_hosts,
-    format_list,
     pipeline_error,
 )
 from dethost.verify.snapshots import (

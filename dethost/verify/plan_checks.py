@@ -24,6 +24,7 @@ from dethost.planning.plan import Plan
 from dethost.planning.shares import Part, RemainderOptions, overlaps
 from dethost.sources.reader import Reader
 from dethost.sources.source import BuiltInSource
+from dethost.util.arguments import format_list
 from dethost.util.vectors import Ints
 from dethost.verify.findings import (
     Finding,
@@ -31,7 +32,6 @@ from dethost.verify.findings import (
     check_batch_counts,
     format_by_host,
     format_hosts,
-    format_list,
     format_ranges,
     pipeline_error,
 )

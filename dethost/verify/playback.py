@@ -15,6 +15,7 @@ from dethost.loader.loader import Loader, engine_of
 from dethost.planning.order import FILLER
 from dethost.sources.tfds import TfdsReader, TfdsSource
 from dethost.util import trees
+from dethost.util.arguments import format_list
 from dethost.util.lazy import jax, tf
 from dethost.util.progress import progress
 from dethost.util.vectors import UInt64s
@@ -23,7 +24,6 @@ from dethost.verify.findings import (
     Report,
     check_batch_counts,
     format_hosts,
-    format_list,
     pipeline_error,
 )
 from dethost.verify.job import HostLoad, Job

@@ -16,6 +16,7 @@ from dethost.errors import ArgumentError, ArgumentTypeError, Error
 from dethost.loader.loader import Loader, engine_of
 from dethost.loader.prefetch import thread_count
 from dethost.util import arguments
+from dethost.util.arguments import format_list
 from dethost.verify import batch_digests, fresh_processes
 from dethost.verify.batch_digests import (
     BatchDigest,
@@ -30,7 +31,6 @@ from dethost.verify.findings import (
     Finding,
     Report,
     format_changes,
-    format_list,
     format_ranges,
     pipeline_error,
 )

@@ -15,8 +15,9 @@ from dethost.formats.tfds import Catalog
 from dethost.planning.shares import Part
 from dethost.storage.files import store_for
 from dethost.storage.store import ForbiddenError, MissingError, redact_url
+from dethost.util.arguments import format_list
 from dethost.util.progress import progress
-from dethost.verify.findings import Finding, Report, format_list
+from dethost.verify.findings import Finding, Report
 
 _CHUNK_BYTES = 16 << 20
 _RESTORE_HINT = "Restore it, or prepare the dataset again."
