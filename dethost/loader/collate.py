@@ -61,9 +61,10 @@ class Rows:
     def put(self, rows: Ints, leaves: Leaves) -> None:
         if len(rows) == len(self.is_real):
             self.leaves = leaves
+            self.is_real[:] = True
         else:
             self._write(rows - self.start, leaves)
-        self.is_real[rows - self.start] = True
+            self.is_real[rows - self.start] = True
 
     def fail(self, failure: RowError) -> None:
         self.failure = failure

@@ -124,8 +124,9 @@ class Plan(Order):
         # Not from `positions`, which would pass 64 bits in a late epoch of a large source.
         epoch, offset = divmod(self.schedule.position(step), self._period)
         ahead = np.arange(count, dtype=np.int64)[:, np.newaxis] * self.batch_size(step) + rows
-        epochs_ahead, offsets = np.divmod(ahead.ravel() + offset, self._period)
-        return epochs_ahead + epoch, offsets
+        offsets = ahead.ravel() + offset
+        epochs_ahead = offsets // self._period  # Several times as fast as `divmod`.
+        return epochs_ahead + epoch, offsets - epochs_ahead * self._period
 
     def _indices_at(self, offsets: Ints, epochs: Ints) -> Ints:
         if not self.shuffle or not len(offsets):

@@ -57,6 +57,8 @@ def grouped(values: np.ndarray) -> Iterator[tuple[int, Ints]]:
     >>> list(grouped(np.array([7, 4, 7])))
     [(4, array([1])), (7, array([0, 2]))]
     """
+    if len(values) and values.min() == values.max():
+        return iter([(values[0].item(), np.arange(len(values)))])
     order = values.argsort(kind="stable")
     return ((value, order[run]) for value, run in runs(values[order]))
 
