@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of files (default: by their names)",
     )
     add("--eos-id", type=flags.number, metavar="N", help="for tokens: what ends each document")
+    add("--bos-id", type=flags.number, metavar="N", help="or what begins each document")
     add("--dtype", help="for tokens without a header, such as uint16")
 
 
@@ -52,9 +53,13 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _has_marker(options: argparse.Namespace) -> bool:
+    return options.eos_id is not None or options.bos_id is not None
+
+
 def _is_tfds(options: argparse.Namespace) -> bool:
     name = options.dataset
-    if options.more or options.format or options.eos_id is not None or options.dtype:
+    if options.more or options.format or _has_marker(options) or options.dtype:
         return False
     if options.data_dir is not None or options.split is not None:
         return True
@@ -85,11 +90,15 @@ def _find_tfds(options: argparse.Namespace) -> Listing | str:
 def _find_files(options: argparse.Namespace) -> Listing | str:
     """Returns the files to index, or else the name of their format."""
     places = places_of([options.dataset, *options.more])
-    if options.eos_id is not None:
-        eos_id = arguments.integer("--eos-id", options.eos_id, most=2**31 - 1)
-        listing = registry.find_token_files(places, tokens.as_dtype(options.dtype), eos_id)
+    if _has_marker(options):
+        eos_id = arguments.optional_integer("--eos-id", options.eos_id, most=2**31 - 1)
+        bos_id = arguments.optional_integer("--bos-id", options.bos_id, most=2**31 - 1)
+        listing = registry.find_token_files(places, tokens.as_dtype(options.dtype), eos_id, bos_id)
     elif options.dtype or any(place.endswith((".bin", ".npy")) for place in places):
-        raise ArgumentError("Tokens need an index only for an end token. Name it with --eos-id.")
+        raise ArgumentError(
+            "Tokens need an index only for a token that divides the documents. Name it with "
+            "--eos-id or --bos-id."
+        )
     elif is_prepared(places[0]):
         return "prepared"
     else:

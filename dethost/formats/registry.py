@@ -123,16 +123,25 @@ def _advise_on(name: str) -> str:
     return f"If it is one of {tuple(FORMATS)}, pass that as format=."
 
 
-def find_token_files(places: list[str], dtype: np.dtype[Any] | None, eos_id: int | None) -> Listing:
+def find_token_files(
+    places: list[str], dtype: np.dtype[Any] | None, eos_id: int | None, bos_id: int | None = None
+) -> Listing:
     """Finds files of tokens. They are Megatron's if each has an `.idx` beside it."""
+    if eos_id is not None and bos_id is not None:
+        raise ArgumentError(
+            f"eos_id={eos_id} and bos_id={bos_id} would both divide the documents. Give one: where "
+            "each document has both tokens, either finds the same bounds."
+        )
     store, shards = _list_token_files(places)
     pairs = _pair_with_tables(store, shards)
     if pairs:
         return Listing(Megatron(given_dtype=dtype), store, pairs)
     shards = discovery.without_empty(shards, may_be_empty=True)
-    if eos_id is None:
-        return Listing(TokenRows(given_dtype=dtype), store, shards)
-    return Listing(DelimitedTokens(given_dtype=dtype, eos_id=eos_id), store, shards)
+    if eos_id is not None:
+        return Listing(DelimitedTokens(given_dtype=dtype, role="eos", marker=eos_id), store, shards)
+    if bos_id is not None:
+        return Listing(DelimitedTokens(given_dtype=dtype, role="bos", marker=bos_id), store, shards)
+    return Listing(TokenRows(given_dtype=dtype), store, shards)
 
 
 def _list_token_files(places: list[str]) -> tuple[Store, list[Shard]]:

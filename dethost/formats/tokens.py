@@ -1,4 +1,4 @@
-"""Files of bare tokens: their headers, and documents that are rows or that end with a token."""
+"""Files of bare tokens: their headers, and documents that are rows or that a token marks."""
 
 import abc
 import dataclasses
@@ -6,7 +6,7 @@ import io
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from absl import logging
@@ -60,7 +60,7 @@ class DocumentReader(ShardReader):
             raise DataError(
                 f"Document {records[row]} of {self.files.shards[shards[row]]} has {sizes[row]} "
                 f"bytes, and the limit is {MAX_DOCUMENT_BYTES >> 30} GiB. If the file holds many "
-                "documents, pass the eos_id that ends each."
+                "documents, pass the eos_id that ends each, or the bos_id that begins each."
             )
 
 
@@ -130,22 +130,29 @@ class TokenRows(TokenFormat):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DelimitedTokens(TokenFormat):
-    """Files in which `eos_id` ends each document."""
+    """Files in which one token ends each document, or begins it.
+
+    Attributes:
+        role: `"eos"` or `"bos"`, as in the name of the user's argument.
+        marker: The token.
+    """
 
     name = "delimited tokens"
 
-    eos_id: int
+    role: Literal["eos", "bos"]
+    marker: int
 
     @property
     def index_format(self) -> IndexFormat:
         dtype = f"{self.dtype.name}-be" if self.dtype.byteorder == ">" else self.dtype.name
-        return IndexFormat(self._scan, f".eos-{self.eos_id}-{dtype}")
+        return IndexFormat(self._scan, f".{self.role}-{self.marker}-{dtype}")
 
     def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
         format, _ = self.read_bodies(store, shards)
-        if self.eos_id > np.iinfo(format.dtype).max:
+        if self.marker > np.iinfo(format.dtype).max:
             raise ArgumentError(
-                f"eos_id={self.eos_id} is no {format.dtype.name}, as the tokens are. Check both."
+                f"{self.role}_id={self.marker} is no {format.dtype.name}, as the tokens are. Check "
+                "both."
             )
         return format, shards
 
@@ -156,12 +163,13 @@ class DelimitedTokens(TokenFormat):
         shards = dataset.listed
         if all(shard.length <= 1 for shard in shards) and any(x.size > 1e5 for x in shards):
             logging.warning(
-                "eos_id=%d divides none of the files, so each is one document. Check it and dtype.",
-                self.eos_id,
+                "%s_id=%d divides none of the files, so each is one document. Check it and dtype.",
+                self.role,
+                self.marker,
             )
 
     def identity(self, shards: Sequence[Shard]) -> dict[str, Any]:
-        return {**super().identity(shards), "eos_id": self.eos_id}
+        return {**super().identity(shards), "eos_id": None, f"{self.role}_id": self.marker}
 
     def _scan(self, store: Store, shard: Shard) -> np.ndarray:
         file = StoreFile(store, shard.path, shard.size)
@@ -170,8 +178,10 @@ class DelimitedTokens(TokenFormat):
         builder = EntryBuilder(body.offset)
         while chunk := file.read(_CHUNK_BYTES):
             stop_if_cancelled()
-            is_end = np.frombuffer(chunk, self.dtype) == self.eos_id
-            builder.add(chunk, (np.flatnonzero(is_end) + 1) * self.dtype.itemsize)
+            markers = np.flatnonzero(np.frombuffer(chunk, self.dtype) == self.marker)
+            ends = (markers + 1 if self.role == "eos" else markers) * self.dtype.itemsize
+            # No document ends where the file begins.
+            builder.add(chunk, ends[builder.position + ends > body.offset])
         builder.end_record()
         return builder.entries()
 

@@ -73,7 +73,7 @@ class TokenSource(BuiltInSource):
 
     It reads Megatron's `.idx` and `.bin`, llm.c's `.bin`, NumPy's `.npy`, and files without a
     header. Megatron's table says where documents end, and so do the rows of a NumPy matrix. Any
-    other file is one document, unless there is an `eos_id`.
+    other file is one document, unless there is an `eos_id` or a `bos_id`.
 
     >>> import tempfile
     >>> path = tempfile.mkdtemp() + "/train.bin"
@@ -85,8 +85,9 @@ class TokenSource(BuiltInSource):
         files: As for `FileSource`. For Megatron, name either file, or the prefix of both.
         dtype: How a file without a header stores its tokens. It is never guessed.
         eos_id: The token that ends each document, and stays its last.
+        bos_id: Instead, the token that begins each document, and stays its first.
         name: What a state calls this dataset, beside the names and sizes of its files.
-        index_dir: A folder or URL with the indexes that an `eos_id` needs.
+        index_dir: A folder or URL with the indexes that an `eos_id` or a `bos_id` needs.
     """
 
     def __init__(
@@ -95,14 +96,16 @@ class TokenSource(BuiltInSource):
         *,
         dtype: Any = None,
         eos_id: int | None = None,
+        bos_id: int | None = None,
         name: str | None = None,
         index_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         places = places_of(files)
         name = as_name(name, "")
         eos_id = arguments.optional_integer("eos_id", eos_id, most=np.iinfo(np.int32).max)
+        bos_id = arguments.optional_integer("bos_id", bos_id, most=np.iinfo(np.int32).max)
         folder = as_index_dir(index_dir)
-        listing = registry.find_token_files(places, tokens.as_dtype(dtype), eos_id)
+        listing = registry.find_token_files(places, tokens.as_dtype(dtype), eos_id, bos_id)
         super().__init__(FileReader(listing.open(folder), name), _describe(self, places))
 
 

@@ -48,6 +48,30 @@ def test_documents_end_with_their_eos_or_with_the_file(tmp_path, chunk, monkeypa
     assert documents_of(TokenSource(tmp_path, dtype="uint16", eos_id=7))[1] == [8]
 
 
+@pytest.mark.parametrize("chunk", [2, 6, 1 << 20])
+def test_documents_begin_with_their_bos_or_with_the_file(tmp_path, chunk, monkeypatch):
+    monkeypatch.setattr(tokens, "_CHUNK_BYTES", chunk)
+    documents = [[50256, 5, 6], [50256], [50256, 7], [8, 9], [50256, 1], [50256]]
+    writers.llm_c(tmp_path / "a.bin", documents[:3])
+    writers.llm_c(tmp_path / "b.bin", documents[3:])
+    assert documents_of(TokenSource(tmp_path, bos_id=50256)) == documents
+
+
+def test_a_bos_id_shares_no_index_and_no_state_with_an_eos_id(tmp_path, command):
+    writers.llm_c(tmp_path / "a.bin", [[1, 9, 2], [9, 3]])
+    for flag in "--eos-id", "--bos-id":
+        assert "Wrote 1 indexes" in command("index", tmp_path, flag, 9)[1]
+    ending = TokenSource(tmp_path, eos_id=9)
+    beginning = TokenSource(tmp_path, bos_id=9)
+    assert documents_of(ending) == [[1, 9], [2, 9], [3]]
+    assert documents_of(beginning) == [[1], [9, 2], [9, 3]]
+    state = dethost.Loader(ending, global_batch_size=1, seed=0).iterate().get_state()
+    with pytest.raises(dethost.Error, match="saved with dataset.eos_id=9"):
+        dethost.Loader(beginning, global_batch_size=1, seed=0).iterate().set_state(state)
+    with pytest.raises(dethost.Error, match="Give one"):
+        TokenSource(tmp_path, eos_id=9, bos_id=1)
+
+
 def test_the_rows_of_a_matrix_are_documents(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(12).reshape(4, 3))
     assert documents_of(TokenSource(tmp_path)) == np.arange(12).reshape(4, 3).tolist()
