@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from absl import logging
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dethost.batching.failures import RowError
@@ -25,11 +26,21 @@ from dethost.errors import ArgumentError, DataError, ExampleError
 from dethost.formats import prepared_folder as stored
 from dethost.formats.base import Facts, Format, ShardFiles, ShardReader, ShardSet
 from dethost.formats.prepared_folder import CHECK_BYTES, Folder, Header, Summary
-from dethost.formats.prepared_schema import NONE, TEXT_ERRORS, Feature, RecordDecoder, Schema
+from dethost.formats.prepared_schema import (
+    NONE,
+    TEXT_ERRORS,
+    Feature,
+    OutlierDecoder,
+    RecordDecoder,
+    Schema,
+    columns_of,
+    merge_features,
+)
 from dethost.formats.shards import Shard, unmeasurable
 from dethost.planning.packing import PackRules
 from dethost.storage.files import Tables
 from dethost.storage.store import Store
+from dethost.util.arguments import format_list
 from dethost.util.trees import Path
 from dethost.util.vectors import Ints, cut, end_to_end, objects, starts_of
 
@@ -49,7 +60,9 @@ def open_prepared(folder: Folder, columns: tuple[str, ...] | None = None) -> Sha
             "on where it was."
         )
     features = tuple(header.schema().features)
-    names = list(dict.fromkeys(key for feature in features for key in feature.path[:1]))
+    of_outliers = [Feature.from_json(x) for summary in summaries for x in summary.outliers or ()]
+    widened = merge_features([*features, *of_outliers]) if of_outliers else None
+    names = columns_of(widened or features)
     missing = [name for name in columns or () if name not in names]
     if missing:
         raise ArgumentError(f"{folder} has no column {missing[0]!r}. It has {names}.")
@@ -60,8 +73,22 @@ def open_prepared(folder: Folder, columns: tuple[str, ...] | None = None) -> Sha
         shards.append(Shard(path, summary.examples, version, metadata=summary))
     bounds = set(map(tuple, _dim_bounds(shards)))
     uniform_dims = bounds.pop() if len(bounds) == 1 else None
-    format = Prepared(features, header.payload, uniform_dims, folder.place, header, columns=columns)
+    format = Prepared(
+        features, widened, header.payload, uniform_dims, folder.place, header, columns=columns
+    )
+    skipped = describe_skipped(summaries)
+    if skipped:
+        logging.warning("%s was prepared without %s.", folder, skipped)
     return ShardSet(format, folder.store, shards)
+
+
+def describe_skipped(summaries: Sequence[Summary]) -> str:
+    """Counts and names the damaged inputs that were left out. It is empty if there are none."""
+    skipped = [each for summary in summaries for each in summary.skipped or ()]
+    if not skipped:
+        return ""
+    names = format_list((f"index {index} ({name})" for index, name in skipped), limit=10)
+    return f"{len(skipped)} damaged {'input' if len(skipped) == 1 else 'inputs'}: {names}"
 
 
 def _dim_bounds(shards: Sequence[Shard]) -> list[list[int]]:
@@ -75,6 +102,7 @@ class Prepared(Format["PageReader"]):
     """What `prepare` writes. A shard's metadata is its `Summary`.
 
     Attributes:
+        widened: The features of all examples, if some are outliers.
         uniform_dims: The dims of every record, if all have the same.
         place: The folder.
     """
@@ -83,6 +111,7 @@ class Prepared(Format["PageReader"]):
     is_mergeable = True
 
     features: tuple[Feature, ...]
+    widened: tuple[Feature, ...] | None
     payload: int
     uniform_dims: tuple[int, ...] | None
     place: str = dataclasses.field(compare=False)
@@ -114,6 +143,8 @@ class Prepared(Format["PageReader"]):
         return PageReader(files, self) if spec is None else _ArrayReader(files, self, spec)
 
     def decoder(self) -> Processor[Any]:
+        if self.widened:
+            return OutlierDecoder(self.schema, self.widened, self.columns)
         spec = self._array_spec()
         return self.record_decoder if spec is None else ArrayDecoder(spec)
 
@@ -123,8 +154,8 @@ class Prepared(Format["PageReader"]):
         return Facts(
             is_remote=store.is_remote,
             example_bytes=total / max(sum(shard.length for shard in shards), 1),
-            runs_python=not self.record_decoder.is_flat,
-            pad_values=self.header.source.get("blanks"),
+            runs_python=bool(self.widened) or not self.record_decoder.is_flat,
+            pad_values=self.header.all_pad_values(),
         )
 
     def identity(self, shards: Sequence[Shard]) -> dict[str, Any]:
@@ -136,6 +167,8 @@ class Prepared(Format["PageReader"]):
 
     def slicer(self, dataset: ShardSet["PageReader"], rules: PackRules) -> Slicer | None:
         """Returns None where only a scan of the examples can tell what goes into rows."""
+        if self.widened:
+            return None
         specs = self._packable_specs(dataset.listed, rules)
         values = [n for n in self.record_decoder.chosen if self.features[n].kind == "value"]
         if rules.names is None and any(self._hides_sequence(dataset, n) for n in values):
@@ -215,7 +248,7 @@ class PageReader(ShardReader):
         self._schema = format.schema
         self._payload = format.payload
         self._page_bytes = format.payload + CHECK_BYTES
-        self._pages_at = stored.head_size(format.schema.width)
+        self._pages_at = np.array([summary.head_size for summary in summaries], np.int64)
         self._salts = np.array([summary.salt for summary in summaries], np.uint64)
         # Pages are numbered through all shards.
         self._first_pages = np.cumsum([0, *(x.page_count(format.payload) for x in summaries)])
@@ -282,7 +315,7 @@ class PageReader(ShardReader):
         """Returns the payloads of ascending pages, and which fail their check."""
         shards = np.searchsorted(self._first_pages, pages, "right") - 1
         numbers = pages - self._first_pages[shards]
-        starts = self._pages_at + self._page_bytes * numbers
+        starts = self._pages_at[shards] + self._page_bytes * numbers
         sizes = np.full(len(pages), self._page_bytes)
         content, stops = self.files.ranges.gather_array(shards, starts, sizes, max_gap)
         found = content.view("<u4").reshape(-1, self._page_bytes // 4)
@@ -345,7 +378,7 @@ class _ArrayReader(PageReader):
         matrix_bytes = -(-sizes * len(pages) // _ALIGNMENT) * _ALIGNMENT
         matrices_at = starts_of(matrix_bytes)
         content = np.empty(matrix_bytes.sum(), np.uint8)
-        starts = (self._pages_at + self._page_bytes * pages)[:, None] + starts_of(sizes)
+        starts = (self._pages_at[shards] + self._page_bytes * pages)[:, None] + starts_of(sizes)
         offsets = matrices_at + np.arange(len(pages))[:, None] * sizes
         lengths = np.tile(sizes, len(pages))
         files = shards.repeat(len(sizes))

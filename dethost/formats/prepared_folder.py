@@ -11,7 +11,6 @@ import hashlib
 import itertools
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
@@ -19,14 +18,15 @@ import google_crc32c
 import numpy as np
 
 from dethost.errors import DataError
-from dethost.formats.prepared_schema import Feature, Schema
+from dethost.formats.prepared_schema import Feature, Schema, unpack_value
 from dethost.planning.permutation import derive
 from dethost.planning.state import check_version
 from dethost.storage.files import FileSet, store_for
-from dethost.storage.store import is_url, redact_url
+from dethost.storage.store import Ranges, redact_url, without_query
 from dethost.util.vectors import Ints, UInt64s
 
-VERSION = 1
+# A file has the lowest version that has all of its fields.
+VERSION = 2
 HEADER = "dethost_header.json"
 MANIFEST = "dethost_manifest.json"
 # The bytes of the check that ends a page.
@@ -35,6 +35,7 @@ CHECK_BYTES = 4
 START, INPUT, FIRST_DIM = range(3)
 OTHER_COLUMNS = 3
 
+_FIELDS_OF_VERSION_2 = frozenset(["pad_values", "outliers", "skipped"])
 _HEAD_UNIT = 1024
 _USUAL_PAYLOAD = 1020
 _MAX_PAYLOAD = 1 << 20
@@ -55,6 +56,7 @@ class Header:
         run: How many inputs each shard is made from.
         samples: For some inputs, the index and a digest of what the function makes of it.
         payload: How many bytes of the records a page holds.
+        pad_values: Those of packed rows that JSON cannot hold in `source`, as MessagePack in hex.
     """
 
     version: str | None
@@ -65,10 +67,19 @@ class Header:
     features: list[Any]
     samples: list[list[Any]]
     payload: int
+    pad_values: str | None = None
+
+    def fields(self) -> dict[str, Any]:
+        return _without_unused(vars(self))
 
     @property
     def seal(self) -> str:
-        return seal_of(vars(self))
+        return seal_of(self.fields())
+
+    def all_pad_values(self) -> dict[str, Any] | None:
+        if self.pad_values is None:
+            return self.source.get("blanks")
+        return {**self.source["blanks"], **unpack_value(bytes.fromhex(self.pad_values))}
 
     @property
     def shard_count(self) -> int:
@@ -78,7 +89,7 @@ class Header:
         return range(shard * self.run, min((shard + 1) * self.run, self.size))
 
     def schema(self) -> Schema:
-        return Schema([Feature(tuple(path), kind, rank) for path, kind, rank in self.features])
+        return Schema(list(map(Feature.from_json, self.features)))
 
 
 class Summary(NamedTuple):
@@ -88,6 +99,8 @@ class Summary(NamedTuple):
         size: The bytes of its records.
         least: The least value in each column of its dims.
         most: The greatest.
+        outliers: The features of its outliers, if it has any.
+        skipped: The index and the name of each damaged input that was left out, if any was.
     """
 
     examples: int
@@ -95,6 +108,18 @@ class Summary(NamedTuple):
     digest: str
     least: list[int]
     most: list[int]
+    outliers: list[Any] | None = None
+    skipped: list[Any] | None = None
+
+    def fields(self) -> dict[str, Any]:
+        return _without_unused(self._asdict())
+
+    @property
+    def head_size(self) -> int:
+        """The bytes before the first page."""
+        lists = [each for each in (self.outliers, self.skipped) if each]
+        # In the head, they are JSON within a JSON string.
+        return _head_size(len(self.least), sum(len(json.dumps(json.dumps(x))) for x in lists))
 
     @property
     def salt(self) -> int:
@@ -110,13 +135,13 @@ class Summary(NamedTuple):
 
     def check_size(self, path: str, size: int, payload: int) -> None:
         pages = (payload + CHECK_BYTES) * self.page_count(payload)
-        expected = head_size(len(self.least)) + pages + self.table_bytes
+        expected = self.head_size + pages + self.table_bytes
         if size != expected:
             raise unusable(path, f"it has {size} bytes, and should have {expected}")
 
 
 def is_prepared(place: str) -> bool:
-    if is_url(place) and re.search(r"[*?]", place):  # A glob, or a signed address.
+    if without_query(place) != place:  # A signed address stands for one file.
         return False
     (version,) = store_for(place).stat_if_exists([os.path.join(place, HEADER)])
     return version is not None and not version.is_folder
@@ -147,7 +172,7 @@ class Folder:
 
     def begin(self, header: Header) -> bool:
         """Writes the header. It returns False if there is one already."""
-        return self._create(HEADER, vars(header))
+        return self._create(HEADER, header.fields())
 
     def manifest(self, header: Header) -> list[Summary] | None:
         fields = self._read(MANIFEST)
@@ -161,14 +186,21 @@ class Folder:
 
     def finish(self, header: Header, shards: list[Summary]) -> bool:
         """Writes the manifest. It returns False if there is one already."""
-        fields = {"header": header.seal, "shards": [shard._asdict() for shard in shards]}
+        fields = {"header": header.seal, "shards": [shard.fields() for shard in shards]}
         return self._create(MANIFEST, fields)
 
     def read_summaries(self, header: Header, numbers: Sequence[int]) -> list[Summary]:
         """Reads what finished shards say of themselves."""
         paths = [self.shard_path(header, number) for number in numbers]
         sizes = [version.size for version in self.store.stat(paths)]
-        heads = FileSet(self.store, paths, sizes).heads(head_size(header.schema().width))
+        files = FileSet(self.store, paths, sizes)
+        heads = files.heads(_head_size(header.schema().width))
+        declared = [8 + int.from_bytes(head[:8], "little") for head in heads]
+        for file, head in enumerate(heads):
+            if len(head) < declared[file] <= sizes[file]:
+                heads[file] = self.store.read(
+                    Ranges.of(paths[file], sizes[file], [0], [declared[file]])
+                )
         seal = header.seal
         summaries = []
         for number, path, size, head in zip(numbers, paths, sizes, heads, strict=True):
@@ -209,6 +241,11 @@ class ShardWriter:
         if len(self._unwritten) > _SPOOLED_AT_ONCE:
             self._flush()
 
+    @property
+    def inputs(self) -> Ints:
+        """The input of each record."""
+        return self._table()[:, INPUT]
+
     def summary(self) -> Summary:
         self._flush()
         digest = self._digest.copy()
@@ -248,7 +285,7 @@ class ShardWriter:
 def _head(header: Header, number: int, summary: Summary) -> bytes:
     shape = [summary.page_count(header.payload), header.payload + CHECK_BYTES]
     table_at = shape[0] * shape[1]
-    fields = seal({"header": header.seal, "number": number, "summary": summary._asdict()})
+    fields = seal({"header": header.seal, "number": number, "summary": summary.fields()})
     tensors = {
         "__metadata__": {"dethost": json.dumps(fields)},
         "pages": {"dtype": "U8", "shape": shape, "data_offsets": [0, table_at]},
@@ -258,13 +295,16 @@ def _head(header: Header, number: int, summary: Summary) -> bytes:
             "data_offsets": [table_at, table_at + summary.table_bytes],
         },
     }
-    size = head_size(len(summary.least)) - 8
+    size = summary.head_size - 8
     return size.to_bytes(8, "little") + json.dumps(tensors).encode().ljust(size)
 
 
-def head_size(width: int) -> int:
-    """Returns the bytes before the first page, where a record has `width` dims."""
-    return -(-(1024 + 44 * width) // _HEAD_UNIT) * _HEAD_UNIT
+def _head_size(width: int, list_bytes: int = 0) -> int:
+    return -(-(1024 + 44 * width + list_bytes) // _HEAD_UNIT) * _HEAD_UNIT
+
+
+def _without_unused(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: x for k, x in fields.items() if x is not None or k not in _FIELDS_OF_VERSION_2}
 
 
 def payload_for(record_sizes: set[int]) -> int:
@@ -330,7 +370,9 @@ def seal_of(value: Any) -> str:
 
 def seal(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Adds the format's version, and a digest by which an edit is noticed."""
-    versioned = {"format_version": VERSION, **fields}
+    objects = [fields, fields.get("summary", {}), *fields.get("shards", [])]
+    is_first = all(map(_FIELDS_OF_VERSION_2.isdisjoint, objects))
+    versioned = {"format_version": 1 if is_first else VERSION, **fields}
     return {**versioned, "seal": seal_of(versioned)}
 
 
@@ -341,7 +383,8 @@ def _unseal(content: str | bytes, path: str) -> dict[str, Any]:
         version = fields["format_version"]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise damaged from None
-    check_version(f"prepared folder's file {redact_url(path)}", version, VERSION)
+    if version != 1:
+        check_version(f"prepared folder's file {redact_url(path)}", version, VERSION)
     if fields.pop("seal", None) != seal_of(fields):
         raise damaged
     del fields["format_version"]

@@ -1,16 +1,19 @@
 """The features of prepared examples: learning them, and turning examples to bytes and back."""
 
 import contextlib
+import datetime
+import decimal
 import functools
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import msgpack
 import numpy as np
 
 from dethost.batching.columns import Column, Columns, Ragged, as_array, cast_lossless, rows_of
-from dethost.batching.processors import Processed, Processor
-from dethost.batching.raw import RawRecords
+from dethost.batching.processors import Processed, Processor, examples_of
+from dethost.batching.raw import RawRecords, size_of
 from dethost.batching.spec import TypeInference, TypePolicy
 from dethost.util import trees
 from dethost.util.trees import Path, Tree
@@ -18,11 +21,24 @@ from dethost.util.vectors import Ints, UInt64s, objects
 
 # The dims of a feature that is None.
 NONE = -1
+# An *outlier* is an example that does not fit the schema. It is stored whole as MessagePack, and
+# its first dim is this less its bytes.
+OUTLIER = -2
+# The kind of a feature that has had no typed value.
+UNTYPED = "none"
 # JSON can hold half a surrogate pair, and Python then does too.
 TEXT_ERRORS = "surrogatepass"
 
 # The codes of MessagePack's extension types.
-_ARRAY, _SCALAR, _OBJECTS, _TUPLE, _INTEGER = range(5)
+_ARRAY, _SCALAR, _OBJECTS, _TUPLE, _INTEGER, _TEXTUAL = range(6)
+# Values that are stored as their `str`, by the name of their class.
+_PARSERS: dict[type, Any] = {
+    decimal.Decimal: decimal.Decimal,
+    datetime.datetime: datetime.datetime.fromisoformat,
+    datetime.date: datetime.date.fromisoformat,
+    datetime.time: datetime.time.fromisoformat,
+    uuid.UUID: uuid.UUID,
+}
 
 
 class Feature(NamedTuple):
@@ -34,7 +50,27 @@ class Feature(NamedTuple):
 
     @property
     def is_array(self) -> bool:
-        return self.kind not in ("text", "bytes", "value")
+        return self.kind not in ("text", "bytes", "value", UNTYPED)
+
+    @classmethod
+    def from_json(cls, listed: Sequence[Any]) -> "Feature":
+        path, kind, rank = listed
+        return cls(tuple(path), kind, rank)
+
+    def as_json(self) -> list[Any]:
+        return [list(self.path), self.kind, self.rank]
+
+    def widened(self, other: "Feature") -> "Feature":
+        """Numbers get a common dtype, and whatever else differs is MessagePack."""
+        if self == other or UNTYPED in (self.kind, other.kind):
+            return other if self.kind == UNTYPED else self
+        if self.is_array and other.is_array and self.rank == other.rank:
+            dtypes = _dtype_named(self.kind), _dtype_named(other.kind)
+            if all(dtype.kind in "iu" for dtype in dtypes) and "uint64" in (self.kind, other.kind):
+                return self._replace(kind="uint64")  # Such as hashes, which a float would round.
+            if all(dtype.kind in "iuf" for dtype in dtypes):
+                return self._replace(kind=np.result_type(*dtypes).name)
+        return Feature(self.path, "value")
 
     @property
     def width(self) -> int:
@@ -64,54 +100,49 @@ class Schema:
         """Returns the bytes of each feature of each record."""
         counts = np.multiply.reduceat(np.maximum(dims, 0), self._first_dims[:-1], axis=1)
         sizes: Ints = counts * [dtype.itemsize for dtype in self.dtypes]
+        sizes[:, 0] += np.maximum(OUTLIER - dims[:, 0], 0)
         return sizes
 
-    def values(self, example: Tree) -> list[Any]:
-        """Returns each feature's value, or raises a ValueError if the features are others."""
-        found: list[Any] = []
-        _collect(self.structure, example, (), found)
-        return found
-
     def encode(self, example: Tree) -> tuple[list[int], bytes]:
-        """Returns the dims and the record, or raises a ValueError if they would change a value."""
+        """Returns the dims and the record. What cannot be stored is a TypeError or a ValueError."""
+        values: list[Any] = []
         dims: list[int] = []
         parts = []
-        values = self.values(example)
-        for feature, dtype, value in zip(self.features, self.dtypes, values, strict=True):
-            try:
+        try:
+            _collect(self.structure, example, values, is_root=True)
+            for feature, dtype, value in zip(self.features, self.dtypes, values, strict=True):
                 feature_dims, content = _encode(feature, dtype, value)
-            except (TypeError, ValueError, OverflowError) as error:
-                name = trees.name_of(feature.path)
-                raise ValueError(f"the feature {name!r} cannot be stored: {error}") from None
-            dims += feature_dims
-            parts.append(content)
+                dims += feature_dims
+                parts.append(content)
+        except _Misfit:
+            # The order of the example's keys may come from a set, and differ between processes.
+            is_dict = _has_named_features(example)
+            content = pack_value(dict(sorted(example.items())) if is_dict else example)
+            return [OUTLIER - len(content), *[NONE] * (self.width - 1)], content
         return dims, b"".join(parts)
 
 
-def _collect(structure: Tree, value: Any, path: Path, found: list[Any]) -> None:
+class _Misfit(Exception):
+    """The schema would change an example."""
+
+
+def _collect(structure: Tree, value: Any, found: list[Any], *, is_root: bool = False) -> None:
+    """Appends each feature's value. A key of the example itself that is absent gets None."""
     if structure == 0:
         found.append(value)
     elif type(structure) is dict and isinstance(value, trees.MAPPINGS):
-        if value.keys() != structure.keys():
-            raise _other_features(path, list(value), list(structure))
+        if value.keys() != structure.keys() and not (is_root and value.keys() < structure.keys()):
+            raise _Misfit
         for key, branch in structure.items():
             if branch == 0:
-                found.append(value[key])
+                found.append(value.get(key))
             else:
-                _collect(branch, value[key], (*path, key), found)
+                _collect(branch, value.get(key), found)
     elif type(structure) is type(value) is tuple and len(value) == len(structure):
-        for key, branch in enumerate(structure):
-            _collect(branch, value[key], (*path, key), found)
+        for branch, item in zip(structure, value, strict=True):
+            _collect(branch, item, found)
     else:
-        raise _other_features(path, value, structure)
-
-
-def _other_features(path: Path, found: Any, first: Any) -> ValueError:
-    name = repr(trees.name_of(path)) if path else "the result"
-    return ValueError(
-        f"{name} has {found!r:.200}, where the first has {first!r:.200}. All examples need the "
-        "same features, so give None for one that is absent"
-    )
+        raise _Misfit
 
 
 def _encode(feature: Feature, dtype: np.dtype[Any], value: Any) -> tuple[Sequence[int], bytes]:
@@ -120,7 +151,7 @@ def _encode(feature: Feature, dtype: np.dtype[Any], value: Any) -> tuple[Sequenc
     if feature.is_array:
         array = _as_feature(value, dtype, feature.rank)
         if array is None:
-            raise _other_type(value, f"{feature.kind} of rank {feature.rank}")
+            raise _Misfit
         return array.shape or [1], array.tobytes()
     if feature.kind == "value":
         content = pack_value(value)
@@ -129,25 +160,22 @@ def _encode(feature: Feature, dtype: np.dtype[Any], value: Any) -> tuple[Sequenc
     elif feature.kind == "bytes" and isinstance(value, bytes):
         content = value
     else:
-        raise _other_type(value, feature.kind)
+        raise _Misfit
     return [len(content)], content
 
 
-def _other_type(value: Any, expected: str) -> ValueError:
-    return ValueError(
-        f"it holds {value!r:.80}, but the first examples have {expected}. Give it one type in all "
-        "of them, as np.asarray(value, dtype) does"
-    )
+def _refuse_masked(value: Any) -> None:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError("a mask would be lost. Store array.filled(value), and the mask apart")
 
 
 def _as_feature(value: Any, dtype: np.dtype[Any], rank: int) -> np.ndarray | None:
     if type(value) is np.ndarray and value.dtype == dtype and value.ndim == rank:
         return value
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise ValueError("its mask would be lost. Store array.filled(value), and the mask apart")
+    _refuse_masked(value)
     try:
         array = as_array(value)
-    except ValueError:
+    except (TypeError, ValueError):
         return None
     if array.shape == (0,) and rank:
         return np.zeros((0,) * rank, dtype)
@@ -158,13 +186,11 @@ def _as_feature(value: Any, dtype: np.dtype[Any], rank: int) -> np.ndarray | Non
 
 
 class _PreparedTypes(TypePolicy[Feature]):
-    """Numbers widen to a common dtype, and whatever else differs is stored as MessagePack."""
-
     def children(self, path: Path, value: Any) -> list[tuple[Any, Any]] | None:
         # Inner dicts without arrays stay whole, since the keys of such metadata often vary.
         if path and not _has_array(value):
             return None
-        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        if _has_named_features(value):
             return [(str(key), child) for key, child in value.items()] or None
         return (list(enumerate(value)) or None) if type(value) is tuple else None
 
@@ -182,14 +208,11 @@ class _PreparedTypes(TypePolicy[Feature]):
         return Feature(path, "value")
 
     def widen(self, known: Feature, path: Path, value: Any) -> Feature:
-        other = self.type_of(path, value)
-        if known == other:
-            return known
-        if known.is_array and other.is_array and known.rank == other.rank:
-            dtypes = _dtype_named(known.kind), _dtype_named(other.kind)
-            if all(dtype.kind in "iuf" for dtype in dtypes):
-                return known._replace(kind=np.result_type(*dtypes).name)
-        return Feature(path, "value")
+        return known.widened(self.type_of(path, value))
+
+
+def _has_named_features(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
 
 
 def _has_array(value: Any) -> bool:
@@ -199,38 +222,64 @@ def _has_array(value: Any) -> bool:
 
 
 class SchemaLearner:
-    """Learns a schema from examples. The first one says which features there are.
+    """Learns a schema from examples. Of dicts, it takes every key that any of them has.
 
     Attributes:
         record_sizes: The bytes of each example that has only arrays, and 0 for any other.
+        total_bytes: About how many bytes all the examples take.
     """
 
     def __init__(self) -> None:
         self.record_sizes: set[int] = set()
-        self._inference: TypeInference[Feature] | None = None
-        self._outline = Schema([])
+        self.total_bytes = 0
+        self._policy = _PreparedTypes()
+        # For each key of the examples, or under None if the first is no dict.
+        self._inferences: dict[str | None, TypeInference[Feature]] = {}
 
     def add(self, example: Tree) -> None:
-        """Raises a ValueError if the example has other features than the first."""
-        if self._inference is None:
-            self._inference = TypeInference(_PreparedTypes(), example)
-            self._outline = Schema([Feature(path, "value") for path in self._inference.first])
-        values = self._outline.values(example)
+        values = [value for _, value in self._policy.features(example)]
         are_arrays = all(
             isinstance(value, np.ndarray | np.generic) and value.dtype != object for value in values
         )
         self.record_sizes.add(sum(value.nbytes for value in values) if are_arrays else 0)
-        self._inference.add(example)
+        self.total_bytes += sum(map(size_of, values))
+        parts: dict[str | None, Tree] = {}
+        if _has_named_features(example) and None not in self._inferences:
+            parts = {key: {key: value} for key, value in example.items()}
+        elif self._inferences.keys() <= {None}:
+            parts = {None: example}
+        for key, part in parts.items():
+            if key in self._inferences:
+                self._inferences[key].add(part)
+            else:
+                self._inferences[key] = TypeInference(self._policy, part)
 
     @property
     def is_complete(self) -> bool:
-        """Whether there was an example, and every feature has had a typed value."""
-        return self._inference is not None and self._inference.is_complete
+        """Whether there is a feature, and each has had a typed value."""
+        return bool(self._inferences) and all(x.is_complete for x in self._inferences.values())
 
-    def features(self) -> list[Feature]:
-        if self._inference is None:
-            return [Feature((), "value")]
-        return list(self._inference.result().values())
+    def features(self, untyped: str = "value") -> list[Feature]:
+        """Returns the features, with the kind `untyped` for those that have had no typed value."""
+        found = [
+            inference.types.get(path, Feature(path, untyped))
+            for inference in self._inferences.values()
+            for path in inference.first
+        ]
+        return found or [Feature((), untyped)]
+
+
+def merge_features(features: Iterable[Feature]) -> tuple[Feature, ...]:
+    """Returns one feature for each path, which holds the values of all that have this path."""
+    merged: dict[Path, Feature] = {}
+    for feature in features:
+        merged[feature.path] = merged.get(feature.path, feature).widened(feature)
+    return tuple(merged.values())
+
+
+def columns_of(features: Iterable[Feature]) -> list[Any]:
+    """Returns the top-level keys of these features."""
+    return list(dict.fromkeys(key for feature in features for key in feature.path[:1]))
 
 
 class RecordDecoder(Processor[RawRecords]):
@@ -284,6 +333,54 @@ class RecordDecoder(Processor[RawRecords]):
         return objects(parts if feature.kind == "bytes" else list(map(unpack_value, parts)))
 
 
+class OutlierDecoder(Processor[RawRecords]):
+    """Decodes a folder with outliers as if its schema had been learnt from all examples.
+
+    So it does not matter whether the sample has met them. Each dict gets all keys, and each number
+    the dtype of its feature in `features`, unless that would change it.
+    """
+
+    def __init__(
+        self, schema: Schema, features: Sequence[Feature], columns: Sequence[str] | None
+    ) -> None:
+        self._decoder = RecordDecoder(schema, None)
+        self._arrays = {feature.path: feature for feature in features if feature.is_array}
+        self._branches = {path[:depth] for path in self._arrays for depth in range(len(path))}
+        self._columns = columns
+        self._absent = {key: None for key in columns_of(features) if isinstance(key, str)}
+
+    def run(self, raw: RawRecords, keys: UInt64s) -> Processed:
+        assert raw.dims is not None
+        is_outlier = raw.dims[:, 0] <= OUTLIER
+        rows = np.flatnonzero(~is_outlier)
+        usual = iter(
+            examples_of(self._decoder.run(raw.take(rows), keys[rows])) if len(rows) else ()
+        )
+        examples = (
+            unpack_value(record) if is_whole else next(usual)
+            for record, is_whole in zip(raw.data, is_outlier, strict=True)
+        )
+        return [self._with_keys(self._cast(example, ())) for example in examples]
+
+    def _cast(self, value: Any, path: Path) -> Any:
+        if path in self._branches and isinstance(value, dict):
+            return {key: self._cast(item, (*path, key)) for key, item in value.items()}
+        if path in self._branches and isinstance(value, tuple):
+            return tuple(self._cast(item, (*path, key)) for key, item in enumerate(value))
+        if path not in self._arrays or value is None:
+            return value
+        feature = self._arrays[path]
+        array = _as_feature(value, _dtype_named(feature.kind), feature.rank)
+        return value if array is None else array[()]
+
+    def _with_keys(self, example: Tree) -> Tree:
+        if not _has_named_features(example):
+            return example
+        if self._columns is None:
+            return {**self._absent, **example}
+        return {key: example.get(key) for key in self._columns}
+
+
 def _with_nulls(column: Column, nulls: np.ndarray) -> list[Any]:
     rows = iter([] if nulls.all() else rows_of(column))
     return [None if is_null else next(rows) for is_null in nulls.tolist()]
@@ -319,7 +416,10 @@ def _to_msgpack(value: Any) -> Any:
         return msgpack.ExtType(_TUPLE, pack_value(list(value)))
     if isinstance(value, int):
         return msgpack.ExtType(_INTEGER, hex(value).encode())
+    if type(value) in _PARSERS:
+        return msgpack.ExtType(_TEXTUAL, pack_value([type(value).__name__, str(value)]))
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        _refuse_masked(value)
         array = np.asarray(value)
         shape = list(array.shape)
         if array.dtype.kind in "OSUT":
@@ -330,7 +430,7 @@ def _to_msgpack(value: Any) -> Any:
             return msgpack.ExtType(code, pack_value([array.dtype.name, shape, content]))
     raise TypeError(
         f"it holds the {type(value).__name__} {value!r:.60}, but only arrays, numbers, strings, "
-        "bytes, None, and lists, tuples and dicts of them can be stored"
+        "bytes, dates, None, and lists, tuples and dicts of them can be stored"
     )
 
 
@@ -346,6 +446,9 @@ def _from_extension(code: int, content: bytes) -> Any:
     parts = unpack_value(content)
     if code == _TUPLE:
         return tuple(parts)
+    if code == _TEXTUAL:
+        name, text = parts
+        return next(parse(text) for kind, parse in _PARSERS.items() if kind.__name__ == name)
     if code == _OBJECTS:
         shape, items = parts
         return objects(items).reshape(shape)

@@ -20,10 +20,10 @@ from dethost.graphs.decoders import FeatureSpec, keys_in
 from dethost.graphs.processors import GraphProcessor
 from dethost.graphs.tracing import ProcessOptions
 from dethost.planning.packing import PackRules
-from dethost.sources.provenance import Holder, Origin, Provenance, Search
+from dethost.sources.provenance import Depth, Holder, Origin, Provenance, Search
 from dethost.sources.reader import Reader
 from dethost.storage.store import redact_url
-from dethost.util.vectors import Ints
+from dethost.util.vectors import Ints, objects
 
 _keeps_inputs = contextvars.ContextVar("keeps_inputs", default=False)
 
@@ -180,9 +180,18 @@ class _FileProvenance(Provenance):
                 indices += self._dataset.shard_map.indices_of(shard, record)
         return indices
 
-    def block_start(self, index: int) -> int:
+    def files_of(self, indices: Ints) -> np.ndarray:
+        shards, _ = self._dataset.shard_map.locate(indices)
+        distinct, which = np.unique(shards, return_inverse=True)
+        names: np.ndarray = objects([str(self._dataset.files.shards[x]) for x in distinct])[which]
+        return names
+
+    def depth(self, index: int) -> Depth:
         shard, record = self._dataset.shard_map.place_of(index)
-        return index - record + int(self._dataset.reader.block_start(shard, record))
+        before = record - int(self._dataset.reader.block_start(shard, record))
+        file = self._dataset.files.shards[shard]
+        example_bytes = self._dataset.format.facts(self._dataset.files.store, [file]).example_bytes
+        return Depth(index - before, before * (example_bytes or 0))
 
 
 class _PreparedProvenance(_FileProvenance):

@@ -1,6 +1,7 @@
 """Readers that only renumber others: `select`, `concatenate`, and a mixture's merged reads."""
 
 import abc
+import bisect
 import contextlib
 import dataclasses
 import functools
@@ -21,7 +22,7 @@ from dethost.formats.base import Facts
 from dethost.formats.shards import digest
 from dethost.graphs.tracing import ProcessOptions
 from dethost.planning.packing import PackRules
-from dethost.sources.provenance import Holder, Origin, Provenance, Search
+from dethost.sources.provenance import Depth, Holder, Origin, Provenance, Search
 from dethost.sources.reader import Fusing, Merging, Reader, processor_for, slicer_for
 from dethost.util import arguments, trees
 from dethost.util.vectors import Ints, UInt64s, concatenated_ranges, grouped, objects, starts_of
@@ -45,11 +46,14 @@ class IndexMap(abc.ABC):
 
     Attributes:
         joins_parts: Whether it may have several parts, whose rows are decoded in different ways.
-        keeps_runs: Whether neighbouring indices in a part stay neighbours.
     """
 
     joins_parts = False
-    keeps_runs = False
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether ascending indices go through the parts in their order, and never back."""
+        return True
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -89,6 +93,10 @@ class Selection(IndexMap):
     def __len__(self) -> int:
         return len(self.indices)
 
+    @functools.cached_property
+    def keeps_order(self) -> bool:
+        return bool((self.indices[1:] >= self.indices[:-1]).all())
+
     def split(self, indices: Ints) -> list[Share]:
         return [Share(0, np.arange(len(indices)), self.indices[indices])]
 
@@ -118,7 +126,6 @@ class Concatenation(IndexMap):
     """Parts of these sizes, end to end."""
 
     joins_parts = True
-    keeps_runs = True
 
     def __init__(self, sizes: Sequence[int]) -> None:
         arguments.integer("the sources' size", sum(sizes), most=arguments.MAX_SIZE)
@@ -160,8 +167,6 @@ def _digest_of(value: Any) -> str:
 
 class Prefix(IndexMap):
     """The first examples of one part, under other facts and another identity."""
-
-    keeps_runs = True
 
     def __init__(self, size: int, facts: Facts, identity: dict[str, Any]) -> None:
         self._size = size
@@ -446,8 +451,8 @@ class _IndexMapProvenance(Provenance):
         self._map = reader.index_map
 
     def _locate(self, index: int) -> tuple[int, Provenance, int]:
-        (share,) = self._map.split(np.array([index]))
-        return share.part, self._reader.parts[share.part].provenance, int(share.indices[0])
+        part, inner = self._place(index)
+        return part, self._reader.parts[part].provenance, inner
 
     def _in_part(self, origin: Origin, part: int) -> Origin:
         """Tells the indices of several parts apart, where no file does."""
@@ -480,9 +485,19 @@ class _IndexMapProvenance(Provenance):
             for index in self._map.samples_of(number, part.provenance.part_samples())
         ]
 
-    def block_start(self, index: int) -> int:
-        if not self._map.keeps_runs:
-            # In another order than the stored one, the first index is as good a start as any.
-            return 0 if self._reader.facts.block_stats else index
-        _, provenance, inner = self._locate(index)
-        return index - inner + provenance.block_start(inner)
+    def files_of(self, indices: Ints) -> np.ndarray:
+        files = np.empty(len(indices), object)
+        for part, rows, inner in self._map.split(indices):
+            files[rows] = self._reader.parts[part].provenance.files_of(inner)
+        return files
+
+    def depth(self, index: int) -> Depth:
+        part, provenance, inner = self._locate(index)
+        first, nbytes = provenance.depth(inner)
+        if first is None or not self._map.keeps_order:
+            return Depth(None, nbytes)
+        return Depth(bisect.bisect_left(range(index), (part, first), key=self._place), nbytes)
+
+    def _place(self, index: int) -> tuple[int, int]:
+        (share,) = self._map.split(np.array([index]))
+        return share.part, int(share.indices[0])

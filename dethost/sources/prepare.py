@@ -10,6 +10,7 @@ import functools
 import multiprocessing
 import os
 import pickle
+import queue
 import random
 import statistics
 import threading
@@ -23,14 +24,17 @@ from absl import logging
 from dethost.batching.user_functions import Function
 from dethost.devices import settings
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError, Error, WorkerError
+from dethost.formats import block_cache
 from dethost.formats.discovery import abbreviate, as_place
-from dethost.formats.prepared_folder import Folder, Header
+from dethost.formats.prepared import describe_skipped
+from dethost.formats.prepared_folder import Folder, Header, Summary
+from dethost.formats.prepared_schema import Feature
 from dethost.sources.mapping import refuse_keyed
 from dethost.sources.prepare_recipe import Job, Recipe, Report
 from dethost.sources.reader import Reader
 from dethost.storage.local import PARTIAL
 from dethost.storage.store import MissingError
-from dethost.util import pickling, processes
+from dethost.util import arguments, pickling, processes, trees
 from dethost.util.processes import SentError
 from dethost.util.progress import progress
 from dethost.util.threads import ThreadPool
@@ -53,7 +57,13 @@ _loaded = threading.local()
 
 
 def prepare(
-    reader: Reader, directory: Any, function: Function | None, version: Any, executor: Any
+    reader: Reader,
+    directory: Any,
+    function: Function | None,
+    *,
+    version: Any,
+    executor: Any,
+    max_bad_records: Any,
 ) -> Folder:
     """Writes whatever the folder lacks, and returns it finished."""
     if function is not None:
@@ -66,7 +76,9 @@ def prepare(
             "pass client.get_executor()."
         )
     folder = Folder(as_place("directory", directory))
-    recipe = Recipe(reader, function, isinstance(executor, futures.ThreadPoolExecutor))
+    max_bad_records = arguments.integer("max_bad_records", max_bad_records)
+    is_shared = isinstance(executor, futures.ThreadPoolExecutor)
+    recipe = Recipe(reader, function, max_bad_records, is_shared)
     header, is_first = _agree_on_header(folder, recipe, version)
     job = Job(recipe, folder, header)
     paths = [folder.shard_path(header, number) for number in range(header.shard_count)]
@@ -74,9 +86,13 @@ def prepare(
     if missing:
         _refuse_store(folder)
         with _slots(job, executor, missing) as slots:
+            _warn_of_repeated_decoding(job, min(len(slots), len(missing)))
             _write_shards(job, slots, missing, is_first)
-    if missing or folder.manifest(header) is None:
-        _write_manifest(job)
+    summaries = None if missing else folder.manifest(header)
+    if summaries is None:
+        _finish(job)
+    else:
+        _refuse_damage(job, summaries)
     if not folder.store.is_remote:
         _remove_partial(folder)
     return folder
@@ -223,8 +239,30 @@ def _unpickle(pickled: bytes) -> Job:
     return job
 
 
+def _warn_of_repeated_decoding(job: Job, workers: int) -> None:
+    reader = job.recipe.reader
+    blocks = reader.facts.block_stats
+    if not blocks or blocks.decoded_bytes <= block_cache.max_bytes():
+        return
+    block_bytes = blocks.examples_in_block * (reader.facts.example_bytes or 0)
+    depths = [reader.provenance.depth(index) for index, _ in job.header.samples]
+    if any(first is None and nbytes for first, nbytes in depths):
+        logging.warning(
+            "prepare reads compressed files or row groups in another order than the stored one, "
+            "and so decodes them again and again. Prepare first, and select from the result."
+        )
+    elif (workers - 1) * block_bytes / 2 > blocks.decoded_bytes:
+        logging.warning(
+            "The source has compressed files or row groups of about %d examples, and each of "
+            "prepare's workers decodes them from their start. With many workers, it is faster "
+            "to decompress them first, or to split them into more files.",
+            blocks.examples_in_block,
+        )
+
+
 def _write_shards(job: Job, slots: list[_Slot], missing: list[int], is_first: bool) -> None:
     differing = None
+    has_given: dict[str | None, bool] = {}
     try:
         with (
             progress("Preparing", job.header.size, " examples") as bar,
@@ -235,12 +273,23 @@ def _write_shards(job: Job, slots: list[_Slot], missing: list[int], is_first: bo
                 bar.update(len(job.header.inputs(number)))
                 if differing is None:
                     differing = report.differing
+                for file, has_outputs in report.files.items():
+                    has_given[file] = has_given.get(file) or has_outputs
     except futures.BrokenExecutor as death:
         raise WorkerError(
             f"A worker died while preparing {job.folder}. {processes.exit_codes(death)}. SIGKILL "
             "often means that memory ran out: pass an executor with fewer workers. Finished "
             "shards stay, so call prepare again."
         ) from death
+    barren = sorted(file for file, has_outputs in has_given.items() if file and not has_outputs)
+    if barren:
+        logging.warning(
+            "prepare got no example from %d of %d files: %s. If that is not meant, see whether "
+            "they have the columns that the function uses.",
+            len(barren),
+            len(has_given.keys() - {None}),
+            abbreviate(barren),
+        )
     if differing is not None:
         logging.warning(
             "prepare's function gave two different results for %s, so %s cannot be made again, and "
@@ -261,18 +310,20 @@ def _schedule(
     chance = random.SystemRandom()
     waiting = list(missing)
     running: dict[futures.Future[Report], tuple[int, _Slot]] = {}
+    done: queue.SimpleQueue[futures.Future[Report]] = queue.SimpleQueue()
 
     def start(slot: _Slot, number: int) -> None:
         del waiting[bisect.bisect_left(waiting, number)]
-        running[slot(number)] = number, slot
+        future = slot(number)
+        running[future] = number, slot
+        future.add_done_callback(done.put)
 
     try:
         offset = 0 if is_first else chance.randrange(len(missing))
         for place, slot in enumerate(slots):
             start(slot, missing[(offset + place * len(missing) // len(slots)) % len(missing)])
         while running:
-            done = futures.wait(running, return_when=futures.FIRST_COMPLETED).done
-            future = min(done, key=lambda each: running[each][0])
+            future = done.get()
             number, slot = running.pop(future)
             report = future.result()
             error = report.error.restored()
@@ -289,13 +340,42 @@ def _schedule(
             future.cancel()
 
 
-def _write_manifest(job: Job) -> None:
-    summaries = job.folder.read_summaries(job.header, range(job.header.shard_count))
-    if job.folder.finish(job.header, summaries):
-        return
-    for number, listed in enumerate(job.folder.manifest(job.header) or []):
-        if listed != summaries[number]:
-            raise job.not_repeatable(number)
+def _finish(job: Job) -> None:
+    """Writes the manifest, and says what the folder holds."""
+    folder = job.folder
+    summaries = folder.read_summaries(job.header, range(job.header.shard_count))
+    _refuse_damage(job, summaries)
+    if not folder.finish(job.header, summaries):
+        for number, listed in enumerate(folder.manifest(job.header) or []):
+            if listed != summaries[number]:
+                raise job.not_repeatable(number)
+    logging.info(
+        "prepare made %d examples of %.1f MB from %d inputs, in %s.",
+        sum(summary.examples for summary in summaries),
+        sum(summary.size for summary in summaries) / 1e6,
+        job.header.size,
+        folder,
+    )
+    unusual = [x for summary in summaries for x in summary.outliers or ()]
+    unusual = [Feature.from_json(x) for x in unusual if x not in job.header.features]
+    if any(summary.outliers for summary in summaries):
+        logging.warning(
+            "Some examples in %s have other features or types than the sampled ones, as in %s. "
+            "All are stored, but reading is slower, and pack scans the folder. That does not "
+            "happen if the function gives each example the same features and dtypes.",
+            folder,
+            sorted({trees.name_of(feature.path) for feature in unusual}) or "their values",
+        )
+
+
+def _refuse_damage(job: Job, summaries: list[Summary]) -> None:
+    count = sum(len(summary.skipped or ()) for summary in summaries)
+    if count > job.recipe.max_bad_records:
+        raise DataError(
+            f"The source of {job.folder} has {describe_skipped(summaries)}. To leave them out, "
+            f"raise prepare's max_bad_records from {job.recipe.max_bad_records} to {count}. "
+            "Finished shards stay."
+        )
 
 
 def _remove_partial(folder: Folder) -> None:

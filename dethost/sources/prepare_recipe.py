@@ -1,33 +1,55 @@
 """What `prepare` makes: a source and its function, the header that describes them, and a shard."""
 
 import collections
+import contextlib
 import hashlib
+import itertools
 import json
+import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple
 
 import google_crc32c
+import numpy as np
 from absl import logging
 
 from dethost.batching.copying import copying_caller
 from dethost.batching.user_functions import Function, accepts_arguments, code_of, invoke
 from dethost.errors import ArgumentError, DataError, ExampleError
-from dethost.formats.prepared_folder import Folder, Header, ShardWriter, payload_for, seal_of
-from dethost.formats.prepared_schema import SchemaLearner, pack_value
+from dethost.formats.prepared_folder import (
+    Folder,
+    Header,
+    ShardWriter,
+    Summary,
+    payload_for,
+    seal_of,
+)
+from dethost.formats.prepared_schema import (
+    OUTLIER,
+    UNTYPED,
+    SchemaLearner,
+    pack_value,
+    unpack_value,
+)
+from dethost.planning.permutation import derive
 from dethost.planning.state import differences
 from dethost.sources import scanning
+from dethost.sources.provenance import Provenance
 from dethost.sources.reader import Reader
 from dethost.storage.files import StoreFile, store_for
-from dethost.storage.store import is_url, redact_url
+from dethost.storage.local import PARTIAL
+from dethost.storage.store import base_name, is_url, redact_url
 from dethost.util.processes import SentError
 from dethost.util.progress import progress
 from dethost.util.trees import Tree
+from dethost.util.vectors import as_ints
 
-# The header keeps the results of this many inputs, in runs from this many places.
+# The header keeps the results of this many inputs, and of the first of as many joined sources.
 _SAMPLES = 36
-_SAMPLED_RUNS = 3
+# How much of compressed files and row groups may be decoded to reach those.
+_MAX_SAMPLED_BYTES = 256 << 20
 # How many inputs are run twice, to notice a function that keeps state.
 _REPEATED_SAMPLES = 3
 # How many outputs to look through for the type of a feature that is None or empty at first.
@@ -37,8 +59,8 @@ _GUESSED_EXAMPLE_BYTES = 4096
 _MIN_SHARDS = 32
 _MAX_INPUTS_IN_SHARD = 2**20
 _MAX_COMPARED_BYTES = 256 << 20
-_SPOOLED_IN_MEMORY = 4 << 20
 _END = object()
+_UNSTORABLE = (TypeError, ValueError, OverflowError, RecursionError)
 _KEEPS_STATE = (
     "prepare's function gave another result when it was called again. It is called more than once "
     "on some inputs, in any order and in several processes, so it must keep no state and seed "
@@ -53,10 +75,13 @@ class Recipe:
         seconds: How long the function took on each sample.
     """
 
-    def __init__(self, reader: Reader, function: Function | None, is_shared: bool = False) -> None:
+    def __init__(
+        self, reader: Reader, function: Function | None, max_bad_records: int, is_shared: bool
+    ) -> None:
         """`is_shared` says that several threads call this very function."""
         self.reader = reader
         self.function = function
+        self.max_bad_records = max_bad_records
         self._call: Function = copying_caller(code_of(function)).call if is_shared else invoke
         self.seconds: list[float] = []
 
@@ -64,12 +89,37 @@ class Recipe:
         example = self.reader.provenance.describe(index)
         return ExampleError(f"At {example}: {str(problem).rstrip('.')}.")
 
-    def outputs(self, indices: range) -> Iterator[tuple[int, Iterator[Tree]]]:
-        """Yields each input's index, and its outputs. Each must be used before the next."""
-        for index, example in zip(indices, scanning.examples(self.reader, indices), strict=True):
-            yield index, self._outputs_of(index, example)
+    def unstorable(self, index: int, error: Exception) -> ExampleError:
+        return self.failure(
+            index,
+            f"the result cannot be stored: {error}. Convert it in the function. If that changes "
+            "other results too, prepare into a new folder",
+        )
 
-    def _outputs_of(self, index: int, example: Tree) -> Iterator[Tree]:
+    def outputs(
+        self, indices: range | Sequence[int], skipped: list[int] | None = None
+    ) -> Iterator[tuple[int, Iterator[Tree]]]:
+        """Yields each input's index, and its outputs. Each must be used before the next.
+
+        A damaged input gives no output, and its index is added to `skipped`.
+        """
+        skipped = [] if skipped is None else skipped
+        examples = scanning.examples(self.reader, indices, yields_damage=True)
+        for index, example in zip(indices, examples, strict=True):
+            yield index, self._outputs_of(index, example, skipped)
+
+    def _skip(self, index: int, damage: Exception, skipped: list[int]) -> None:
+        skipped.append(index)
+        if len(skipped) > self.max_bad_records:
+            raise DataError(
+                f"{damage} To leave such inputs out, raise prepare's max_bad_records, which is "
+                f"{self.max_bad_records}. Finished shards stay."
+            ) from damage.__cause__
+
+    def _outputs_of(self, index: int, example: Tree, skipped: list[int]) -> Iterator[Tree]:
+        if isinstance(example, DataError):
+            self._skip(index, example, skipped)
+            return
         result = example
         try:
             if self.function is not None:
@@ -83,7 +133,12 @@ class Recipe:
                         yield output
                 return
         except Exception as error:
-            raise self.failure(index, f"prepare's function raised {error!r}") from error
+            failure = self.failure(index, f"prepare's function raised {error!r}")
+            failure.__cause__ = error
+            if not (isinstance(error, DataError) and self.max_bad_records):
+                raise failure from error
+            self._skip(index, failure, skipped)
+            return
         if self.function and _is_list_of_dicts(result):
             raise self.failure(
                 index,
@@ -97,33 +152,38 @@ class Recipe:
         for output in outputs:
             try:
                 digest.update(pack_value(_with_sorted_keys(output)))
-            except (TypeError, ValueError, RecursionError) as error:
-                raise self.failure(index, f"the result cannot be stored: {error}") from None
+            except _UNSTORABLE as error:
+                raise self.unstorable(index, error) from None
             yield output
 
     def make_header(self, version: str | None) -> Header:
         """Runs the function on a sample, to learn the schema and to know the function again."""
         size = len(self.reader)
         learner = SchemaLearner()
-        samples = self._sample(self._sampled_runs(), learner)
-        repeated = self._sample([range(min(size, _REPEATED_SAMPLES))])
+        indices = _sampled_inputs(self.reader)
+        samples = self._sample(indices, learner)
+        output_bytes = learner.total_bytes / max(len(indices), 1)
+        repeated = self._sample(indices[:_REPEATED_SAMPLES])
         for sample, again in zip(samples, repeated, strict=False):
             if sample != again:
                 raise self.failure(sample[0], _KEEPS_STATE)
         if not learner.is_complete:
             self._learn_more(learner)
-        example_bytes = max(self.reader.facts.example_bytes or _GUESSED_EXAMPLE_BYTES, 1)
+        input_bytes = self.reader.facts.example_bytes or _GUESSED_EXAMPLE_BYTES
+        example_bytes = max(input_bytes, output_bytes, 1)
         run = min(int(_SHARD_BYTES / example_bytes), -(-size // _MIN_SHARDS), _MAX_INPUTS_IN_SHARD)
-        is_packed = self.reader.facts.pad_values is not None
+        pad_values = self.reader.facts.pad_values
+        unusual = {k: x for k, x in (pad_values or {}).items() if x and not _is_plain_number(x)}
         return Header(
             version=version,
             source=self._describe_source(),
             size=size,
             files=[self._digest_of_versions(), self._checksum_of_files()],
             run=max(run, 1),
-            features=[[list(path), kind, rank] for path, kind, rank in learner.features()],
+            features=[feature.as_json() for feature in learner.features()],
             samples=samples,
-            payload=payload_for(learner.record_sizes if is_packed else set()),
+            payload=payload_for(set() if pad_values is None else learner.record_sizes),
+            pad_values=pack_value(unusual).hex() if unusual else None,
         )
 
     def refuse_other(self, folder: Folder, header: Header, version: str | None) -> None:
@@ -133,7 +193,7 @@ class Recipe:
         for key in then:
             for name, before, after in differences(key, then[key], now[key]):
                 raise _refusal(folder, f"with {name}={before:.200}, and now that is {after:.200}")
-        samples = self._sample(_as_runs(index for index, _ in header.samples))
+        samples = self._sample([index for index, _ in header.samples])
         for sample, stored in zip(samples, header.samples, strict=True):
             if sample != stored:
                 example = self.reader.provenance.describe(sample[0])
@@ -151,44 +211,25 @@ class Recipe:
         elif checksum != self._checksum_of_files():
             raise _refusal(folder, "from files that have been edited since")
 
-    def _sampled_runs(self) -> list[range]:
-        size = len(self.reader)
-        if not size:
-            return []
-        block_start = self.reader.provenance.block_start
-        starts = sorted({block_start(size * n // _SAMPLED_RUNS) for n in range(_SAMPLED_RUNS)})
-        length = _SAMPLES // len(starts)
-        limits = [*starts[1:], size]
-        return [range(x, min(x + length, limit)) for x, limit in zip(starts, limits, strict=True)]
-
-    def _sample(
-        self, runs: Iterable[range], learner: SchemaLearner | None = None
-    ) -> list[list[Any]]:
+    def _sample(self, indices: list[int], learner: SchemaLearner | None = None) -> list[list[Any]]:
         """Returns each input's index with a digest of its outputs."""
         samples = []
-        for run in runs:
-            for index, outputs in self.outputs(run):
-                digest = hashlib.sha256()
-                started = time.monotonic()
-                for output in self.digested(index, outputs, digest):
-                    if learner is not None:
-                        self._learn(learner, index, output)
-                samples.append([index, _short(digest)])
-                self.seconds.append(time.monotonic() - started)
+        for index, outputs in self.outputs(indices):
+            digest = hashlib.sha256()
+            started = time.monotonic()
+            for output in self.digested(index, outputs, digest):
+                if learner is not None:
+                    learner.add(output)
+            samples.append([index, _short(digest)])
+            self.seconds.append(time.monotonic() - started)
         return samples
-
-    def _learn(self, learner: SchemaLearner, index: int, output: Tree) -> None:
-        try:
-            learner.add(output)
-        except ValueError as error:
-            raise self.failure(index, error) from None
 
     def _learn_more(self, learner: SchemaLearner) -> None:
         seen = 0
         with progress("Looking for a first example", len(self.reader), " examples") as bar:
-            for index, outputs in self.outputs(range(len(self.reader))):
+            for _, outputs in self.outputs(range(len(self.reader))):
                 for output in outputs:
-                    self._learn(learner, index, output)
+                    learner.add(output)
                     seen += 1
                 if learner.is_complete or seen >= _MAX_UNTYPED:
                     return
@@ -198,9 +239,7 @@ class Recipe:
         described = {**self.reader.identity, **self.reader.fingerprint}
         pad_values = self.reader.facts.pad_values
         if pad_values is not None:
-            # JSON holds no bytes, and NaN would differ from itself.
-            numbers = {k: x for k, x in pad_values.items() if isinstance(x, int | float) and x == x}
-            described["blanks"] = numbers
+            described["blanks"] = {k: x for k, x in pad_values.items() if _is_plain_number(x)}
         return dict(json.loads(json.dumps(described)))
 
     def _digest_of_versions(self) -> str:
@@ -222,16 +261,52 @@ class Recipe:
         return f"{checksum:08x}"
 
 
+def _sampled_inputs(reader: Reader) -> list[int]:
+    """Returns the first input, the last, and one from each of the equal stretches between them."""
+    size = len(reader)
+    if size <= _SAMPLES:
+        return list(range(size))
+    bounds = [size * number // _SAMPLES for number in range(1, _SAMPLES)]
+    # Equal steps could fall in with a period of the data.
+    draws = derive(0, np.arange(_SAMPLES - 2)).tolist()
+    stretches = zip(itertools.pairwise(bounds), draws, strict=True)
+    between = [start + draw % (stop - start) for (start, stop), draw in stretches]
+    provenance = reader.provenance
+    indices = {0, *between, size - 1, *provenance.part_samples()[:_SAMPLES]}
+    return sorted(_within_reach(provenance, sorted(indices)))
+
+
+def _within_reach(provenance: Provenance, indices: list[int]) -> set[int]:
+    """Moves indices towards the starts of their blocks, as far as the bound on decoding asks."""
+    blocks = collections.defaultdict(list)
+    for index in indices:
+        first, nbytes = provenance.depth(index)
+        blocks[index if first is None else first].append((index, nbytes))
+    moved = set()
+    left = float(_MAX_SAMPLED_BYTES)
+    for first, members in blocks.items():
+        _, deepest = members[-1]
+        # The source's end gets all that the other blocks leave, which is at least half.
+        is_last = members[-1][0] == indices[-1]
+        reach = min(deepest, left if is_last else _MAX_SAMPLED_BYTES / (2 * len(blocks)))
+        left -= reach
+        scale = reach / deepest if deepest else 1
+        moved |= {first + round((index - first) * scale) for index, _ in members}
+    return moved
+
+
 class Report(NamedTuple):
     """What became of one shard.
 
     Attributes:
         has_written: False if another caller was there first.
         differing: An input for which this caller got another result than the header has.
+        files: For each file that its inputs lie in, whether any of them gave an output.
     """
 
     has_written: bool = False
     differing: int | None = None
+    files: Mapping[str | None, bool] = {}
     error: SentError = SentError([])
 
 
@@ -248,18 +323,16 @@ class Job(NamedTuple):
         if folder.store.stat_if_exists([path]) != [None]:
             return Report()
         self._check_folder()
-        # Beside the shard, where there must be room anyway.
-        place = None if folder.store.is_remote else folder.place
         try:
-            with tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY, dir=place, prefix=".") as spool:
+            with _spool(folder) as spool:
                 writer = ShardWriter(spool, self.header.schema().width)
-                differing = self._fill(writer, number)
-                summary = writer.summary()
+                summary, report = self._fill(writer, number)
                 self._check_folder()
                 if folder.store.create(path, writer.chunks(self.header, number, summary)):
-                    return Report(True, differing)
+                    return report
         except OSError as error:
-            where = "" if place else f" in {tempfile.gettempdir()}, which TMPDIR sets"
+            is_remote = folder.store.is_remote
+            where = f" in {tempfile.gettempdir()}, which TMPDIR sets" if is_remote else ""
             raise DataError(f"{redact_url(path)} cannot be written{where}: {error}") from error
         if folder.read_summaries(self.header, [number]) != [summary]:
             raise self.not_repeatable(number)
@@ -283,35 +356,68 @@ class Job(NamedTuple):
                 "into a bucket or onto a network disk."
             )
 
-    def _fill(self, writer: ShardWriter, number: int) -> int | None:
-        """Adds a shard's records. It returns a sampled input that now gives another result."""
+    def _fill(self, writer: ShardWriter, number: int) -> tuple[Summary, Report]:
+        """Adds a shard's records."""
         schema = self.header.schema()
+        inputs = self.header.inputs(number)
         samples = dict(map(tuple, self.header.samples))
         differing = None
-        for index, outputs in self.recipe.outputs(self.header.inputs(number)):
+        skipped: list[int] = []
+        outliers = None
+        for index, outputs in self.recipe.outputs(inputs, skipped):
             if index in samples:
                 digest = hashlib.sha256()
                 outputs = self.recipe.digested(index, outputs, digest)
             for output in outputs:
                 try:
                     dims, record = schema.encode(output)
-                except ValueError as error:
-                    raise self.recipe.failure(index, error) from None
+                except _UNSTORABLE as error:
+                    raise self.recipe.unstorable(index, error) from None
+                if dims[0] <= OUTLIER:
+                    outliers = outliers or SchemaLearner()
+                    outliers.add(unpack_value(record))
                 writer.add(index, dims, record)
             if index in samples and _short(digest) != samples[index]:
                 differing = index
-        return differing
+        summary = writer.summary()._replace(
+            outliers=outliers and [feature.as_json() for feature in outliers.features(UNTYPED)],
+            skipped=[[index, self._portable_name(index)] for index in skipped] or None,
+        )
+        files_of = self.recipe.reader.provenance.files_of
+        files = dict.fromkeys(files_of(as_ints(inputs)), False)
+        files.update(dict.fromkeys(files_of(writer.inputs), True))
+        return summary, Report(True, differing, files)
+
+    def _portable_name(self, index: int) -> str:
+        """Names an input without its folder, which may differ between machines."""
+        origins = self.recipe.reader.provenance.origins(index)
+        return ", ".join(str(x._replace(file=x.file and base_name(x.file))) for x in origins)
+
+
+@contextlib.contextmanager
+def _spool(folder: Folder) -> Iterator[IO[bytes]]:
+    """Yields a temporary file. For a folder on a disk it lies there, where there must be room."""
+    if folder.store.is_remote:
+        with tempfile.TemporaryFile() as file:
+            yield file
+        return
+    # It keeps its name while it is open, since a mounted bucket has no nameless files.
+    descriptor, path = tempfile.mkstemp(PARTIAL, "shard-", folder.place)
+    try:
+        with open(descriptor, "w+b") as file:
+            yield file
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(path)
 
 
 def _short(digest: Any) -> str:
     return str(digest.hexdigest()[:16])
 
 
-def _as_runs(indices: Iterable[int]) -> list[range]:
-    runs = collections.defaultdict(list)
-    for place, index in enumerate(indices):
-        runs[index - place].append(index)
-    return [range(run[0], run[-1] + 1) for run in runs.values()]
+def _is_plain_number(value: Any) -> bool:
+    """JSON holds no bytes, and NaN would differ from itself."""
+    return isinstance(value, int | float) and value == value
 
 
 def _is_list_of_dicts(value: Any) -> bool:

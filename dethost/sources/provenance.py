@@ -4,7 +4,10 @@ import dataclasses
 import os
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from dethost.storage.store import is_url, redact_url
+from dethost.util.vectors import Ints
 
 
 class Origin(NamedTuple):
@@ -54,6 +57,19 @@ class Search:
         return f"/{redact_url(path)}".endswith(f"/{self.file.rstrip('/')}")
 
 
+class Depth(NamedTuple):
+    """An example's place in a block that can only be decoded from its start.
+
+    Attributes:
+        first: The first index in that block. It is None if the indices have another order than
+            the stored examples.
+        nbytes: About how much has to be decoded to reach the example.
+    """
+
+    first: int | None
+    nbytes: float
+
+
 # The index of an example, and the origin that it holds.
 Holder: TypeAlias = tuple[int, Origin]
 
@@ -90,6 +106,10 @@ class Provenance:
         """Returns an index from each of the sources that were joined into this one, if it can."""
         return [0] if self._size else []
 
-    def block_start(self, index: int) -> int:
-        """Returns the index from which decoding has to begin, to reach this one."""
-        return index
+    def files_of(self, indices: Ints) -> np.ndarray:
+        """Returns the name of the file that each example lies in, or None for it."""
+        return np.full(len(indices), None)
+
+    def depth(self, index: int) -> Depth:
+        """Says how far into a compressed file or row group an example lies."""
+        return Depth(index, 0)

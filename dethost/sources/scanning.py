@@ -1,7 +1,6 @@
 """Going through a source's examples outside a Loader: by index, in order, or with a predicate."""
 
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,12 +11,10 @@ from dethost.batching.raw import RawBatch, size_of
 from dethost.batching.user_functions import Function, Preprocess
 from dethost.errors import ArgumentTypeError, Error
 from dethost.graphs.tracing import ProcessOptions
-from dethost.sources.reader import Reader, process_rows, processor_for
+from dethost.sources.reader import Reader, is_damage, process_rows, processor_for
 from dethost.util.progress import progress
 from dethost.util.trees import Tree
-from dethost.util.vectors import Ints
-
-T = TypeVar("T")
+from dethost.util.vectors import Ints, as_ints
 
 _MAX_ROWS = 1024
 _MAX_REMOTE_ROWS = 8192
@@ -30,14 +27,19 @@ def examples_at(reader: Reader, indices: Ints) -> list[Tree]:
     return [example for run in _decode(reader, indices, reader.read(indices)) for example in run]
 
 
-def examples(reader: Reader, indices: range) -> Iterator[Tree]:
-    """Reads more at a time while examples are small. One that fails does so in its turn."""
+def examples(
+    reader: Reader, indices: range | Sequence[int], *, yields_damage: bool = False
+) -> Iterator[Tree]:
+    """Reads more at a time while examples are small. One that fails does so in its turn.
+
+    With `yields_damage`, the `DataError` of a damaged example takes the example's place.
+    """
     max_rows = _MAX_REMOTE_ROWS if reader.facts.is_remote else _MAX_ROWS
-    start = indices.start
+    start = 0
     count = 1
     with reader.kept_open():
-        while start < indices.stop:
-            wanted = np.arange(start, min(start + count, indices.stop))
+        while start < len(indices):
+            wanted = as_ints(indices[start : start + count])
             try:
                 raw = reader.read(wanted)
             except Error:
@@ -46,7 +48,7 @@ def examples(reader: Reader, indices: range) -> Iterator[Tree]:
                 count = 1  # The file at fault may be a later example's.
                 continue
             nbytes = 1
-            for run in _decode(reader, wanted, raw):
+            for run in _decode(reader, wanted, raw, yields_damage):
                 nbytes += size_of(run)
                 yield from run
             nbytes = max(nbytes, len(wanted) * int(reader.facts.example_bytes or 0))
@@ -68,30 +70,35 @@ def find(reader: Reader, predicate: Function) -> Ints:
     with reader.kept_open(), progress("Finding", len(reader), " examples") as bar:
         for start in range(0, len(reader), _FOUND_AT_ONCE):
             indices = np.arange(start, min(start + _FOUND_AT_ONCE, len(reader)))
-            verdicts = list(_process(reader, indices, reader.read(indices), judge))
-            found.append(indices[np.concatenate(verdicts)])
+            for outcome in process_rows(reader, indices, reader.read(indices), judge):
+                if isinstance(outcome, RowError):
+                    raise _named(outcome, reader, indices)
+                rows, verdicts = outcome
+                found.append(indices[rows[verdicts]])
             bar.update(len(indices))
     return np.concatenate(found)
 
 
-def _decode(reader: Reader, indices: Ints, raw: RawBatch) -> Iterator[list[Tree]]:
+def _decode(
+    reader: Reader, indices: Ints, raw: RawBatch, yields_damage: bool = False
+) -> Iterator[list[Tree]]:
     def decode(part: RawBatch, rows: Ints) -> list[Tree]:
         return list(examples_of(reader.decoder.run(part, no_keys(len(rows)))))
 
-    return _process(reader, indices, raw, decode)
-
-
-def _process(
-    reader: Reader, indices: Ints, raw: RawBatch, process: Callable[[RawBatch, Ints], T]
-) -> Iterator[T]:
-    """Yields the results of runs of rows, and at the first failure raises the user's error."""
-    for outcome in process_rows(reader, indices, raw, process):
+    for outcome in process_rows(reader, indices, raw, decode):
         if not isinstance(outcome, RowError):
             yield outcome[1]
-        elif outcome.row is None:
-            raise outcome.named(f"At or soon after index {indices[0]}")
+        elif yields_damage and is_damage(reader, outcome, raw):
+            outcome.is_damage = True
+            yield [_named(outcome, reader, indices)]
         else:
-            raise outcome.named(f"At {reader.provenance.describe(indices[outcome.row])}")
+            raise _named(outcome, reader, indices)
+
+
+def _named(failure: RowError, reader: Reader, indices: Ints) -> Error:
+    if failure.row is None:
+        return failure.named(f"At or soon after index {indices[0]}")
+    return failure.named(f"At {reader.provenance.describe(indices[failure.row])}")
 
 
 def _as_booleans(results: Processed) -> np.ndarray:

@@ -110,6 +110,7 @@ class Source(abc.ABC):
         *,
         version: str | None = None,
         executor: Executor | None = None,
+        max_bad_records: int = 0,
     ) -> "PreparedSource":
         """Stores what `function` makes of each example, once, and returns that as a source.
 
@@ -128,9 +129,18 @@ class Source(abc.ABC):
             version: Any string. Change it with the function, which is compared only on a sample.
             executor: Runs the work, as Dask's `client.get_executor()` does. By default, a large job
                 runs on local worker processes.
+            max_bad_records: How many damaged inputs may be left out, in all. An input also counts
+                as damaged if the function raises a `DataError`. Opening the folder names them.
         """
         inputs = reader_of(self)
-        folder = prepare(inputs, directory, function, version, executor)
+        folder = prepare(
+            inputs,
+            directory,
+            function,
+            version=version,
+            executor=executor,
+            max_bad_records=max_bad_records,
+        )
         reader = PreparedReader(open_prepared(folder), inputs=inputs)
         return PreparedSource(reader, f"FileSource({str(folder)!r})")
 

@@ -31,6 +31,13 @@ def objects(items: Sequence[Any]) -> np.ndarray:
     return np.fromiter(items, object, len(items))
 
 
+def as_ints(values: range | Sequence[int]) -> Ints:
+    """NumPy would walk through a range item by item."""
+    if isinstance(values, range):
+        return np.arange(values.start, values.stop, values.step, dtype=np.int64)
+    return np.array(values, np.int64)
+
+
 def starts_of(lengths: Ints) -> Ints:
     """Returns where each of these lengths begins, if they are laid end to end.
 

@@ -1,8 +1,14 @@
 """What `prepare` stores, and what it refuses."""
 
+import datetime
+import decimal
+import gzip
 import json
+import logging
 import os
 import shutil
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
 import hypothesis.extra.numpy as arrays
@@ -15,7 +21,7 @@ from hypothesis import strategies as st
 import dethost
 from dethost import DataError, FileSource, SequenceSource
 from dethost.errors import ArgumentError, ExampleError, FormatError
-from dethost.formats import prepared_folder
+from dethost.formats import jsonl, prepared_folder
 from dethost.sources import prepare_recipe
 from dethost.sources.source import reader_of
 from dethost.storage import files
@@ -127,11 +133,10 @@ def test_an_episode_reaches_the_function_as_a_list_of_steps(tmp_path):
         (lambda: 1 / 0, "prepare's function raised ZeroDivisionError"),
         (lambda: next(iter([])), "raised StopIteration"),
         (lambda: (1 / n for n in [0]), "raised ZeroDivisionError"),
-        (lambda: {"x": [0.5]}, r"'x' cannot be stored: it holds \[0.5\].*uint16 of rank 1"),
-        (lambda: {"x": [70_000]}, "'x' cannot be stored"),
-        (lambda: {"x": 1}, "'x' cannot be stored"),
-        (lambda: {"x": "1"}, "'x' cannot be stored"),
-        (lambda: {"x": [1], "y": 2}, r"has \['x', 'y'\], where the first has \['x'\]"),
+        (lambda: {"x": {1}}, "cannot be stored: it holds the set.*Convert it"),
+        (lambda: {"x": np.ma.masked_equal([1], 1)}, "a mask would be lost"),
+        (lambda: {"x": [1], "y": {"z": np.ma.masked_equal([1], 1)}}, "a mask would be lost"),
+        (lambda: exec("raise dethost.DataError('cut')"), "function raised DataError"),
         (lambda: [{"x": [1]}], "list of dicts.*yield"),
     ],
 )
@@ -171,14 +176,14 @@ def test_another_source_version_or_function_is_refused(tmp_path, is_finished):
         (shifted, repeats, "1", "source/sampled rows"),
         (numbers(100).select(range(100)), repeats, "1", "source/selection"),
         (numbers(100), None, "1", "by another function"),
-        (numbers(100), lambda e: repeats(e) if e["id"] != 70 else None, "1", "index 70 now gives"),
+        (numbers(100), lambda e: repeats(e) if e["id"] < 85 else None, "1", "index .. now gives"),
     ]:
         with pytest.raises(ArgumentError, match=f"{message}.* left as it is"):
             source.prepare(tmp_path, function, version=version)
     assert contents(tmp_path) == before
 
 
-def test_a_second_call_reads_a_few_examples_of_three_blocks(tmp_path, monkeypatch):
+def test_a_second_call_reads_a_few_examples(tmp_path, monkeypatch):
     import pyarrow.parquet
 
     from dethost.formats import parquet
@@ -193,7 +198,7 @@ def test_a_second_call_reads_a_few_examples_of_three_blocks(tmp_path, monkeypatc
     again = FileSource(tmp_path / "*.parquet").prepare(
         tmp_path / "out", lambda e: calls.append(0) or e
     )
-    assert (len(again), len(calls), len(groups)) == (5000, 36, 3)
+    assert (len(again), len(calls), len(groups)) == (5000, 36, len(set(groups)))
     assert contents(tmp_path / "out") == before
 
 
@@ -235,8 +240,8 @@ def test_a_newer_format_and_an_edited_header(tmp_path):
     path.write_text(json.dumps({**fields, "size": 2}))
     with pytest.raises(DataError, match="damaged or was edited"):
         FileSource(tmp_path)
-    path.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(FormatError, match="version 2.*upgrade"):
+    path.write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(FormatError, match="version 3.*upgrade"):
         FileSource(tmp_path)
 
 
@@ -298,3 +303,191 @@ def test_a_prepared_folder_inside_its_source_is_not_read_as_data(tmp_path, warni
     assert not warnings_logged()
     with pytest.raises(DataError, match="A prepared folder opens alone"):
         FileSource(tmp_path / "o*")
+
+
+def write_lines(path, rows):
+    text = "".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows).encode()
+    path.write_bytes(gzip.compress(text, 1) if path.suffix == ".gz" else text)
+    return path
+
+
+_SOURCES = {
+    "one compressed file": lambda lines: lines,
+    "a selection of it": lambda lines: lines.select(range(0, 1000, 2)),
+    "a shuffled selection": lambda lines: lines.select(np.random.default_rng(0).permutation(1000)),
+    "joined": lambda lines: dethost.concatenate([numbers(700), lines.select(range(700, 1000))]),
+}
+
+
+@pytest.mark.parametrize("kind", _SOURCES)
+@pytest.mark.parametrize(
+    "part", [slice(40, None), slice(-1, None), slice(300, 360), slice(1, None, 2)]
+)
+def test_the_sample_covers_the_whole_source(tmp_path, kind, part):
+    lines = FileSource(write_lines(tmp_path / "a.jsonl.gz", [{"id": n} for n in range(1000)]))
+    source = _SOURCES[kind](lines)
+    changed = {int(example["id"]) for example in list(source)[part]}
+    source.prepare(tmp_path / "out")
+    with pytest.raises(ArgumentError, match="by another function"):
+        source.prepare(tmp_path / "out", lambda e: {"id": -1} if e["id"] in changed else e)
+
+
+def test_the_sample_meets_each_joined_source(tmp_path):
+    source = dethost.concatenate([numbers(900), SequenceSource([{"id": -1}]), numbers(900)])
+    source.prepare(tmp_path)
+    with pytest.raises(ArgumentError, match="index 900 .*another result"):
+        source.prepare(tmp_path, lambda e: {"id": max(e["id"], np.int64(0))})
+
+
+@pytest.mark.parametrize(("files", "stride"), [(1, 1), (1, 50), (8, 1)])
+def test_the_sample_decodes_a_bounded_part_of_large_files(tmp_path, monkeypatch, files, stride):
+    for file in range(files):
+        write_lines(tmp_path / f"{file}.jsonl.gz", [{"id": file, "x": "x" * 1000}] * 4000)
+    monkeypatch.setattr(prepare_recipe, "_MAX_SAMPLED_BYTES", 400_000)
+    monkeypatch.setattr(jsonl, "_PIECE_BYTES", 10_000)
+
+    def prepare(function):
+        source = FileSource(tmp_path / "*.gz").select(range(0, 4000 * files, stride))
+        return source.prepare(tmp_path / "out", function, executor=ThreadPoolExecutor(1))
+
+    prepare(lambda e: e["id"])
+    decoded, pieces, seen = [], jsonl._pieces, set()
+    monkeypatch.setattr(
+        jsonl, "_pieces", lambda *a: (decoded.append(x.size) or x for x in pieces(*a))
+    )
+    prepare(lambda e: seen.add(e["id"]) or e["id"])
+    assert seen == set(range(files))
+    assert 200_000 < sum(decoded) <= 400_000 + 10_000 * files + 1000 * stride
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+_USUAL = {"n": 7, "ids": [1, 2], "text": "a", "inner": {"x": np.ones(2, "f4")}, "rare": None}
+_ODD_VALUES = st.one_of(
+    st.sampled_from([None, 0.5, np.float32(0.1), -1, 2**63 + 5, 2**70, "7", b"7"]),
+    st.sampled_from([[], [0.5], [[1]], ["a"], [1, None], (1, 2), np.arange(2, dtype="u1")]),
+    st.sampled_from([{"k": 1}, {"x": np.ones(1), "y": 1}, {"x": np.full(2, 0.1)}]),
+)
+_ODD_ROWS = st.builds(
+    lambda absent, odd: {k: x for k, x in _USUAL.items() if k not in absent} | odd,
+    st.sets(st.sampled_from(list(_USUAL))),
+    st.dictionaries(st.sampled_from([*_USUAL, "tools"]), _ODD_VALUES, max_size=2),
+)
+
+
+@hypothesis.settings(max_examples=examples(40))
+@hypothesis.given(st.lists(_ODD_ROWS, min_size=1, max_size=2), st.integers(1, 120))
+def test_odd_examples_are_stored_alike_wherever_they_stand(tmp_path_factory, odd, place):
+    keys = {key for row in [_USUAL, *odd] for key in row}
+    for at in (0, place):
+        rows = [_USUAL] * at + odd + [_USUAL] * (120 - at)
+        SequenceSource(rows).prepare(folder := tmp_path_factory.mktemp("odd"))
+        assert plain(list(FileSource(folder))) == [plain(dict.fromkeys(keys) | x) for x in rows]
+        chosen = FileSource(folder, columns=[max(keys)])
+        assert plain(chosen[at]) == plain({max(keys): odd[0].get(max(keys))})
+
+
+@pytest.mark.parametrize("place", [0, 305])
+@pytest.mark.parametrize(("odd", "dtype"), [(0.5, "f8"), (2**63 + 1, "u8")])
+def test_one_odd_number_gives_all_the_same_dtype(tmp_path, warnings_logged, place, odd, dtype):
+    def function(example):
+        return {"x": odd if example["id"] == place else 1, "tokens": [example["id"]]}
+
+    stored = numbers(320).prepare(tmp_path, function)
+    assert ["as in ['x']" in x for x in warnings_logged()] == [True] * bool(place)
+    batch = in_order(stored, 320).batch(0)
+    assert batch["x"].dtype == dtype and batch["x"].tolist().index(odd) == place
+    assert stored.pack(320, method="concat")[0]["tokens"].tolist() == list(range(320))
+    before = contents(tmp_path)
+    (tmp_path / prepared_folder.MANIFEST).unlink()
+    assert numbers(320).prepare(tmp_path, function).identity == stored.identity
+    assert [x for x, _ in map(contents(tmp_path).get, before)] == [x for x, _ in before.values()]
+
+
+def test_hashes_decimals_and_times_keep_their_values(tmp_path):
+    zoned = datetime.datetime(2020, 1, 2, 3, 4, 5, 6, datetime.timezone.max)
+    others = [decimal.Decimal("1.10"), zoned, zoned.date(), zoned.time(), uuid.UUID(int=5)]
+    rows = [{"hash": n * 0x9E3779B97F4A7C15 % 2**64, "x": others[n % 5]} for n in range(50)]
+    stored = list(SequenceSource(rows).prepare(tmp_path))
+    assert repr(plain(stored)) == repr(rows)
+    assert {row["hash"].dtype.name for row in stored} == {"uint64"}
+
+
+@pytest.mark.parametrize("bad", [[0], [33], [69], list(range(1, 70, 2))])
+def test_damaged_inputs_are_left_out_and_named(tmp_path, warnings_logged, bad):
+    rows = ['{"id": ' if n in bad else {"id": n} for n in range(70)]
+    source, out = FileSource(write_lines(tmp_path / "a.jsonl", rows)), tmp_path / "out"
+    for limit in (0, len(bad) - 1):
+        with pytest.raises(DataError, match=r"line \d+ of .*a.jsonl.*max_bad_records"):
+            source.prepare(out, max_bad_records=limit)
+        assert not (out / prepared_folder.MANIFEST).exists()
+    stored = source.prepare(out, max_bad_records=len(bad))
+    assert [x["id"] for x in stored] == [n for n in range(70) if n not in bad]
+    assert len(FileSource(out)) == 70 - len(bad)
+    named = f"without {len(bad)} damaged input", f"index {bad[0]} (line {bad[0] + 1} of a.jsonl)"
+    assert [all(part in x for part in named) for x in warnings_logged()] == [True, True]
+    with pytest.raises(DataError, match="max_bad_records"):
+        source.prepare(out)
+
+
+def test_the_function_may_call_an_input_damaged(tmp_path, warnings_logged):
+    def decode(example):
+        if example["id"] % 3:
+            raise DataError("The image is cut.")
+        return example
+
+    stored = numbers(6400).prepare(tmp_path, decode, max_bad_records=5000)
+    assert real(alone(in_order(stored, 512))) == list(range(0, 6400, 3))
+    assert "without 4266 damaged inputs" in warnings_logged()[0]
+    with pytest.raises(ExampleError, match="ZeroDivisionError"):
+        numbers(9).prepare(tmp_path / "a", lambda e: 1 // 0, max_bad_records=9)
+
+
+def test_it_says_what_went_in_and_came_out(tmp_path, caplog):
+    caplog.set_level(logging.INFO, logger="absl")
+    write_lines(tmp_path / "a.jsonl", [{"text": "x" * (n % 2)} for n in range(50)])
+    write_lines(tmp_path / "b.jsonl", [{"content": "x"}] * 50)
+    files = FileSource(tmp_path / "*.jsonl", columns=["text"])
+    source = dethost.concatenate([numbers(3), files.select(range(1, 100))])
+    source.prepare(tmp_path / "out", lambda e: e.get("text") or None)
+    assert f"no example from 1 of 2 files: {tmp_path}/b.jsonl" in caplog.text
+    assert "made 25 examples of 0.0 MB from 102 inputs" in caplog.text
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf, "none", b"none"])
+def test_filler_of_stored_rows_holds_any_pad_value(tmp_path, value):
+    reward = 0.5 if isinstance(value, float) else value[:1]
+    rows = SequenceSource([{"tokens": [1], "reward": reward}])
+    packed = rows.pack(4, max_segments=2, values={"reward": value})
+    packed.prepare(tmp_path)
+    stored, expected = (in_order(x, 2).batch(0) for x in (FileSource(tmp_path), packed))
+    assert repr(stored) == repr(expected) and repr(plain(stored["reward"][1, 0])) == repr(value)
+
+
+@pytest.mark.parametrize("inputs", [64, 640])
+def test_shards_are_bounded_by_what_comes_out(tmp_path, monkeypatch, inputs):
+    monkeypatch.setattr(prepare_recipe, "_SHARD_BYTES", 100_000)
+    paths = SequenceSource([str(n) for n in range(inputs)])
+    paths.prepare(tmp_path, lambda _: iter([np.zeros(5000, "u2")] * 4))
+    assert {x.stat().st_size // 10_000 for x in tmp_path.glob("shard-*")} == {8}
+
+
+def test_repeated_decoding_draws_a_warning(tmp_path, monkeypatch, warnings_logged):
+    monkeypatch.setenv("DETHOST_DECODED_CACHE_BYTES", "1000")
+    for file in range(16):
+        write_lines(tmp_path / f"{file}.jsonl.gz", [{"id": n} for n in range(100)])
+    one, many = FileSource(tmp_path / "0.jsonl.gz"), FileSource(tmp_path / "*.gz")
+    one.prepare(tmp_path / "a")
+    with ThreadPoolExecutor(4) as threads:
+        many.select(range(0, 1600, 3)).prepare(tmp_path / "b", executor=threads)
+        assert not warnings_logged()
+        one.prepare(tmp_path / "c", executor=threads)
+    many.select(range(1599, 0, -7)).prepare(tmp_path / "d")
+    from_start, shuffled = warnings_logged()
+    assert "decompress them first" in from_start and "select from the result" in shuffled

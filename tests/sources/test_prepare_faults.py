@@ -11,12 +11,13 @@ import numpy as np
 import psutil
 import pytest
 import s3_server
-from helpers import numbers, run_python
+from helpers import numbers, open_files, run_python
 
 import dethost
 from dethost import DataError, FileSource
 from dethost.errors import ArgumentError, ExampleError, WorkerError
 from dethost.sources import prepare
+from dethost.sources.prepare_recipe import Report
 
 FUNCTION = """
 import numpy as np
@@ -79,21 +80,21 @@ with distributed.LocalCluster(
     pids = source.prepare(folder + "-pids", lambda _: os.getpid(), executor=executor)
     assert set(pids) <= set(client.run(os.getpid).values())
     try:
-        source.prepare(folder + "-bad", lambda e: 1 // int(e["id"] - 199), executor=executor)
+        source.prepare(folder + "-bad", lambda e: 1 // int(e["id"] - 198), executor=executor)
     except dethost.Error as error:
         print(error)
 """
-    assert "At index 199: prepare's function raised" in run_python(code, tmp_path / "a").stdout
+    assert "At index 198: prepare's function raised" in run_python(code, tmp_path / "a").stdout
     assert contents(tmp_path / "a") == expected
 
 
 def test_what_goes_wrong_in_workers(tmp_path, on_workers, warnings_logged):
-    with pytest.raises(ExampleError, match="At index 199") as raised:
-        numbers(200).prepare(tmp_path / "a", lambda e: 1 // int(e["id"] - 199))
+    with pytest.raises(ExampleError, match="At index 198") as raised:
+        numbers(200).prepare(tmp_path / "a", lambda e: 1 // int(e["id"] - 198))
     assert isinstance(raised.value.__cause__, ZeroDivisionError)
     with pytest.raises(WorkerError, match=r"worker died.*SIGKILL.*call prepare again"):
         numbers(200).prepare(
-            tmp_path / "b", lambda e: os.kill(os.getpid(), 9) if e["id"] == 199 else e
+            tmp_path / "b", lambda e: os.kill(os.getpid(), 9) if e["id"] == 198 else e
         )
     assert len(numbers(200).prepare(tmp_path / "b")) == 200
     lock = threading.Lock()
@@ -225,6 +226,36 @@ def test_a_file_system_without_links(tmp_path, expected, monkeypatch):
     assert contents(tmp_path) == expected
 
 
+def test_a_file_system_without_nameless_files(tmp_path):
+    """A mounted bucket fails on a file that is open and has no name."""
+
+    def look(example):
+        assert not [x for x in open_files().values() if str(tmp_path) in x and "deleted" in x]
+        seen.update(x for x in open_files().values() if str(tmp_path) in x)
+        return np.zeros(5 << 20, "u1")
+
+    seen = set()
+    assert len(numbers(2).prepare(tmp_path, look)) == 2 and len(seen) == 2
+    assert len(os.listdir(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("shards", [100, 1000])
+def test_scheduling_looks_at_each_future_a_few_times(shards):
+    class Counted(concurrent.futures.Future):
+        def __getattribute__(self, name):
+            looks.append(name)
+            return super().__getattribute__(name)
+
+    def slot(number):
+        return futures.setdefault(number, Counted())
+
+    futures, looks = {}, []
+    slot(0).set_result(Report(True))
+    for number, _ in prepare._schedule([slot] * shards, list(range(shards)), is_first=True):
+        slot(number + 1).set_result(Report(True))
+    assert len(futures) == shards + 1 and len(looks) < 30 * shards
+
+
 @pytest.mark.parametrize("limit", [100, 3000, 6000, 5 << 20])
 def test_a_full_disk(tmp_path, limit):
     """A limit on a file's size fails a write halfway, as a full disk does, and needs no mount."""
@@ -268,5 +299,8 @@ def test_on_s3(tmp_path, expected):
         folder = dethost.formats.prepared_folder.Folder("s3://prepared/a")
         assert not folder.store.create(folder.path("dethost_header.json"), [b"other"])
         assert folder.header().size == 200
+        for name in ("why?", "all*", "a?b=c"):
+            numbers(2).prepare(f"s3://prepared/{name}")
+            assert list(FileSource(f"s3://prepared/{name}")) == [{"id": 0}, {"id": 1}]
         with pytest.raises(DataError, match="no such bucket"):
             numbers(3).prepare("s3://absent/a")
