@@ -379,8 +379,9 @@ class Job(NamedTuple):
                 writer.add(index, dims, record)
             if index in samples and _short(digest) != samples[index]:
                 differing = index
+        of_outliers = outliers.features(UNTYPED) if outliers else []
         summary = writer.summary()._replace(
-            outliers=outliers and [feature.as_json() for feature in outliers.features(UNTYPED)],
+            outliers=[feature.as_json() for feature in of_outliers] or None,
             skipped=[[index, self._portable_name(index)] for index in skipped] or None,
         )
         files_of = self.recipe.reader.provenance.files_of
