@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any, Self
 
 import numpy as np
+from absl import logging
 
 from dethost.batching.failures import RowError
 from dethost.batching.processors import Processor
@@ -21,7 +22,13 @@ from dethost.batching.raw import RawRecords
 from dethost.errors import ArgumentError, DataError
 from dethost.formats.base import Facts, Format, ShardFiles, ShardSet
 from dethost.formats.block_cache import Blocks, BlockStats, Piece
-from dethost.formats.discovery import COMPRESSED, NUMBERED, SIGNATURE_BYTES, refuse_other_content
+from dethost.formats.discovery import (
+    COMPRESSED,
+    NUMBERED,
+    SIGNATURE_BYTES,
+    abbreviate,
+    refuse_other_content,
+)
 from dethost.formats.index import ENTRY, EntryBuilder, IndexFormat, data_end
 from dethost.formats.index_reader import IndexedReader
 from dethost.formats.shards import Shard
@@ -43,9 +50,16 @@ _CODECS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
 _BLANK = b" \t\r\n" + codecs.BOM_UTF8
 _PIECE_BYTES = 1 << 20
 _ENTRY = np.dtype([*ENTRY.descr, ("blanks", "<u4")])
-# How many lines to look through for a column, and how many at a time.
-_PROBED_LINES = 1000
-_PROBED_AT_ONCE = 8
+# A column is looked for in the first lines, and then within these bounds.
+_FIRST_LINES = 1000
+_PROBED_LINES = 100_000
+_PROBED_BYTES = 32 << 20
+_PROBED_FILES = 64
+# By what zstd says of a sound file that pyarrow cannot decode.
+_UNSUPPORTED = {
+    "too much memory": "Its window is over 128 MiB. Decompress it with `zstd -d --long=31`.",
+    "Dictionary mismatch": "It needs a dictionary. Decompress it with `zstd -d -D DICTIONARY`.",
+}
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, which is the limit. Flatten it"
 
 
@@ -74,23 +88,25 @@ class JsonLines(Format["LineReader"]):
         return _Parser(self.columns)
 
     def check(self, dataset: ShardSet["LineReader"]) -> None:
-        """Refuses a column that none of the first lines has, as a misspelt one."""
-        columns = self.columns or ()
-        count = min(len(dataset), _PROBED_LINES)
+        """Refuses a column that no line has, as a misspelt one, and warns where it cannot tell."""
+        missing = list(self.columns or ())
         seen: dict[str, None] = {}
-        for start in range(0, count, _PROBED_AT_ONCE):
-            if seen.keys() >= set(columns):
+        count = 0
+        for indices in _lines_to_probe(dataset.listed):
+            if not missing:
                 return
-            indices = np.arange(start, min(start + _PROBED_AT_ONCE, count))
             for line in dataset.read_records(indices).data:
                 with contextlib.suppress(ValueError):
                     seen.update(dict.fromkeys(parse(line)))
-        missing = [name for name in columns if name not in seen]
-        if seen and missing:
-            raise ArgumentError(
-                f"None of the first {count} lines of {dataset.listed[0]} has the column "
-                f"{missing[0]!r}. They have {list(seen)[:50]}. For a rarer one, leave columns out."
-            )
+            count += len(indices)
+            missing = [name for name in missing if name not in seen]
+        if not seen or not missing:
+            return
+        files = abbreviate(shard.path for shard in dataset.listed)
+        problem = f"of {files} has the column {missing[0]!r}. They have {list(seen)[:50]}."
+        if count == len(dataset):
+            raise ArgumentError(f"None of the {count} lines {problem}")
+        logging.warning("None of %d sampled lines %s It is None where absent.", count, problem)
 
     def facts(self, store: Store, shards: Sequence[Shard]) -> Facts:
         compressed = [shard for shard in shards if _codec_of(shard)]
@@ -105,6 +121,22 @@ class JsonLines(Format["LineReader"]):
             holds_gil=not store.is_remote and not compressed,
             block_stats=block_stats,
         )
+
+
+def _lines_to_probe(shards: Sequence[Shard]) -> Iterator[Ints]:
+    """Yields runs of indices, none twice: all of a small dataset, or the first of some files."""
+    starts = np.cumsum([0, *(shard.length for shard in shards)])
+    first = np.arange(min(starts[-1], _FIRST_LINES))
+    yield from np.split(first, range(8, len(first), 8))
+    if starts[-1] <= _PROBED_LINES and sum(map(data_end, shards)) <= _PROBED_BYTES:
+        yield from np.array_split(np.arange(len(first), starts[-1]), _PROBED_FILES)
+        return
+    chosen = np.unique(np.linspace(0, len(shards) - 1, _PROBED_FILES).astype(int)).tolist()
+    for number in chosen:
+        shard = shards[number]
+        fitting = min(_PROBED_LINES, _PROBED_BYTES * shard.length // max(data_end(shard), 1))
+        count = min(shard.length, max(fitting // len(chosen), 1))
+        yield np.arange(max(starts[number], len(first)), starts[number] + count)
 
 
 class LineReader(IndexedReader):
@@ -239,8 +271,9 @@ def _translate_errors(shard: Shard) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cause = OSError(f"{error}. It is cut or damaged, so restore it.")
-        raise unreadable(shard.path, cause) from error
+        hints = (hint for symptom, hint in _UNSUPPORTED.items() if symptom in str(error))
+        hint = next(hints, "It is cut or damaged, so restore it.")
+        raise unreadable(shard.path, OSError(f"{error}. {hint}")) from error
 
 
 def _pieces(store: Store, shard: Shard) -> Iterator[Piece]:
@@ -322,6 +355,10 @@ def _refuse_cut(shard: Shard, unended_line: bytes, number: int) -> None:
     try:
         parse(unended_line)
     except ValueError as error:
+        # A line that is whole and has another fault fails when it is read, as it would anywhere.
+        with contextlib.suppress(ValueError, RecursionError):
+            json.loads(unended_line.lstrip(_BLANK).decode(errors="replace"))
+            return
         raise DataError(
             f"{shard} seems to be cut in line {number}, its last: {error}. Restore the file, or "
             "delete that line."

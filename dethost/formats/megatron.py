@@ -10,30 +10,53 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from absl import logging
 
 from dethost.batching.failures import RowError
 from dethost.batching.raw import RawRecords, check_budget
 from dethost.errors import DataError
 from dethost.formats.base import Facts, ShardFiles
-from dethost.formats.discovery import refuse_other_content
-from dethost.formats.shards import Shard, file_set, unmeasurable, with_sidecars
-from dethost.formats.tokens import DocumentReader, TokenFormat, refuse_other_dtype
-from dethost.storage.files import Tables
+from dethost.formats.discovery import abbreviate, refuse_other_content
+from dethost.formats.shards import (
+    Shard,
+    digests_of_ends,
+    file_set,
+    heads_and_digests,
+    unmeasurable,
+    with_sidecars,
+)
+from dethost.formats.tokens import (
+    HEAD_BYTES,
+    MEGATRON_MAGIC,
+    DocumentReader,
+    TokenFormat,
+    refuse_other_dtype,
+)
+from dethost.storage.files import StoreFile, Tables
 from dethost.storage.store import Store
 from dethost.util.vectors import Ints, objects, starts_of
 
-_MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
 _MAX_SEQUENCES_IN_DOCUMENT = 1 << 24
 
 
 class Table(NamedTuple):
-    """The header of an `.idx`, as a shard's metadata, and where the table's parts begin."""
+    """The header of an `.idx`, as a shard's metadata, and where the table's parts begin.
+
+    Attributes:
+        tokens_digest: The digest of the ends of the `.bin`.
+    """
 
     dtype: np.dtype[Any]
     sequences: int
     documents: int
+    tokens_digest: str = ""
+
+    @property
+    def lacks_documents(self) -> bool:
+        """Whether only sequences are listed, as GPT-NeoX's merge leaves it."""
+        return self.sequences > 0 and not self.documents
 
     @property
     def offsets_at(self) -> int:
@@ -60,15 +83,30 @@ class Megatron(TokenFormat):
         _check_ends(store, shards, tables)
         for index, table in zip(indexes, tables, strict=True):
             refuse_other_dtype(index, table.dtype, self.given_dtype)
-        pairs = zip(shards, tables, strict=True)
-        counted = [shard.counted(table.documents, table) for shard, table in pairs]
-        return self.with_dtype_of(shards, [table.dtype for table in tables]), counted
+            _refuse_other_modes(store, index, table)
+        heads = []
+        counted = []
+        ends = heads_and_digests(store, shards)
+        for shard, table, (head, digest) in zip(shards, tables, ends, strict=True):
+            heads.append(head[:HEAD_BYTES])
+            length = table.sequences if table.lacks_documents else table.documents
+            counted.append(shard.counted(length, table._replace(tokens_digest=digest)))
+        lacking = [shard.path for shard in counted if shard.metadata.lacks_documents]
+        if lacking:
+            logging.warning(
+                "The .idx of %s lists no documents, so each sequence is one.", abbreviate(lacking)
+            )
+        return self.surveyed(shards, [table.dtype for table in tables], heads), counted
 
     def open(self, files: ShardFiles) -> DocumentReader:
-        return _MegatronReader(files, self.dtype.itemsize)
+        return _MegatronReader(files, self)
 
     def facts(self, store: Store, shards: Sequence[Shard]) -> Facts:
         return dataclasses.replace(super().facts(store, shards), files=with_sidecars(shards))
+
+    def content_digests(self, store: Store, shards: Sequence[Shard]) -> list[str]:
+        of_tokens = [shard.metadata.tokens_digest for shard in shards]
+        return of_tokens + digests_of_ends(store, _indexes_of(shards))
 
 
 class _Spans(NamedTuple):
@@ -82,9 +120,10 @@ class _Spans(NamedTuple):
 class _MegatronReader(DocumentReader):
     """There are no checksums, so a document is valid if its lengths and offsets agree."""
 
-    def __init__(self, files: ShardFiles, token_bytes: int) -> None:
+    def __init__(self, files: ShardFiles, format: Megatron) -> None:
         super().__init__(files)
-        self._token_bytes = token_bytes
+        self.format = format
+        self._token_bytes = format.dtype.itemsize
         self._indexes = _indexes_of(files.shards)
         tables: list[Table] = [shard.metadata for shard in files.shards]
         ends = [table.end for table in tables]
@@ -92,6 +131,7 @@ class _MegatronReader(DocumentReader):
         self._sequences = np.array([table.sequences for table in tables], np.int64)
         self._offsets_at = np.array([table.offsets_at for table in tables], np.int64)
         self._bounds_at = np.array([table.bounds_at for table in tables], np.int64)
+        self._lacks_documents = np.array([table.lacks_documents for table in tables], bool)
 
     def read_sorted(self, shards: Ints, records: Ints, max_bytes: float) -> RawRecords:
         with self.files.guard.over(shards):
@@ -126,7 +166,11 @@ class _MegatronReader(DocumentReader):
         ]
 
     def _spans(self, shards: Ints, records: Ints) -> _Spans:
-        first, after = self._pairs_at(shards, self._bounds_at[shards] + 8 * records)
+        first = records.copy()
+        after = records + 1
+        listed = ~self._lacks_documents[shards]
+        places = self._bounds_at[shards] + 8 * records
+        first[listed], after[listed] = self._pairs_at(shards[listed], places[listed])
         is_valid = (first >= 0) & (first <= after) & (after <= self._sequences[shards])
         is_valid &= after - first <= _MAX_SEQUENCES_IN_DOCUMENT
         counts = np.where(is_valid, after - first, 0)
@@ -166,10 +210,10 @@ def _indexes_of(shards: Sequence[Shard]) -> list[Shard]:
 
 def _parse_header(index: Shard, head: bytes) -> Table:
     refuse_other_content(index.path, head, "Megatron's index", "Convert it.")
-    if len(head) < _HEADER.size or not head.startswith(_MAGIC):
+    if len(head) < _HEADER.size or not head.startswith(MEGATRON_MAGIC):
         raise DataError(
-            f"{index} is no Megatron index: it begins with {head[:9]!r}, and not {_MAGIC!r}. "
-            "Restore it, or move it away to read the .bin as bare tokens."
+            f"{index} is no Megatron index: it begins with {head[:9]!r}, and not "
+            f"{MEGATRON_MAGIC!r}. Convert it, or move it away to read the .bin as bare tokens."
         )
     _, version, code, sequences, bounds = _HEADER.unpack(head)
     if version != 1 or code not in _DTYPES:
@@ -185,6 +229,17 @@ def _parse_header(index: Shard, head: bytes) -> Table:
             f"documents take {table.end}. Restore it."
         )
     return table
+
+
+def _refuse_other_modes(store: Store, index: Shard, table: Table) -> None:
+    modes = StoreFile(store, index.path, index.size)
+    modes.seek(table.end)
+    while chunk := modes.read(modes.read_size):
+        if chunk.strip(b"\0"):
+            raise DataError(
+                f"{index} is multimodal: sequences of another mode than 0 hold images or the like, "
+                "and no tokens. Write the text alone, or read the pair with a Source of your own."
+            )
 
 
 def _check_ends(store: Store, shards: Sequence[Shard], tables: Sequence[Table]) -> None:
@@ -205,10 +260,12 @@ def _check_ends(store: Store, shards: Sequence[Shard], tables: Sequence[Table]) 
     numbers = np.reshape([int.from_bytes(x, "little", signed=True) for x in fields], (-1, 5))
     for shard, table, entries in zip(shards, tables, numbers.tolist(), strict=True):
         last_length, first_offset, last_offset, first_bound, last_bound = entries
-        if first_offset or (first_bound, last_bound) != (0, table.sequences):
+        covered = 0 if table.lacks_documents else table.sequences
+        if first_offset or (first_bound, last_bound) != (0, covered):
             raise DataError(
-                f"{shard.sidecar} is damaged: its documents take the sequences {first_bound} to "
-                f"{last_bound} of {table.sequences}, from byte {first_offset} on. Restore it."
+                f"The documents of {shard.sidecar} do not cover its tokens: they take the "
+                f"sequences {first_bound} to {last_bound} of {table.sequences}, from byte "
+                f"{first_offset} on. Restore it, or write it again."
             )
         end = last_offset + last_length * table.dtype.itemsize
         if end != shard.size:

@@ -6,11 +6,15 @@ pyarrow takes a while to import, so it is loaded on first use.
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
+import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
+from absl import logging
 
 from dethost.batching.columns import Columns, column_of, holds_only
 from dethost.batching.copying import copy_example
@@ -23,18 +27,29 @@ from dethost.formats.discovery import NUMBERED, SIGNATURE_BYTES, refuse_other_co
 from dethost.formats.shards import LocalCopies, Shard, digest, file_set
 from dethost.storage.files import StoreFile
 from dethost.storage.store import Store, changed, unreadable
+from dethost.util.arguments import format_list
 from dethost.util.lazy import pa, pq
+from dethost.util.threads import ThreadPool, result_of
 from dethost.util.vectors import Ints, UInt64s, objects, runs
 
 MAX_GROUP_BYTES = 16 << 30
 
 _MAGIC = b"PAR1"
 _FOOTERS_AT_ONCE = 64
+_GROUPS_AT_ONCE = 16
 _PIECE_BYTES = 2 << 20
 _PIECE_ROWS = 4096
 # A parsed footer takes about this many times its bytes.
 _PARSED_FOOTER_FACTOR = 8
 _TFDS_COLUMN = "data"
+_UNSUPPORTED = re.compile("not (yet )?(implemented|supported)|crypt", re.IGNORECASE)
+_READ_APART = (
+    "Leave it out with columns=, or make a source of each kind of file, make them alike with map, "
+    "and join them with dethost.concatenate."
+)
+
+# A shard's number, and some of its rows as a record batch.
+_Part: TypeAlias = tuple[int, Any]
 
 
 class Footer(NamedTuple):
@@ -65,7 +80,7 @@ class Footer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Parquet(Format["ParquetReader"]):
-    """`types` has the Arrow type that each chosen column has in all files."""
+    """`types` has the Arrow type in which each chosen column comes, from whichever file."""
 
     name = "parquet"
     suffix = rf"\.(parquet|parq|pq){NUMBERED}(\.gzip|\.snappy)?"
@@ -90,7 +105,7 @@ class Parquet(Format["ParquetReader"]):
             counted.append(shard.counted(int(footer.rows.sum()), footer))
             if footer.rows.sum():
                 columns.add(shard, types, schema)
-        return dataclasses.replace(self, types=columns.types), counted
+        return dataclasses.replace(self, types=columns.types()), counted
 
     def open(self, files: ShardFiles) -> "ParquetReader":
         return ParquetReader(files, self.types)
@@ -160,12 +175,11 @@ class ParquetReader(ShardReader):
         with self.files.guard.over_local(shards):
             parts = []
             bytes_read = 0
-            for shard, rows in runs(shards):
-                for part in self._parts(shard, records[rows]):
-                    # A footer tells nothing of how far a dictionary's values expand.
-                    bytes_read += part.nbytes if len(part) > 1 else 0
-                    check_budget(bytes_read, max_bytes)
-                    parts.append((shard, part))
+            for shard, part in self._all_parts(shards, records, max_bytes):
+                # A footer tells nothing of how far a dictionary's values expand.
+                bytes_read += part.nbytes if len(part) > 1 else 0
+                check_budget(bytes_read, max_bytes)
+                parts.append((shard, part))
             try:
                 return self._convert([part for _, part in parts])
             except (pa.ArrowException, ValueError, OverflowError):
@@ -174,18 +188,27 @@ class ParquetReader(ShardReader):
                         self._convert([part])
                 raise
 
-    def _parts(self, shard: int, records: Ints) -> Iterator[Any]:
-        """Yields these rows of one file, as a record batch for each piece that they lie in."""
+    def _all_parts(self, shards: Ints, records: Ints, max_bytes: float) -> Iterator[_Part]:
+        groups = [
+            self._parts(shard, group, records[rows][in_group])
+            for shard, rows in runs(shards)
+            for group, in_group in runs(self._row_groups(shard).group_of(records[rows]))
+        ]
+        # pyarrow waits for each request. Reads with a budget are tasks, which overlap anyway.
+        if self.files.store.is_remote and max_bytes == math.inf and len(groups) > 1:
+            groups = list(map(iter, _list_concurrently(groups)))
+        return itertools.chain.from_iterable(groups)
+
+    def _parts(self, shard: int, group: int, records: Ints) -> Iterator[_Part]:
+        """Yields these rows of one group, as a record batch for each piece that they lie in."""
         layout = self._row_groups(shard)
-        groups = layout.group_of(records)
-        pieces, places = np.divmod(records - layout.starts[groups], layout.piece_rows[groups])
-        for _, rows in runs(records - places):
-            group = int(groups[rows.start])
-            decode = functools.partial(self._pieces, shard, group)
-            piece = self._blocks.piece((shard, group), int(pieces[rows.start]), decode)
+        pieces, places = np.divmod(records - layout.starts[group], layout.piece_rows[group])
+        decode = functools.partial(self._pieces, shard, group)
+        for number, rows in runs(pieces):
+            piece = self._blocks.piece((shard, group), number, decode)
             wanted = places[rows]
             is_run = wanted[-1] - wanted[0] < len(wanted)
-            yield piece.slice(wanted[0], len(wanted)) if is_run else piece.take(wanted)
+            yield shard, piece.slice(wanted[0], len(wanted)) if is_run else piece.take(wanted)
 
     def _convert(self, parts: list[Any]) -> RawBatch:
         columns = []
@@ -283,6 +306,16 @@ class _TfdsReader(ParquetReader):
         return RawRecords(data)
 
 
+def _list_concurrently(groups: list[Iterator[_Part]]) -> list[list[_Part]]:
+    pool = ThreadPool(min(len(groups), _GROUPS_AT_ONCE))
+    try:
+        futures = [pool.submit(functools.partial(list[_Part], parts)) for parts in groups]
+        return list(map(result_of, futures))
+    finally:
+        pool.stop()
+        pool.join()
+
+
 class _GroupPlan(NamedTuple):
     """How to decode one row group."""
 
@@ -307,11 +340,10 @@ def _decode_group(
         buffer_bytes = min(int(plan.stored_bytes), plan.read_bytes * len(leaves))
         left = metadata.row_group(plan.number).num_rows
         held: list[Any] = []
-        batches = reader.iter_batches(
-            plan.piece_rows, [plan.number], list(types), use_threads=False
-        )
-        for batch in batches:
-            columns = [_validate(batch.column(name), kind) for name, kind in types.items()]
+        stored = set(reader.schema_arrow.names)
+        names = [name for name in types if name in stored]
+        for batch in reader.iter_batches(plan.piece_rows, [plan.number], names, use_threads=False):
+            columns = [_column_of(shard, batch, name, kind) for name, kind in types.items()]
             held.append(pa.RecordBatch.from_arrays(columns, list(types)))
             # pyarrow may end a batch early, as where a dictionary changes.
             while left and sum(map(len, held)) >= min(plan.piece_rows, left):
@@ -326,10 +358,19 @@ def _decode_group(
         raise ValueError(f"row group {plan.number} lacks {left} rows")
 
 
-def _validate(column: Any, kind: Any) -> Any:
+def _column_of(shard: Shard, batch: Any, name: str, kind: Any) -> Any:
+    if batch.schema.get_field_index(name) < 0:
+        return pa.nulls(len(batch), kind)
+    column = batch.column(name)
     # Text is checked when it becomes `str`.
     column.validate(full=not pa.types.is_string(column.type))
-    return _in_type(column, kind)
+    try:
+        return _in_type(column, kind)
+    except pa.ArrowInvalid as error:
+        raise DataError(
+            f"The column {name!r} of {shard} has a value that would change in {_describe(kind)}, "
+            f"the type that it shares with the other files ({error}). {_READ_APART}"
+        ) from None
 
 
 class _Decoder(Processor[RawArrays]):
@@ -357,18 +398,25 @@ class _Decoder(Processor[RawArrays]):
 
 
 class _CommonColumns:
-    """The chosen columns of the files so far. It refuses a file that has others."""
+    """Finds the type that each chosen column has in common, in the files so far."""
 
     def __init__(self, columns: Sequence[str] | None) -> None:
         self._columns = columns
-        self._first: Shard | None = None
         self._labels: dict[str, Any] = {}
-        self.types: dict[str, Any] = {}
+        # Each file's chosen columns as one struct, with the first file that has just those.
+        self._rows: dict[Any, Shard] = {}
+        self._all_names: dict[str, None] = {}
 
     def add(self, shard: Shard, all_types: list[tuple[str, Any]], schema: Any) -> None:
-        types = self._choose(shard, all_types)
-        self.types = self._merge(shard, types) if self._first else types
-        self._first = self._first or shard
+        self._all_names.update(dict.fromkeys(name for name, _ in all_types))
+        chosen = [x for x in all_types if self._columns is None or x[0] in self._columns]
+        types = dict(chosen)
+        if len(types) < len(chosen):
+            repeated = max(types, key=schema.names.count)
+            raise DataError(
+                f"{shard} has several columns named {repeated!r}. Leave them out with columns=."
+            )
+        self._rows.setdefault(pa.struct(chosen), shard)
         for name, classes in _class_labels(schema, types).items():
             if self._labels.setdefault(name, classes) != classes:
                 raise DataError(
@@ -377,40 +425,32 @@ class _CommonColumns:
                     "kind, map their labels, and concatenate them."
                 )
 
-    def _choose(self, shard: Shard, all_types: list[tuple[str, Any]]) -> dict[str, Any]:
-        names = [name for name, _ in all_types]
-        chosen = self._columns or names
-        missing = [name for name in chosen if name not in names]
-        if missing:
-            message = f"{shard} has no column {missing[0]!r}. It has {names}."
-            if f"/{missing[0]}=" in shard.path:
-                message += (
-                    " A partition's folder is no column: make a source of each, and add it with "
-                    "map."
-                )
-            raise ArgumentError(message)
-        repeated = [name for name in chosen if names.count(name) > 1]
-        if repeated:
-            raise DataError(
-                f"{shard} has several columns named {repeated[0]!r}. Leave them out with columns=."
+    def types(self) -> dict[str, Any]:
+        if not self._rows:
+            return {}
+        for name in self._columns or ():
+            if name not in self._all_names:
+                self._refuse_unknown(name)
+        lacking: dict[str, Shard] = {}
+        types = {field.name: field.type for field in _common_type(self._rows, (), lacking)}
+        if lacking:
+            logging.warning(
+                "What only some of the files have is None in the others: %s. If a column was "
+                "renamed, choose both names, and join them with map.",
+                format_list(
+                    (f"{shard} lacks {name!r}" for name, shard in lacking.items()), limit=3
+                ),
             )
-        types = dict(all_types)
-        return {name: types[name] for name in chosen}
+        return {name: types[name] for name in self._columns or types}
 
-    def _merge(self, shard: Shard, types: dict[str, Any]) -> dict[str, Any]:
-        merged = {}
-        for name in {**self.types, **types}:
-            if name in self.types and name in types:
-                merged[name] = _common_type(self.types[name], types[name])
-            if merged.get(name) is None:
-                here = str(types.get(name, "absent")).replace("large_", "")
-                there = str(self.types.get(name, "absent")).replace("large_", "")
-                raise DataError(
-                    f"The column {name!r} is {here} in {shard}, but {there} in {self._first}. All "
-                    "files need the same columns: choose those that they share with columns=, or "
-                    "join several sources with dethost.concatenate."
-                )
-        return merged
+    def _refuse_unknown(self, name: str) -> None:
+        first = next(iter(self._rows.values()))
+        message = f"{first} has no column {name!r}. The files have only {list(self._all_names)}."
+        if f"/{name}=" in first.path:
+            message += (
+                " A partition's folder is no column: make a source of each, and add it with map."
+            )
+        raise ArgumentError(message)
 
 
 def _class_labels(schema: Any, columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -436,8 +476,11 @@ def _footer_length(store: Store, shard: Shard, tail: bytes) -> int:
         return length
     (head,) = file_set(store, [shard]).heads(SIGNATURE_BYTES)
     refuse_other_content(shard.path, head, "Parquet", "Decompress or convert it.")
-    cause = "encrypted" if tail[4:] == b"PARE" else "cut, still being written, or no Parquet"
-    raise DataError(f"{shard} has no readable footer: it is {cause}. Restore it.")
+    if tail[4:] == b"PARE":
+        raise DataError(f"{shard} is encrypted, and dethost has no keys. Write a plain copy.")
+    raise DataError(
+        f"{shard} has no footer: it is cut, still being written, or no Parquet. Restore it."
+    )
 
 
 def _parse_footer(footer: bytes) -> Any:
@@ -446,10 +489,11 @@ def _parse_footer(footer: bytes) -> Any:
 
 def _check_groups(shard: Shard, footer: Footer, rows: int) -> None:
     in_groups = sum(footer.rows.tolist())
-    if (footer.rows < 0).any() or in_groups != rows or rows > 2**48:
+    # Some writers leave the file's own count at 0.
+    if (footer.rows < 0).any() or rows not in (0, in_groups) or in_groups > 2**48:
         raise DataError(
-            f"{shard} is damaged: it claims {rows} rows, and its row groups {in_groups}. "
-            "Restore it."
+            f"The footer of {shard} claims {rows} rows, and its row groups {in_groups}. Restore "
+            "it, or if its writer has miscounted, write it again with pyarrow."
         )
     largest = footer.decoded.max(initial=0)
     if largest > MAX_GROUP_BYTES:
@@ -480,7 +524,10 @@ def _translate_errors(shard: Shard, note: str = "") -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
-        detail = f"{str(error).strip().rstrip('.')}{note}. If it is damaged, restore it."
+        hint = "If it is damaged, restore it."
+        if isinstance(error, NotImplementedError) or _UNSUPPORTED.search(str(error)):
+            hint = "It uses what this pyarrow cannot read. Upgrade that, or write it another way."
+        detail = f"{str(error).strip().rstrip('.')}{note}. {hint}"
         raise unreadable(shard.path, OSError(detail)) from error
 
 
@@ -507,26 +554,59 @@ def _plain_type(kind: Any) -> Any:
     return kind
 
 
-def _common_type(one: Any, other: Any) -> Any:
-    """Returns the type that two plain types share, or None.
+def _common_type(kinds: dict[Any, Shard], path: tuple[str, ...], lacking: dict[str, Shard]) -> Any:
+    """Returns the type that holds all values of some plain types, each of which a file has.
 
-    A writer that saw only nulls has no type for them, so the null type goes with any other.
+    It notes in `lacking` each field that only some of them have, with a file that lacks it.
     """
-    if pa.types.is_null(one) or pa.types.is_null(other):
-        return other if pa.types.is_null(one) else one
-    if _is_list(one) and _is_list(other):
-        inner = _common_type(one.value_type, other.value_type)
-        return None if inner is None else pa.large_list(inner)
-    if pa.types.is_struct(one) and pa.types.is_struct(other):
-        if sorted(field.name for field in one) != sorted(field.name for field in other):
-            return None
-        fields = [(x.name, _common_type(x.type, other.field(x.name).type)) for x in one]
-        return None if any(kind is None for _, kind in fields) else pa.struct(fields)
-    return one if one == other else None
+    # A writer that saw only nulls has no type for them.
+    kinds = {kind: shard for kind, shard in kinds.items() if not pa.types.is_null(kind)}
+    first, *others = kinds or [pa.null()]
+    if not others:
+        return first
+    for other in others:
+        if _family_of(other) != _family_of(first):
+            raise DataError(
+                f"The column {'.'.join(path)!r} is {_describe(other)} in {kinds[other]}, but "
+                f"{_describe(first)} in {kinds[first]}. {_READ_APART}"
+            )
+    if _is_list(first):
+        inner = {kind.value_type: shard for kind, shard in kinds.items()}
+        return pa.large_list(_common_type(inner, path, lacking))
+    if not pa.types.is_struct(first):
+        # Among three types of numbers, pyarrow's result depends on their order.
+        schemas = [pa.schema([("", kind)]) for kind in sorted(kinds, key=str)]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    structs = [({field.name: field.type for field in kind}, x) for kind, x in kinds.items()]
+    common = []
+    for name in dict.fromkeys(name for fields, _ in structs for name in fields):
+        inner = {}
+        for fields, shard in structs:
+            if name in fields:
+                inner.setdefault(fields[name], shard)
+            else:
+                lacking.setdefault(".".join((*path, name)), shard)
+        common.append((name, _common_type(inner, (*path, name), lacking)))
+    return pa.struct(common)
+
+
+def _family_of(kind: Any) -> Any:
+    """Returns what is equal for types whose values mean the same, at another width."""
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return "number"
+    if pa.types.is_timestamp(kind):
+        return f"timestamp in {kind.tz}"
+    types = pa.types
+    tests = _is_list, types.is_struct, types.is_decimal, types.is_duration, types.is_time
+    return next((test for test in tests if test(kind)), str(kind))
+
+
+def _describe(kind: Any) -> str:
+    return str(kind).replace("large_", "")
 
 
 def _in_type(array: Any, kind: Any) -> Any:
-    """Converts an array to the common type of its column."""
+    """Converts an array to the common type of its column. If a value would change, it raises."""
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     if array.type == kind:
@@ -535,7 +615,9 @@ def _in_type(array: Any, kind: Any) -> Any:
         return pa.nulls(len(array), kind)
     nulls = array.is_null() if array.null_count else None
     if pa.types.is_struct(array.type):
-        children = [_in_type(array.field(field.name), field.type) for field in kind]
+        stored = {field.name: array.field(number) for number, field in enumerate(array.type)}
+        absent = pa.nulls(len(array))
+        children = [_in_type(stored.get(field.name, absent), field.type) for field in kind]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=nulls)
     if _is_list(array.type):
         values = _in_type(array.flatten(), kind.value_type)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from absl import logging
 
 from dethost.errors import ArgumentError, DataError
 from dethost.formats import discovery
@@ -25,7 +26,7 @@ from dethost.formats.shards import UNCOUNTED, Shard, ShardRange
 from dethost.formats.tfrecord import TfRecord
 from dethost.formats.tokens import DelimitedTokens, TokenRows
 from dethost.storage.files import store_for
-from dethost.storage.store import Store, base_name
+from dethost.storage.store import Store, base_name, without_query
 
 # What `FileSource` and `dethost index` read. A new format needs its line here, and nothing else.
 FORMATS: dict[str, type[Format[Any]]] = {
@@ -132,8 +133,10 @@ def find_token_files(
             f"eos_id={eos_id} and bos_id={bos_id} would both divide the documents. Give one: where "
             "each document has both tokens, either finds the same bounds."
         )
-    store, shards = _list_token_files(places)
-    pairs = _pair_with_tables(store, shards)
+    store, listed = _list_token_files(places)
+    known = {_unsigned(shard.path): shard for shard in listed}
+    shards = _tables_to_bins(store, listed, known)
+    pairs = _pair_with_tables(store, shards, known)
     if pairs:
         return Listing(Megatron(given_dtype=dtype), store, pairs)
     shards = discovery.without_empty(shards, may_be_empty=True)
@@ -145,9 +148,9 @@ def find_token_files(
 
 
 def _list_token_files(places: list[str]) -> tuple[Store, list[Shard]]:
-    """Returns the files that hold tokens. A prefix or an `.idx` stands for its `.bin`."""
+    """Returns the files that hold tokens or their tables. A prefix stands for its `.idx`."""
     store = store_for(places[0])
-    bare = [place for place in places if not _TOKEN_SUFFIX.search(place)]
+    bare = [x for x in places if not _TOKEN_SUFFIX.search(x) and without_query(x) == x]
     versions = store.stat_if_exists([f"{place}.idx" for place in bare])
     prefixes = {x for x, found in zip(bare, versions, strict=True) if found and not found.is_folder}
     store, files = discovery.list_files([f"{x}.idx" if x in prefixes else x for x in places])
@@ -168,34 +171,62 @@ def _list_token_files(places: list[str]) -> tuple[Store, list[Shard]]:
             raise DataError(
                 f"{shard} holds no bare tokens, as its name says. Unpack it, or use FileSource."
             )
-    return store, _tables_to_bins(store, shards)
+    _warn_of_sidecars([shard.path for shard in shards])
+    return store, shards
 
 
-def _tables_to_bins(store: Store, shards: list[Shard]) -> list[Shard]:
+def _warn_of_sidecars(paths: list[str]) -> None:
+    """Warns of files that are named as another and a word, as `x.ds.loss` is beside `x.ds`."""
+    listed = set(paths)
+    sidecars = [
+        path
+        for path in paths
+        if any(path[: dot.start()] in listed for dot in re.finditer(r"\.[A-Za-z]", path))
+    ]
+    if sidecars:
+        logging.warning(
+            "These files are read as tokens, but their names say that they only describe other "
+            "files: %s. Leave them out with a narrower glob.",
+            abbreviate(sidecars),
+        )
+
+
+def _unsigned(path: str) -> str:
+    """Removes a query that hides the suffix of a URL."""
+    return without_query(path) if _TOKEN_SUFFIX.search(base_name(path)) else path
+
+
+def _tables_to_bins(store: Store, listed: list[Shard], known: dict[str, Shard]) -> list[Shard]:
     """Puts the `.bin` in the place of each `.idx`, unless that `.bin` is listed itself."""
-    known = {shard.path: shard for shard in shards}
+    by_path = {shard.path: shard for shard in listed}
     paths = []
-    for shard in shards:
-        if not shard.path.endswith(".idx"):
+    for shard in listed:
+        name = _unsigned(shard.path)
+        if not name.endswith(".idx"):
             paths.append(shard.path)
-        elif _with_suffix(shard.path, ".bin") not in known:
-            paths.append(_with_suffix(shard.path, ".bin"))
-    unknown = [path for path in paths if path not in known]
+        elif _with_suffix(name, ".bin") not in known:
+            if name != shard.path:
+                raise ArgumentError(
+                    f"{shard} is signed, and its signature does not hold for its .bin. List both "
+                    "URLs."
+                )
+            paths.append(_with_suffix(name, ".bin"))
+    unknown = [path for path in paths if path not in by_path]
     for path, version in zip(unknown, store.stat(unknown), strict=True):
-        known[path] = Shard(path, UNCOUNTED, version)
-    return [known[path] for path in paths]
+        by_path[path] = Shard(path, UNCOUNTED, version)
+    return [by_path[path] for path in paths]
 
 
-def _pair_with_tables(store: Store, shards: list[Shard]) -> list[Shard]:
+def _pair_with_tables(store: Store, shards: list[Shard], known: dict[str, Shard]) -> list[Shard]:
     """Returns each `.bin` with its `.idx` as the sidecar, or nothing if none has one."""
-    bins = [shard.path for shard in shards if shard.path.endswith(".bin")]
-    paths = [_with_suffix(path, ".idx") for path in bins]
-    versions = store.stat_if_exists(paths)
-    tables = {
-        tokens: Shard(path, UNCOUNTED, version)
-        for tokens, path, version in zip(bins, paths, versions, strict=True)
-        if version
-    }
+    bins = [shard.path for shard in shards if _unsigned(shard.path).endswith(".bin")]
+    paths = {tokens: _with_suffix(_unsigned(tokens), ".idx") for tokens in bins}
+    tables = {tokens: known[path] for tokens, path in paths.items() if path in known}
+    sought = [tokens for tokens in bins if tokens not in tables and _unsigned(tokens) == tokens]
+    versions = store.stat_if_exists([paths[tokens] for tokens in sought])
+    for tokens, version in zip(sought, versions, strict=True):
+        if version:
+            tables[tokens] = Shard(paths[tokens], UNCOUNTED, version)
     if not tables:
         return []
     alone = [shard.path for shard in shards if shard.path not in tables]

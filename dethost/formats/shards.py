@@ -117,14 +117,17 @@ def digest_of_json(values: Iterable[Any]) -> str:
 
 def digests_of_ends(store: Store, shards: Sequence[Shard]) -> list[str]:
     """Returns a digest of each file's size and of both its ends."""
-    digests = []
+    return [content_digest for _, content_digest in heads_and_digests(store, shards)]
+
+
+def heads_and_digests(store: Store, shards: Sequence[Shard]) -> Iterator[tuple[bytes, str]]:
+    """Yields the same digests, each after the first bytes of its file."""
     for start in range(0, len(shards), _FILES_AT_ONCE):
         files = file_set(store, shards[start : start + _FILES_AT_ONCE])
         heads = files.heads(_END_BYTES)
         tails = files.tails(_END_BYTES)
         for size, head, tail in zip(files.sizes, heads, tails, strict=True):
-            digests.append(digest(struct.pack("<Q", size) + head + tail))
-    return digests
+            yield head, digest(struct.pack("<Q", size) + head + tail)
 
 
 class ShardRange(NamedTuple):

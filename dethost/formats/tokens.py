@@ -3,9 +3,11 @@
 import abc
 import dataclasses
 import io
+import itertools
 import math
+import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -14,12 +16,12 @@ from absl import logging
 from dethost.batching.columns import Columns, Ragged
 from dethost.batching.failures import RowError
 from dethost.batching.processors import Processor
-from dethost.batching.raw import RawRecords, check_budget
+from dethost.batching.raw import RawBatch, RawRecords, check_budget
 from dethost.batching.slices import PackedFeatures, Slicer, Slices
 from dethost.batching.spec import ArraySpec
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.formats.base import Format, ShardFiles, ShardReader, ShardSet
-from dethost.formats.discovery import refuse_other_content
+from dethost.formats.discovery import abbreviate, refuse_other_content
 from dethost.formats.index import EntryBuilder, IndexFormat
 from dethost.formats.index_reader import IndexedReader, Spans
 from dethost.formats.shards import Shard, file_set
@@ -30,9 +32,14 @@ from dethost.util.threads import stop_if_cancelled
 from dethost.util.vectors import Ints, UInt64s, objects
 
 MAX_DOCUMENT_BYTES = 1 << 30
+HEAD_BYTES = 4096
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
 
 _INT32 = np.dtype(np.int32)
-_HEAD_BYTES = 4096
+# The largest vocabularies have about a million ids, and labels use -100.
+_MAX_ID = 1 << 21
+_MIN_ID = -1000
+_NO_TOKENS = "%s may hold no %s tokens: %s. Check dtype, and that only files of tokens are listed."
 # By magic number and version.
 _LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_HEADER_BYTES = 1024
@@ -43,6 +50,32 @@ _MAX_CHECKED_BYTES = 64 << 10
 
 class DocumentReader(ShardReader):
     """Also reads documents' sizes and parts of them, in any order, for `pack`."""
+
+    format: "TokenFormat"
+    _has_warned = False
+
+    def read(self, shards: Ints, records: Ints, max_bytes: float = math.inf) -> RawBatch:
+        raw = super().read(shards, records, max_bytes)
+        assert isinstance(raw, RawRecords)
+        if self._watches_ids and not raw.failures:
+            self.warn_of_ids(b"".join(raw.data), shards, map(len, raw.data))
+        return raw
+
+    @property
+    def _watches_ids(self) -> bool:
+        limits = np.iinfo(self.format.dtype)
+        can_be_odd = limits.min < _MIN_ID or limits.max > _MAX_ID
+        return can_be_odd and not self._has_warned and not self.format.has_warned
+
+    def warn_of_ids(self, content: Any, shards: Ints, sizes: Iterable[int]) -> None:
+        """Warns once if pieces of these shards, which lie end to end, have an impossible id."""
+        ids = np.frombuffer(content, self.format.dtype)
+        place = _odd_id_among(ids) if self._watches_ids else None
+        if place is not None:
+            self._has_warned = True
+            row = np.cumsum(list(sizes)).searchsorted(place * ids.itemsize, "right")
+            problem = f"no vocabulary has the id {ids[place]}"
+            logging.warning(_NO_TOKENS, self.files.shards[shards[row]], ids.dtype, problem)
 
     @abc.abstractmethod
     def sizes(self, shards: Ints, records: Ints) -> Ints:
@@ -71,6 +104,7 @@ class TokenFormat(Format[DocumentReader]):
     Attributes:
         given_dtype: The user's dtype, which a file without a header needs.
         dtype: How the files store their tokens, once they are surveyed.
+        has_warned: Whether the survey has warned of bytes that seem to be no tokens.
     """
 
     unit = "document"
@@ -79,22 +113,33 @@ class TokenFormat(Format[DocumentReader]):
 
     given_dtype: np.dtype[Any] | None = dataclasses.field(compare=False)
     dtype: np.dtype[Any] = _INT32
+    has_warned: bool = dataclasses.field(default=False, compare=False)
 
-    def with_dtype_of(self, shards: Sequence[Shard], dtypes: Sequence[np.dtype[Any]]) -> Self:
-        """Returns the format with the one dtype that all these files have."""
+    def surveyed(
+        self, shards: Sequence[Shard], dtypes: Sequence[np.dtype[Any]], heads: Sequence[bytes]
+    ) -> Self:
+        """Returns the format with the one dtype of these files, after a look at their first ids."""
         examples = dict(zip(dtypes, shards, strict=True))
         if len(examples) > 1:
             held = " and ".join(f"{shard} holds {dtype}" for dtype, shard in examples.items())
             raise DataError(
                 f"{held}. Make a source for each dtype, and join them with concatenate."
             )
-        return dataclasses.replace(self, dtype=next(iter(examples), _INT32))
+        dtype = next(iter(examples), _INT32)
+        by_path = {shard.path: head for shard, head in zip(shards, heads, strict=True)}
+        _warn_of_copies(by_path)
+        reasons = (_why_no_tokens(x, dtype, self.given_dtype is None) for x in by_path.values())
+        problems = {path: reason for path, reason in zip(by_path, reasons, strict=True) if reason}
+        if problems:
+            logging.warning(_NO_TOKENS, abbreviate(problems), dtype, next(iter(problems.values())))
+        return dataclasses.replace(self, dtype=dtype, has_warned=bool(problems))
 
     def read_bodies(self, store: Store, shards: Sequence[Shard]) -> tuple[Self, list["Body"]]:
-        heads = file_set(store, shards).heads(_HEAD_BYTES)
+        heads = file_set(store, shards).heads(HEAD_BYTES)
         pairs = zip(shards, heads, strict=True)
         bodies = [_body_of(shard, head, self.given_dtype) for shard, head in pairs]
-        return self.with_dtype_of(shards, [body.dtype for body in bodies]), bodies
+        heads = [head[body.offset :] for head, body in zip(heads, bodies, strict=True)]
+        return self.surveyed(shards, [body.dtype for body in bodies], heads), bodies
 
     def decoder(self) -> Processor[RawRecords]:
         return _Decoder(self.dtype)
@@ -122,7 +167,7 @@ class TokenRows(TokenFormat):
         return format, [shard.counted(body.document_count, body) for shard, body in pairs]
 
     def open(self, files: ShardFiles) -> DocumentReader:
-        return _RowReader(files)
+        return _RowReader(files, self)
 
     def identity(self, shards: Sequence[Shard]) -> dict[str, Any]:
         return {**super().identity(shards), "eos_id": None}
@@ -173,7 +218,7 @@ class DelimitedTokens(TokenFormat):
 
     def _scan(self, store: Store, shard: Shard) -> np.ndarray:
         file = StoreFile(store, shard.path, shard.size)
-        body = _body_of(shard, file.read(_HEAD_BYTES), self.dtype)
+        body = _body_of(shard, file.read(HEAD_BYTES), self.dtype)
         file.seek(body.offset)
         builder = EntryBuilder(body.offset)
         while chunk := file.read(_CHUNK_BYTES):
@@ -187,8 +232,9 @@ class DelimitedTokens(TokenFormat):
 
 
 class _RowReader(DocumentReader):
-    def __init__(self, files: ShardFiles) -> None:
+    def __init__(self, files: ShardFiles, format: TokenRows) -> None:
         super().__init__(files)
+        self.format = format
         bodies: list[Body] = [shard.metadata for shard in files.shards]
         self._offsets = np.array([body.offset for body in bodies], np.int64)
         self._sizes = np.array([x.shape[-1] * x.dtype.itemsize for x in bodies], np.int64)
@@ -222,6 +268,7 @@ class _RowReader(DocumentReader):
 class _DelimitedReader(IndexedReader, DocumentReader):
     def __init__(self, files: ShardFiles, format: DelimitedTokens) -> None:
         super().__init__(files, format)
+        self.format = format
         self._is_verified = np.zeros(len(files.shards), bool)
 
     def _verified_spans(self, shards: Ints, records: Ints) -> Spans:
@@ -266,6 +313,52 @@ class _DelimitedReader(IndexedReader, DocumentReader):
         place = np.array([shard]), np.array([record])
         self.refuse_long(*place, self.spans(*place).lengths)
         return super().failure(row, shard, record, is_suspect)
+
+
+def _odd_id_among(ids: np.ndarray) -> int | None:
+    """Returns the place of an id that no vocabulary has, if there is one."""
+    if int(ids.max(initial=0)) > _MAX_ID:
+        return int(ids.argmax())
+    if ids.dtype.kind == "i" and int(ids.min(initial=0)) < _MIN_ID:
+        return int(ids.argmin())
+    return None
+
+
+def _why_no_tokens(head: bytes, dtype: np.dtype[Any], is_declared: bool) -> str | None:
+    """Says why a file's first bytes seem to be no tokens. A header may have declared the dtype."""
+    ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
+    place = _odd_id_among(ids)
+    if place is not None:
+        return f"no vocabulary has the id {ids[place]}"
+    # In a narrow dtype, any id is possible. Only many of them together tell anything.
+    if len(head) >= 32 and set(head) == {0, 1}:
+        return "each byte is 0 or 1, as in a mask"
+    is_text = not re.search("[\0-\b\x0e-\x1f\ufffd]", head.decode(errors="replace")[:-1])
+    if is_text and dtype.itemsize > 1 and len(set(head)) > 8:
+        return "the bytes are text"
+    if is_declared or len(head) < 256:
+        return None
+    for width in (4, 8):
+        wide = np.frombuffer(head, f"<u{width}", len(head) // width)
+        step = width // dtype.itemsize
+        if step > 1 and wide.max() < 1 << 18 and np.median(ids[::step]) >= 4:
+            return f"only one id in {step} is far from 0, as if the dtype were {wide.dtype}"
+    if dtype.itemsize == 2 and len(np.unique(ids >> 8)) > 1.2 * len(np.unique(ids & 255)) + 16:
+        return "the high bytes vary more than the low ones, as in the other byte order"
+    return None
+
+
+def _warn_of_copies(heads: dict[str, bytes]) -> None:
+    # Padding, or a file of a few tokens, is alike by chance.
+    paths = [path for path, head in heads.items() if len(set(head)) > 4]
+    for one, other in itertools.pairwise(sorted(paths, key=heads.__getitem__)):
+        if heads[other].startswith(heads[one]):
+            logging.warning(
+                "Two files begin with the same tokens, as a merged file and its first part do, so "
+                "documents may be read twice: %s. List only the parts, or only the whole.",
+                abbreviate([one, other]),
+            )
+            return
 
 
 def _to_int32(tokens: np.ndarray, lengths: Ints) -> tuple[np.ndarray, list[RowError]]:
@@ -313,9 +406,9 @@ class _TokenSlicer(Slicer):
     def slices(self, indices: Ints, starts: Ints, lengths: Ints) -> Slices:
         shards, records = self._dataset.shard_map.locate(indices)
         width = self._dtype.itemsize
-        content, failures = self._dataset.reader.slices(
-            shards, records, starts * width, lengths[:, 0] * width
-        )
+        sizes = lengths[:, 0] * width
+        content, failures = self._dataset.reader.slices(shards, records, starts * width, sizes)
+        self._dataset.reader.warn_of_ids(content, shards, sizes)
         tokens = content.view(self._dtype)
         if np.can_cast(self._dtype, np.int32):  # The rows widen them, which saves a copy.
             return Slices([tokens], failures)
@@ -361,14 +454,17 @@ class Body(NamedTuple):
 def _body_of(shard: Shard, head: bytes, dtype: np.dtype[Any] | None) -> Body:
     # Shorter signatures are also tokens.
     refuse_other_content(shard.path, head, "tokens", "Convert it.", min_signature=6)
+    if head.startswith(MEGATRON_MAGIC):
+        raise DataError(f"{shard} is Megatron's index. Name it NAME.idx, and its tokens NAME.bin.")
     body = _numpy_body(shard, head) or _llm_c_body(shard, head)
     if body is None:
-        return _bare_body(shard, head, dtype)
+        return _bare_body(shard, dtype)
     refuse_other_dtype(shard, body.dtype, dtype)
     expected = body.offset + math.prod(body.shape) * body.dtype.itemsize
     if expected != shard.size:
         raise DataError(
-            f"{shard} has {shard.size} bytes, but its header announces {expected}. Restore it."
+            f"{shard} has {shard.size} bytes, but its header announces {expected}. "
+            + ("Restore it." if shard.size < expected else "Save each array in a file of its own.")
         )
     return body
 
@@ -383,7 +479,9 @@ def _numpy_body(shard: Shard, head: bytes) -> Body | None:
         else:
             shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(file)
     except Exception as error:  # Its parser raises also those of `ast` and `tokenize`.
-        raise DataError(f"{shard} has a damaged header: {error}. Restore it.") from error
+        raise DataError(
+            f"{shard} has no header of a plain array: {error}. Restore it, or save only its tokens."
+        ) from error
     if len(shape) not in (1, 2) or min(shape) < 0 or (is_fortran and len(shape) == 2):
         order = " in Fortran order" if is_fortran else ""
         raise DataError(
@@ -407,25 +505,16 @@ def _llm_c_body(shard: Shard, head: bytes) -> Body | None:
     return Body(np.dtype(_LLM_C_DTYPES[magic, version]), _LLM_C_HEADER_BYTES, (count,))
 
 
-def _bare_body(shard: Shard, head: bytes, dtype: np.dtype[Any] | None) -> Body:
+def _bare_body(shard: Shard, dtype: np.dtype[Any] | None) -> Body:
     if dtype is None:
         raise ArgumentError(
             f"{shard} has no header, and no .idx beside it, so its dtype is unknown. Pass the one "
-            "that it was written with: nanoGPT uses dtype='uint16', and OLMo 'uint32'."
+            "that it was written with: dtype='uint16' is usual for up to 65,536 ids, as in nanoGPT "
+            "and OLMo 1, and 'uint32' for more, as in OLMo 2. Of a signed pair, list both URLs."
         )
     if shard.size % dtype.itemsize:
         raise DataError(
             f"{shard} has {shard.size} bytes, which is no whole number of {dtype.name} tokens. It "
             "is cut, or has another dtype."
         )
-    if dtype.itemsize == 2 and len(head) >= 256:
-        low, high = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2).T
-        if high.max() < 4 and np.median(low) >= 4:
-            logging.warning(
-                "Every second token of %s is close to 0, as if it held uint32 and not %s.",
-                shard,
-                dtype.name,
-            )
-    if dtype.kind == "i" and np.frombuffer(head, dtype).min(initial=0) < -1000:
-        logging.warning("%s has tokens far below 0, as if it held no %s.", shard, dtype.name)
     return Body(dtype, 0, (shard.size // dtype.itemsize,))

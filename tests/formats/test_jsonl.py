@@ -62,6 +62,29 @@ def test_values_are_exact_and_an_absent_column_is_none(tmp_path):
     assert list(source_of(tmp_path, content, columns=["x"])) == [{"x": 0.1}, {"x": None}]
 
 
+def test_a_column_is_refused_only_if_no_line_has_it(tmp_path, monkeypatch, warnings_logged):
+    (tmp_path / "a.jsonl").write_bytes(lines([{"id": 1}] * 3000))
+    (tmp_path / "b.jsonl").write_bytes(lines([{"id": 1, "system": "s"}, *[{"id": 1}] * 999]))
+    (tmp_path / "c.jsonl").write_bytes(lines([*[{"id": 1}] * 999, {"tools": "t"}]))
+    assert FileSource(tmp_path, columns=["tools"])[4999] == {"tools": "t"}
+    with pytest.raises(dethost.Error, match=r"None of the 5000 lines .* 'tool'.*'tools'"):
+        FileSource(tmp_path, columns=["id", "tool"])
+    monkeypatch.setattr(jsonl, "_PROBED_LINES", 1500)
+    assert FileSource(tmp_path, columns=["system"])[3000] == {"system": "s"}
+    assert not warnings_logged()
+    assert FileSource(tmp_path, columns=["tools"])[4999] == {"tools": "t"}
+    assert re.search("None of 2000 sampled lines .* 'tools'", warnings_logged()[0])
+
+
+def test_a_long_zstd_window_is_no_damage(tmp_path):
+    # A frame with a window of 2 GiB and one raw block, as `zstd --long=31` writes to a pipe.
+    frame = b"\x28\xb5\x2f\xfd\x00\xa8" + (len(CLEAN) << 3 | 1).to_bytes(3, "little") + CLEAN
+    with pytest.raises(DataError, match="zstd -d --long=31") as raised:
+        source_of(tmp_path, frame, "a.jsonl.zst")
+    assert "damaged" not in str(raised.value)
+    assert list(source_of(tmp_path, frame.replace(b"\xa8", b"\x88", 1), "a.jsonl.zst")) == ROWS
+
+
 @pytest.mark.parametrize(
     ("content", "name", "message"),
     [

@@ -1,6 +1,7 @@
 """Loose Parquet files."""
 
 import decimal
+import itertools
 
 import numpy as np
 import pyarrow as pa
@@ -99,19 +100,104 @@ def test_files_may_store_the_same_values_in_other_ways(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("other", "message"),
+    ("one", "other"),
     [
-        ({"a": [1], "b": ["x"]}, r"'b' is string in .*1\.parquet, but int64 in .*0\.parquet"),
-        ({"a": [1]}, r"'b' is absent in .*1\.parquet"),
-        ({"a": [1], "b": [1], "c": [1]}, r"'c' is int64 in .*1\.parquet, but absent"),
+        ([0], ["x"]),
+        (["x"], [b"x"]),
+        ([0], [True]),
+        ([0], [[0]]),
+        ([0.5], [decimal.Decimal(1)]),
+        ([[{"x": 0}]], [[{"x": "0"}]]),
+        (pa.array([0], pa.timestamp("us")), pa.array([0], pa.timestamp("us", "UTC"))),
     ],
 )
-def test_files_whose_columns_differ(tmp_path, other, message):
-    with pytest.raises(DataError, match=message):
-        source_of(tmp_path, {"a": [0], "b": [0]}, other)
+def test_values_of_another_kind_are_refused(tmp_path, one, other):
+    with pytest.raises(DataError, match=r"'b(.x)?' is .* in .*1\.parquet, but .* in .*0\.parquet"):
+        source_of(tmp_path, {"a": [0], "b": one}, {"a": [1], "b": other})
     assert list(FileSource(tmp_path, columns=["a"])) == [{"a": 0}, {"a": 1}]
-    with pytest.raises(dethost.Error, match=r"0\.parquet has no column 'z'. It has \['a', 'b'\]"):
+    with pytest.raises(dethost.Error, match=r"0\.parquet has no column 'z'.* \['a', 'b'\]"):
         FileSource(tmp_path, columns=["z"])
+
+
+def test_a_column_has_one_wide_type_in_any_order_of_the_files(tmp_path, warnings_logged):
+    lists = pa.list_(pa.int8()), pa.large_list(pa.int32()), pa.list_(pa.uint8(), 1)
+    numbers = "int16", "uint16", "float32"
+    units = "ms", "us", "ms"
+    tables = [
+        {
+            "a": pa.array([[7]], a),
+            "b": pa.array([7], b),
+            "c": np.array([7], "M8[s]").astype(f"M8[{c}]"),
+        }
+        for a, b, c in zip(lists, numbers, units, strict=True)
+    ]
+    row = {"a": np.array([7], np.int32), "b": np.float32(7), "c": np.datetime64(7 * 10**6, "us")}
+    for order in itertools.permutations(tables):
+        assert described(list(source_of(tmp_path, *order))) == described([row] * 3)
+    assert not warnings_logged()
+
+
+@pytest.mark.parametrize(
+    ("large", "other"), [(pa.array([2**63], "uint64"), [-1]), ([2**53 + 1], [0.5])]
+)
+def test_no_value_changes_to_fit_the_other_files(tmp_path, large, other):
+    source = source_of(tmp_path, {"a": large}, {"a": other})
+    assert source[1] == {"a": other[0]}
+    with pytest.raises(DataError, match=r"'a' of .*0\.parquet has a value that would change"):
+        source[0]
+
+
+def test_what_a_file_lacks_is_none(tmp_path, warnings_logged):
+    one = {"text": ["a", "b"], "chat": [[{"role": "x"}], None]}
+    other = {"system": ["s"], "chat": [[{"tool": 1, "role": "y"}]], "text": ["c"]}
+    assert list(source_of(tmp_path, one, other)) == [
+        {"text": "a", "chat": [{"role": "x", "tool": None}], "system": None},
+        {"text": "b", "chat": None, "system": None},
+        {"text": "c", "chat": [{"role": "y", "tool": 1}], "system": "s"},
+    ]
+    (warning,) = warnings_logged()
+    assert "0.parquet lacks 'chat.tool'" in warning and "0.parquet lacks 'system'" in warning
+    assert [row["system"] for row in FileSource(tmp_path, columns=["system"])] == [None, None, "s"]
+
+
+def test_a_footer_that_claims_no_rows(tmp_path):
+    source_of(tmp_path, {"a": range(6)})
+    path = tmp_path / "0.parquet"
+    # In Thrift: the file's count of 6, and then the list of its one row group.
+    count = b"\x16\x0c\x19\x1c"
+    content = path.read_bytes()
+    assert content.count(count) == 1
+    path.write_bytes(content.replace(count, b"\x16\x00\x19\x1c"))
+    assert pq.read_metadata(path).num_rows == 0
+    assert [row["a"] for row in FileSource(tmp_path)] == list(range(6))
+    path.write_bytes(content.replace(count, b"\x16\x0e\x19\x1c"))
+    with pytest.raises(DataError, match="claims 7 rows, and its row groups 6"):
+        FileSource(tmp_path)
+
+
+def test_the_row_groups_of_a_window_are_fetched_together(tmp_path, monkeypatch):
+    source_of(tmp_path, {"id": range(1600)}, row_group_size=100)
+    in_flight = []
+    counts = []
+    relay = s3_server.Handler.relay
+
+    def counting(request):
+        in_flight.append(request)
+        counts.append(len(in_flight))
+        relay(request)
+        in_flight.remove(request)
+
+    monkeypatch.setattr(s3_server.Handler, "do_GET", counting)
+    with s3_server.serve_files(tmp_path) as server:
+        source = FileSource(f"{server.url}/0.parquet")
+        server.log.clear()
+        server.delay = 0.2
+        shuffle = dethost.BlockShuffle(100, 16, 1)
+        loader = dethost.Loader(source, global_batch_size=50, seed=0, num_epochs=1, shuffle=shuffle)
+        assert sorted(real(alone(loader))) == list(range(1600))
+    assert max(counts) >= 8
+    # The footer, and for each group its bytes and a look at the file's version.
+    assert len(server.log) <= 1 + 2 * 16
 
 
 def test_any_rows_of_groups_in_several_pieces(tmp_path, monkeypatch):
