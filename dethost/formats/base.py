@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import dataclasses
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -105,12 +106,20 @@ class ShardFiles:
         ranges: Reads byte ranges of many shards at once.
         guard: Notices that a shard has changed, for formats that have no checksums.
         index_dir: Where the user keeps indexes, if not beside the data.
+        index_store: The store of `index_dir`, if there is one.
     """
 
-    def __init__(self, store: Store, shards: Sequence[Shard], index_dir: str | None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        shards: Sequence[Shard],
+        index_dir: str | None,
+        index_store: Store | None = None,
+    ) -> None:
         self.store = store
         self.shards = shards
         self.index_dir = index_dir
+        self.index_store = index_store or (store_for(index_dir) if index_dir else None)
         self.ranges = file_set(store, shards)
         self.guard = ChangeGuard(store, shards)
 
@@ -294,17 +303,18 @@ class ShardSet(Generic[ReaderT]):
         self._index_dir = index_dir
         self._open(store)
 
-    def _open(self, store: Store) -> None:
+    def _open(self, store: Store, index_store: Store | None = None) -> None:
         distinct = list({shard.path: shard for shard in self.listed}.values())
-        self.files = ShardFiles(store, distinct, self._index_dir)
+        self.files = ShardFiles(store, distinct, self._index_dir, index_store)
         self.reader = self.format.open(self.files)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "files": None, "reader": None}
+        stores = self.files.store, self.files.index_store
+        return {**vars(self), "files": stores, "reader": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._open(store_for(self.listed[0].path if self.listed else ""))
+        self._open(*state["files"])
 
     def __len__(self) -> int:
         return self.shard_map.size
@@ -344,7 +354,7 @@ class ShardSet(Generic[ReaderT]):
             return None
         ranges = [each for part in parts for each in part.shard_map.ranges]
         first = parts[0]
-        whole = cls(first.format, store_for(shards[0].path), shards, first._index_dir, ranges)
+        whole = cls(first.format, copy.copy(first.files.store), shards, first._index_dir, ranges)
         for part in parts:
             whole.files.guard.share_with(part.files.guard)
         return whole

@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import math
 import os
+import re
+import shlex
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -37,6 +40,7 @@ FOLDER = "dethost_index"
 _TAGGED_BYTES = 4096
 _MAX_DOUBTED_BYTES = 1 << 30
 _MAX_NAME_BYTES = 160
+_MAX_PRINTED_CHARACTERS = 10_000
 
 
 class IndexFormat(NamedTuple):
@@ -49,11 +53,13 @@ class IndexFormat(NamedTuple):
             so the key must change with the scan and with every setting that it depends on. It is
             empty only for TFDS's shards, which their metadata counts, and which get no summary.
         entry: The dtype of an entry, which may add fields to `ENTRY`.
+        flags: Those with which `dethost index` writes such indexes, whatever the files' names.
     """
 
     scan: Callable[[Store, Shard], np.ndarray]
     key: str
     entry: np.dtype[Any] = ENTRY
+    flags: tuple[str, ...] = ()
 
     @property
     def header_size(self) -> int:
@@ -222,11 +228,19 @@ class IndexCache:
     one, and that of a TFDS shard only where its plain name is taken.
     """
 
-    def __init__(self, store: Store, format: IndexFormat, index_dir: str | None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        format: IndexFormat,
+        index_dir: str | None,
+        index_store: Store | None = None,
+    ) -> None:
         self._store = store
+        self._index_store = index_store or (store_for(index_dir) if index_dir else store)
         self._format = format
         self._is_loose = bool(format.key)
         self._index_dir = index_dir
+        self._dataset: Sequence[Shard] = ()
         self._has_announced = False
         self._has_warned = False
         self._end_digests: dict[str, str] = {}
@@ -237,6 +251,7 @@ class IndexCache:
 
     def get(self, shards: Sequence[Shard], dataset: Sequence[Shard]) -> list[Index]:
         """Returns the indexes of some of a dataset's shards."""
+        self._dataset = dataset
         found = self._find(shards)
         # A file that is newer than its index may only have been copied, so few are scanned again.
         doubted = [n for n, index in enumerate(found) if index and _is_older(index, shards[n])]
@@ -245,7 +260,7 @@ class IndexCache:
                 found[number] = None
         missing = [number for number, index in enumerate(found) if index is None]
         if missing:
-            self._announce(dataset)
+            self._announce()
             with progress("Indexing", sum(shards[n].size for n in missing), "B") as bar:
                 for number in missing:
                     shards[number].check_unchanged(self._store)
@@ -273,13 +288,14 @@ class IndexCache:
         if not self._index_dir or self._is_loose:
             return plain
         (tagged,) = self._paths([index.shard], self._index_dir, is_tagged=True)
-        store = store_for(self._index_dir)
-        at_plain, at_tagged = store.read_optional([plain, tagged], _log_absent, 2 * len(index.head))
+        size = 2 * len(index.head)
+        at_plain, at_tagged = self._index_store.read_optional([plain, tagged], _log_absent, size)
         entries = slice(self._format.header_size, None)
         is_free = at_plain is None or at_plain[entries] == index.head[entries]
         return plain if is_free and at_tagged is None else tagged
 
     def _find(self, shards: Sequence[Shard]) -> list[Index | None]:
+        self._digest_ends([shard for shard in shards if shard.version.settled == math.inf])
         # The cache goes first: it holds the rebuilt index where a shared one proved stale.
         found = [self._open(self._cache_path(shard), shard, is_cached=True) for shard in shards]
         for folder, is_tagged in self._shared_places():
@@ -304,7 +320,7 @@ class IndexCache:
         paths = self._paths(shards, folder, is_tagged)
         if not paths or not is_url(paths[0]):
             return [self._open(*pair, is_cached=False) for pair in zip(paths, shards, strict=True)]
-        store = store_for(folder) if folder else self._store
+        store = self._index_store if folder else self._store
         if shards[0].length == UNCOUNTED:
             return self._fetch_headers(store, paths, shards)
         return self._download(store, paths, shards)
@@ -361,9 +377,7 @@ class IndexCache:
 
     def _tags(self, shards: Sequence[Shard], is_tagged: bool) -> list[str]:
         if self._is_loose:
-            new = [shard for shard in shards if shard.path not in self._end_digests]
-            for shard, ends in zip(new, digests_of_ends(self._store, new), strict=True):
-                self._end_digests[shard.path] = ends
+            self._digest_ends(shards)
             return [f".{self._end_digests[shard.path]}{self._format.key}" for shard in shards]
         if not is_tagged:
             return [""] * len(shards)
@@ -373,8 +387,16 @@ class IndexCache:
             for shard, tail in zip(shards, tails, strict=True)
         ]
 
+    def _digest_ends(self, shards: Sequence[Shard]) -> None:
+        new = [shard for shard in shards if shard.path not in self._end_digests]
+        for shard, ends in zip(new, digests_of_ends(self._store, new), strict=True):
+            self._end_digests[shard.path] = ends
+
     def _cache_path(self, shard: Shard) -> str:
-        return cache.path_for("indexes", shard.path, f"{self._format.key}.v{VERSION}.index")
+        suffix = f"{self._format.key}.v{VERSION}.index"
+        if shard.version.settled == math.inf:  # Without a version, the file's ends have to tell.
+            suffix = f".{self._end_digests[shard.path]}{suffix}"
+        return cache.path_for("indexes", shard.path, suffix)
 
     def _keep(self, index: Index) -> Index:
         try:
@@ -383,29 +405,59 @@ class IndexCache:
             if not self._has_warned:
                 logging.warning(
                     "%s. The indexes stay in memory, and the next run builds them again. Set "
-                    "DETHOST_CACHE_DIR to a writable folder, or run `dethost index`.",
+                    "DETHOST_CACHE_DIR to a writable folder, or run %s.",
                     error,
+                    self._advise_command(),
                 )
             self._has_warned = True
             return index
 
-    def _announce(self, shards: Sequence[Shard]) -> None:
+    def _announce(self) -> None:
         """Runs before the first index is built."""
         if self._has_announced:
             return
         self._has_announced = True
         cache.remove_abandoned("indexes")
         if self._store.is_remote:
-            folder = str(shards[0]).rsplit("/", 1)[0]
             logging.warning(
                 "There are no indexes beside %s. To build them, each host downloads every shard "
-                "that it uses: up to %.1f MB in %d shards. `dethost index %s` does that once, for "
-                "all hosts and runs.",
-                folder,
-                sum(shard.size for shard in shards) / 1e6,
-                len(shards),
-                folder,
+                "that it uses: up to %.1f MB in %d shards. To do that once, for all hosts and "
+                "runs, run %s.",
+                os.path.dirname(str(self._dataset[0])),
+                sum(shard.size for shard in self._dataset) / 1e6,
+                len(self._dataset),
+                self._advise_command(),
             )
+
+    def _advise_command(self) -> str:
+        """Returns the command that shares the dataset's indexes, and what else that takes."""
+        if self._is_loose:
+            given = [shard.found_by or shard.path for shard in self._dataset]
+        else:
+            given = [os.path.dirname(shard.path) for shard in self._dataset]
+        given = list(dict.fromkeys(given))
+        places = list(map(_without_secrets, given))
+        rest = "" if places == given else " with the URLs' passwords and signatures"
+        flags = list(self._format.flags)
+        if self._index_dir:
+            flags += ["--index-dir", _without_secrets(self._index_dir)]
+        elif places[0].startswith(("http://", "https://", "hf://")):
+            flags += ["--index-dir", FOLDER]
+            rest += ", and pass a copy of that folder as index_dir"
+        listed = "\n".join(places)
+        if len(listed) > _MAX_PRINTED_CHARACTERS:  # A command line has a limit.
+            path = cache.path_for("lists", given[0], f".{digest(os.fsencode(listed))}.txt")
+            with contextlib.suppress(DataError):
+                LocalStore().write(path, [os.fsencode(listed)])
+                places = [f"@{path}"]
+        groups = [places] if self._is_loose else [[place] for place in places]
+        commands = [shlex.join(["dethost", "index", *group, *flags]) for group in groups]
+        return f"`{' && '.join(commands)}`{rest}"
+
+
+def _without_secrets(place: str) -> str:
+    """Unlike `redact_url`, it keeps a "?" that is a wildcard, and an "@" without a password."""
+    return redact_url(place) if re.match(r"https?://|\w+://[^/]*:[^/]*@", place) else place
 
 
 def _is_older(index: Index, shard: Shard) -> bool:

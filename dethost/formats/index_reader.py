@@ -122,7 +122,7 @@ class Entries:
         self._shards = files.shards
         # Indexes lie on the disk, also those of remote shards.
         self._disk = files.store if isinstance(files.store, LocalStore) else LocalStore()
-        self._cache = IndexCache(files.store, format, files.index_dir)
+        self._cache = IndexCache(files.store, format, files.index_dir, files.index_store)
         self._indexes: dict[int, Index] = {}
         self._ends = np.array(list(map(data_end, files.shards)), np.int64)
         self._first_entries = np.cumsum([0, *(shard.length + 1 for shard in files.shards)])

@@ -154,9 +154,6 @@ class Folder:
         self.place = place.rstrip("/") or "/"
         self.store = store_for(place)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Folder, (self.place,)
-
     def __str__(self) -> str:
         return redact_url(self.place)
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 import struct
 import threading
 import time
@@ -45,6 +46,7 @@ class Shard:
         index_summary: What its index says of its content, where no metadata lists the file.
         sidecar: A second file that belongs to it, such as Megatron's `.idx`.
         metadata: What its format has learnt of it, such as a Parquet footer. It pickles.
+        found_by: The folder or glob that found it, if any.
     """
 
     path: str
@@ -53,6 +55,7 @@ class Shard:
     index_summary: bytes = b""
     sidecar: "Shard | None" = None
     metadata: Any = dataclasses.field(default=None, compare=False)
+    found_by: str | None = dataclasses.field(default=None, compare=False)
 
     @property
     def size(self) -> int:
@@ -227,6 +230,7 @@ class ChangeGuard:
         self._shard_count = len(shards)
         self._files = with_sidecars(shards)
         self._has_sidecars = len(self._files) > len(shards)
+        self._has_warned = False
         self._watches: dict[int, _Watch] = {}
         # By file, the other guards that have it, with its number there.
         self._sharers: dict[int, list[tuple[ChangeGuard, int]]] = {}
@@ -280,6 +284,13 @@ class ChangeGuard:
         for file, version in zip(files, versions, strict=True):
             if version != file.version:
                 raise changed(file.path)
+            if version.settled == math.inf and not self._has_warned:
+                self._has_warned = True
+                logging.warning(
+                    "The store tells no version of %s, so if it is replaced at the same size, "
+                    "batches change without an error. Leave it as it is, or read a copy.",
+                    file,
+                )
 
 
 class LocalCopies:

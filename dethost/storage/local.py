@@ -54,6 +54,9 @@ class LocalStore:
         # Replaced and never emptied, since another thread may still be reading from its files.
         self._kept = _KeptFiles()
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return LocalStore, ()
+
     @contextlib.contextmanager
     def kept_open(self) -> Iterator[None]:
         """Within this, Linux keeps files open, on up to half of the descriptors above 1024."""

@@ -6,15 +6,19 @@ import email.utils
 import errno
 import functools
 import hashlib
+import html
 import math
 import os
 import random
+import re
 import time
+import urllib.parse
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 import fsspec.asyn
+import fsspec.caching
 import fsspec.config
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
@@ -30,6 +34,7 @@ from dethost.storage.store import (
     unreadable,
 )
 from dethost.util import arguments
+from dethost.util.pickling import Settings
 from dethost.util.threads import result_of
 
 T = TypeVar("T")
@@ -37,13 +42,15 @@ T = TypeVar("T")
 REQUESTS_AT_ONCE = 32
 
 _MIN_BYTES_PER_SECOND = 500_000
-_SERVICES = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
+# Any other protocol is a service of its own name.
+_SERVICES = {"s3a": "s3", "gs": "gcs", "https": "http"}
 # The first of these that a server reports is a file's version. GCS's etag also changes with an
 # object's metadata, and its generation only with the content.
 _VERSION_FIELDS = (
     "generation",
     "ETag",
     "etag",
+    "blob_id",
     "Content-MD5",
     "Digest",
     "mtime",
@@ -59,12 +66,23 @@ _NETWORK_ERRORS = {
     "HTTPClientError",
     "IncompleteReadError",
     "ResponseParserError",
+    "ServiceRequestError",
+    "ServiceResponseError",
+    "TransportError",
 }
 _TRANSIENT_S3_CODES = ("RequestTimeout", "ConditionalRequestConflict")
+_LINK = re.compile(r"""<a\s[^>]*?href=(?:"([^"]+)|'([^']+))|(https?://[^\s"'<>]+)""", re.IGNORECASE)
 
 
 class _ShortBodyError(OSError):
     """A server sent another number of bytes than were asked for."""
+
+
+class _Page(NamedTuple):
+    """A part of a folder's listing: fsspec's info by name, and the token of the next part."""
+
+    entries: list[tuple[str, Mapping[str, Any]]]
+    next_token: str | None = None
 
 
 class _Client:
@@ -72,26 +90,33 @@ class _Client:
 
     Attributes:
         files: An asynchronous fsspec file system.
+        settings: What `fsspec.config.conf` had for this protocol when the first client was made.
         is_bucket: Whether the service is S3 or GCS, which have conditional writes and no folders.
         stall_seconds: The time without progress after which an attempt is given up.
         sees_stalls: Whether the file system watches its sockets for a stall while it reads.
     """
 
-    def __init__(self, url: str, deadline: float) -> None:
-        self._service = _SERVICES.get(url.split(":")[0])
+    def __init__(self, url: str, deadline: float, settings: Settings) -> None:
+        protocol = url.split(":")[0]
+        self._service = _SERVICES.get(protocol, protocol)
         self.is_bucket = self._service in ("s3", "gcs")
         self.sees_stalls = self._service in ("s3", "http")
         # gcsfs retries by itself, with no way to turn that off, so an attempt takes longer.
         self.stall_seconds = deadline / 2 if self._service == "gcs" else max(deadline / 6, 2)
         try:
-            self._unwrapped, _ = fsspec.core.url_to_fs(url, **self._options())
+            kind = fsspec.get_filesystem_class(protocol)
+            self.settings = Settings(fsspec.config.apply_config(kind, settings))
+            options = {**self.settings, **kind._get_kwargs_from_urls(url), **self._options()}
+            self._unwrapped = kind(**options)
         except (ImportError, ValueError) as error:
             hint = f" Install dethost with its extra [{self._service}]." if self.is_bucket else ""
             raise ArgumentError(redact_url(f"{url} cannot be opened: {error}.{hint}")) from None
         if self._service == "s3":
             self._unwrapped.retries = 1
         self.files = self._unwrapped
+        self._reads_ahead = False
         if not self.files.async_impl:
+            self._reads_ahead = type(self.files).cat_file is fsspec.AbstractFileSystem.cat_file
             self.files = AsyncFileSystemWrapper(self.files, asynchronous=False)
 
     def _options(self) -> dict[str, Any]:
@@ -100,7 +125,7 @@ class _Client:
             settings = {
                 "max_pool_connections": REQUESTS_AT_ONCE,
                 "read_timeout": self.stall_seconds,
-                **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
+                **self.settings.get("config_kwargs", {}),
                 "retries": {"total_max_attempts": 1},
             }
             return {"config_kwargs": settings, "use_listings_cache": False}
@@ -111,10 +136,17 @@ class _Client:
             return {"timeout": aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)}
         return {}
 
+    def forget_listings(self) -> None:
+        """Drops all of them, since a client answers for a file from its folder's listing."""
+        self._unwrapped.dircache.clear()
+        if self._service != "hf":  # It would also forget its repositories, and ask for each again.
+            self._unwrapped.invalidate_cache()
+
     async def stat(self, path: str) -> FileVersion:
-        self._unwrapped.invalidate_cache(path)
+        # Without this, Hugging Face's client lists the whole folder, or leaves the version out.
+        options = {"expand_info": True} if self._service == "hf" else {}
         try:
-            info = await self.files._info(path)
+            info = await self.files._info(path, **options)
         except FileNotFoundError as error:
             # For HTTP, fsspec wraps any failure in this error.
             cause = error.__cause__
@@ -128,24 +160,60 @@ class _Client:
         return _version_of(info)
 
     async def read(self, path: str, size: int, start: int, length: int) -> bytes:
-        body = await self.files._cat_file(path, start=start, end=start + length)
+        if self._reads_ahead:
+            body = await asyncio.to_thread(self._read_from_file, path, size, start, length)
+        else:
+            body = await self.files._cat_file(path, start=start, end=start + length)
         if len(body) == length:
             return bytes(body)
+        self.forget_listings()
         if (await self.stat(path)).size != size:
             raise changed(path)
         raise _ShortBodyError(f"the server sent {len(body)} bytes for a range of {length}")
 
-    async def children(self, folder: str) -> dict[str, bool]:
-        # Not `_find` or `_walk`, which take a folder that fails for an empty one.
-        self._unwrapped.invalidate_cache(folder)
-        entries = await self.files._ls(folder, detail=True)
-        root = fsspec.core.strip_protocol(folder).strip("/")
-        children: dict[str, bool] = {}
-        for entry in entries:
-            parent, _, name = entry["name"].strip("/").rpartition("/")
+    def _read_from_file(self, path: str, size: int, start: int, length: int) -> Any:
+        """Does what fsspec's own `cat_file` does, without reading megabytes ahead."""
+        options = {"size": size} if self._service == "hf" else {}  # It saves a listing.
+        with self._unwrapped.open(path, "rb", **options) as file:
+            if isinstance(file, fsspec.spec.AbstractBufferedFile):
+                file.cache = fsspec.caching.BaseCache(file.blocksize, file._fetch_range, file.size)
+            file.seek(start)
+            return file.read(length)
+
+    async def list_page(self, folder: str, token: str | None) -> _Page:
+        """Only S3 is asked page by page. The other clients retry a page by themselves."""
+        if self._service == "http":
+            address = folder.rstrip("/") + "/"
+            page = await self.files._cat_file(address)
+            return _Page(_linked_entries(address, page.decode(errors="ignore")))
+        root = self._unwrapped._strip_protocol(folder).strip("/")
+        if self._service == "s3":
+            infos, token = await self._list_s3_page(root, token)
+        else:
+            # Not `_find` or `_walk`, which take a folder that fails for an empty one.
+            infos = await self.files._ls(folder, detail=True)
+        entries = []
+        for info in infos:
+            parent, _, name = info["name"].strip("/").rpartition("/")
             if parent == root:
-                children[name] = children.get(name) or entry["type"] == "directory"
-        return children
+                entries.append((name, info))
+        return _Page(entries, token)
+
+    async def _list_s3_page(self, root: str, token: str | None) -> tuple[list[Any], str | None]:
+        bucket, _, prefix = f"{root}/".partition("/")
+        options = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", **self.files.req_kw}
+        if token:
+            options["ContinuationToken"] = token
+        answer = await self.files._call_s3("list_objects_v2", **options)
+        infos = [
+            {**file, "name": f"{bucket}/{file['Key']}", "type": "file", "size": file["Size"]}
+            for file in answer.get("Contents", [])
+        ]
+        for folder in answer.get("CommonPrefixes", []):
+            infos.append({"name": f"{bucket}/{folder['Prefix']}", "type": "directory"})
+        if prefix and not (infos or token or answer.get("IsTruncated")):
+            raise FileNotFoundError(root)
+        return infos, answer["NextContinuationToken"] if answer.get("IsTruncated") else None
 
     async def write(self, path: str, content: bytes) -> None:
         if not self.is_bucket:
@@ -166,8 +234,10 @@ class _Client:
         """Whether another attempt may succeed."""
         if isinstance(error, TimeoutError | _ShortBodyError):
             return True
-        if self._service == "gcs":  # It has had its retries.
-            return False
+        if self._service == "gcs":  # Its own retries end after half a minute.
+            from gcsfs.retry import is_retriable
+
+            return bool(is_retriable(error))
         status = _status(error)
         if status is not None:
             code = _s3_response(error).get("Error", {}).get("Code")
@@ -187,15 +257,36 @@ def _is_index_page(path: str, info: Mapping[str, Any]) -> bool:
     return info.get("mimetype") == "text/html" and str(info.get("url", path)).endswith("/")
 
 
+def _linked_entries(address: str, page: str) -> list[tuple[str, Mapping[str, Any]]]:
+    """Returns what a folder's web page links to in that folder. fsspec misses some spellings."""
+    folder = urllib.parse.urlsplit(address)
+    entries = {}
+    for groups in _LINK.findall(page):
+        with contextlib.suppress(ValueError):
+            link = urllib.parse.urljoin(address, html.unescape("".join(groups)))
+            url = urllib.parse.urlsplit(link)
+            parent, _, name = url.path.rstrip("/").rpartition("/")
+            is_inside = urllib.parse.unquote(f"{parent}/") == urllib.parse.unquote(folder.path)
+            key = urllib.parse.unquote(name)
+            # A page may link to a file twice, as once more with "?download".
+            is_new = key not in entries or not url.query
+            if name and url.hostname == folder.hostname and is_inside and is_new:
+                info = {"type": "directory" if url.path.endswith("/") else "file"}
+                is_signed = url.query and info["type"] == "file"
+                entries[key] = f"{name}?{url.query}" if is_signed else name, info
+    return list(entries.values())
+
+
 def _s3_response(error: BaseException) -> Mapping[str, Any]:
     response = getattr(error.__cause__, "response", None)
     return response if isinstance(response, dict) else {}
 
 
 def _status(error: BaseException) -> int | None:
-    """Returns the HTTP status behind an error of s3fs or aiohttp, if there is one."""
+    """Returns the HTTP status behind a client's error, if there is one."""
     status = _s3_response(error).get("ResponseMetadata", {}).get("HTTPStatusCode")
     status = status or getattr(error, "status", None)
+    status = status or getattr(getattr(error, "response", None), "status_code", None)
     return status if isinstance(status, int) else None
 
 
@@ -212,26 +303,35 @@ def _version_of(info: Mapping[str, Any]) -> FileVersion:
 
 
 class RemoteStore:
-    """The `Store` for URLs. It retries transient errors until a deadline, and others not at all."""
+    """The `Store` for URLs. It retries transient errors until a deadline, and others not at all.
+
+    A worker's copy has the settings that this store was made with.
+    """
 
     is_remote = True
 
-    def __init__(self, url: str) -> None:
+    def __init__(
+        self, url: str, settings: Settings | None = None, deadline: int | None = None
+    ) -> None:
         self._url = url
-        self._deadline = arguments.from_environment("DETHOST_REMOTE_DEADLINE", 60)
+        self._deadline = deadline or arguments.from_environment("DETHOST_REMOTE_DEADLINE", 60)
         # A forked process keeps its parent's client, since closing it would end the parent's
         # connections.
         self._clients: list[_Client] = []
-        self._connect()
+        self._connect(settings or Settings())
         self.can_create = self._client.is_bucket
 
-    def _connect(self) -> None:
-        self._client = _Client(self._url, self._deadline)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteStore, (self._url, self._client.settings, self._deadline)
+
+    def _connect(self, settings: Settings) -> None:
+        self._client = _Client(self._url, self._deadline, settings)
         self._clients.append(self._client)
         self._slots = asyncio.Semaphore(REQUESTS_AT_ONCE)
         self._process = os.getpid()
 
     def stat(self, paths: Sequence[str]) -> list[FileVersion]:
+        self._client.forget_listings()
         return self._run_all(self._stat, paths)
 
     def stat_if_exists(self, paths: Sequence[str]) -> list[FileVersion | None]:
@@ -240,6 +340,7 @@ class RemoteStore:
                 return await self._stat(path)
             return None
 
+        self._client.forget_listings()
         return self._run_all(stat, paths)
 
     async def _stat(self, path: str) -> FileVersion:
@@ -275,10 +376,20 @@ class RemoteStore:
                 on_forbidden(error)
                 return None
 
+        self._client.forget_listings()
         return self._run_all(read, paths)
 
     def children(self, folder: str) -> dict[str, bool]:
-        return self._run_one(folder, lambda: self._client.children(folder))
+        self._client.forget_listings()
+        children: dict[str, bool] = {}
+        token = None
+        while True:
+            attempt = functools.partial(self._client.list_page, folder, token)
+            entries, token = self._run_one(folder, attempt)
+            for name, info in entries:
+                children[name] = children.get(name) or info["type"] == "directory"
+            if token is None:
+                return children
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
         self._upload(_Client.write, path, b"".join(chunks))
@@ -364,7 +475,7 @@ class RemoteStore:
 
         loop = _running_loop()
         if self._process != os.getpid():
-            self._connect()
+            self._connect(self._client.settings)
         future = asyncio.run_coroutine_threadsafe(gather(), loop)
         try:
             return result_of(future)

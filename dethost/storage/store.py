@@ -83,7 +83,10 @@ class RangeReader(Protocol):
 
 
 class Store(RangeReader, Protocol):
-    """Files on this machine or behind a URL. Every failure is a `DataError` that names the file."""
+    """Files on this machine or behind a URL. Every failure is a `DataError` that names the file.
+
+    No answer comes from a cache. A store pickles, and the copy has nothing open.
+    """
 
     @property
     def can_create(self) -> bool:

@@ -21,6 +21,7 @@ from typing import Any, TypeAlias
 
 import cloudpickle
 import numpy as np
+from absl import logging
 
 from dethost.errors import DataError
 
@@ -54,6 +55,27 @@ class Snapshot:
 
     def __reduce__(self) -> _Reduction:
         return pickle.loads, (self._pickled,)
+
+
+class Settings(dict[str, Any]):
+    """fsspec's settings, which may hold credentials. Only `dumps` passes them on, for workers.
+
+    Any other pickle may end in a file, and gets none of them.
+    """
+
+    def __reduce__(self) -> _Reduction:
+        return Settings, ()
+
+
+def _reduce_settings(settings: Settings) -> _Reduction:
+    kept = {}
+    for name, value in settings.items():
+        culprit = unpicklable({name: value})
+        if culprit:
+            logging.warning("Workers lack a setting of fsspec that cannot be pickled: %s.", culprit)
+        else:
+            kept[name] = value
+    return Settings, (kept,)
 
 
 class ByPath:
@@ -112,6 +134,8 @@ def _parts_of(value: Any) -> dict[str, Any]:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is Settings:
+            return _reduce_settings(value)
         if inspect.iscode(value):  # cloudpickle may drop the file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
         if inspect.isfunction(value) or inspect.isclass(value):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -27,22 +28,31 @@ def new_pool(
 ) -> Any:
     """Returns an executor whose workers see no GPU, and end when this process does.
 
-    Each worker gets the variables in `environment`, and first calls `start(*args)`.
+    Each worker gets the variables in `environment` and this process's settings for fsspec, and
+    first calls `start(*args)`.
     """
     import loky
 
+    # For the users' own functions, which may open URLs too.
+    conf = getattr(sys.modules.get("fsspec.config"), "conf", {})
     return loky.ProcessPoolExecutor(
         count,
         context=loky.backend.get_context("loky"),
         initializer=_initialize,
-        initargs=(os.getpid(), start, args),
+        initargs=(os.getpid(), pickling.Snapshot(pickling.Settings(conf)), start, args),
         env={**_ENVIRONMENT, **environment},
     )
 
 
-def _initialize(parent: int, start: Callable[..., None] | None, args: tuple[Any, ...]) -> None:
+def _initialize(
+    parent: int, conf: pickling.Settings, start: Callable[..., None] | None, args: tuple[Any, ...]
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
+    if conf:
+        import fsspec.config
+
+        fsspec.config.conf.update(conf)
     if start is not None:
         start(*args)
 
