@@ -1,5 +1,6 @@
 """From what a user calls `files` to the files that hold data, for every format."""
 
+import bisect
 import collections
 import contextlib
 import fnmatch
@@ -126,6 +127,12 @@ def list_files(places: list[str]) -> tuple[Store, list[File]]:
             raise DataError(f"{redact_url(place)} {'holds' if version else 'matches'} no file.")
         files += [File(path, place) for path in paths]
     _warn_of_skipped(sorted(lister.skipped))
+    if lister.repeated:
+        logging.warning(
+            "These are left out, as links have led to the same folders before: %s. To read a "
+            "folder twice, give a list that names it twice.",
+            abbreviate(sorted(lister.repeated)),
+        )
     return store, files
 
 
@@ -150,7 +157,10 @@ def choose_files(store: Store, files: list[File], is_data: Callable[[str], bool]
     _warn_of_twins(kept)
     _warn_of_splits(kept)
     versions = iter(store.stat([file.path for file in kept if file.version is None]))
-    return [Shard(file.path, UNCOUNTED, file.version or next(versions)) for file in kept]
+    return [
+        Shard(file.path, UNCOUNTED, file.version or next(versions), found_by=file.found_by)
+        for file in kept
+    ]
 
 
 def without_empty(shards: Sequence[Shard], *, may_be_empty: bool) -> list[Shard]:
@@ -225,7 +235,13 @@ def _first_gap(present: dict[int, re.Match[str]], count: int, pattern: str) -> s
     digits = len(model["number"])
     rest = model[0][model.end("number") :]
     is_narrowed = is_glob(pattern) and fnmatch.fnmatchcase(model[0], pattern)
-    for number in range(first, first + min(count, len(present) + _MAX_GAP)):
+    numbers = range(first, first + min(count, len(present) + _MAX_GAP))
+    if is_narrowed and digits >= len(str(numbers[-1])):
+        # Only numbers with the digits that the pattern spells out, as it may be one of thousands.
+        spelt = _literal_start(pattern)[model.start("number") : model.end("number")]
+        least, most = (int(spelt.ljust(digits, digit)) for digit in "09")
+        numbers = range(max(first, least), min(numbers.stop, most + 1))
+    for number in numbers:
         name = f"{model['stem']}{number:0{digits}}{rest}"
         if number not in present and (not is_narrowed or fnmatch.fnmatchcase(name, pattern)):
             return name
@@ -247,8 +263,11 @@ def _warn_of_twins(files: list[File]) -> None:
 
 
 def _warn_of_splits(files: list[File]) -> None:
-    for place in dict.fromkeys(file.found_by for file in files if file.found_by):
-        paths = [file.path for file in files if file.found_by == place]
+    by_place = collections.defaultdict(list)
+    for file in files:
+        if file.found_by:
+            by_place[file.found_by].append(file.path)
+    for place, paths in by_place.items():
         # Folders that all of them lie in say nothing.
         levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
         common = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
@@ -270,6 +289,10 @@ def is_glob(path: str) -> bool:
     return re.search(r"[*?[]", path) is not None
 
 
+def _literal_start(pattern: str) -> str:
+    return re.split(r"[*?[]", pattern)[0]
+
+
 class Lister:
     """Finds files in a store, and lists each folder only once.
 
@@ -278,19 +301,22 @@ class Lister:
 
     Attributes:
         skipped: The hidden folders that were skipped so far.
+        repeated: The folders that were skipped because another path had led to them.
     """
 
     def __init__(self, store: Store, is_hidden: Callable[[str], bool]) -> None:
         self._store = store
         self._is_hidden = is_hidden
         self._listings: dict[str, dict[str, bool]] = {}
+        self._sorted_names: dict[str, list[str]] = {}
         self.skipped: set[str] = set()
+        self.repeated: set[str] = set()
 
     def under(self, folder: str) -> list[str]:
         """Returns the files at any depth below a folder, sorted."""
         return sorted(
             os.path.join(parent, name)
-            for parent in self._walk(folder, set())
+            for parent in self._walk(folder, {})
             for name, is_folder in self._children(parent).items()
             if not is_folder
         )
@@ -308,11 +334,11 @@ class Lister:
             return
         part, *rest = parts
         if part == "**":
-            for parent in self._walk(folder, set()):
+            for parent in self._walk(folder, {}):
                 yield from self._match(parent, rest)
             return
         children = self._children(folder)
-        names = [part] if part in children else fnmatch.filter(children, part)
+        names = [part] if part in children else self._filter(folder, part)
         for name in names:
             path = os.path.join(folder, name)
             is_folder = children[name]
@@ -321,12 +347,22 @@ class Lister:
             elif not is_folder and not rest:
                 yield path
 
-    def _walk(self, folder: str, seen: set[str]) -> Iterator[str]:
+    def _filter(self, folder: str, pattern: str) -> list[str]:
+        """Tries only the names that begin like the pattern, which may be one of thousands."""
+        names = self._sorted_names[folder]
+        start = _literal_start(pattern)
+        first = bisect.bisect_left(names, start)
+        stop = bisect.bisect_right(names, start, key=lambda name: name[: len(start)])
+        return fnmatch.filter(names[first:stop], pattern)
+
+    def _walk(self, folder: str, seen: dict[str, str]) -> Iterator[str]:
         """Yields a folder and all folders below it, each once even if links form a cycle."""
         real_path = folder if is_url(folder) else os.path.realpath(folder)
         if real_path in seen:
+            if not folder.startswith(os.path.join(seen[real_path], "")):  # A cycle loses nothing.
+                self.repeated.add(folder)
             return
-        seen.add(real_path)
+        seen[real_path] = folder
         yield folder
         for name, is_folder in sorted(self._children(folder).items()):
             if is_folder and self._may_enter(folder, name):
@@ -350,4 +386,5 @@ class Lister:
                     for name, may_be_folder in children.items()
                 }
             self._listings[folder] = children
+            self._sorted_names[folder] = sorted(children)
         return self._listings[folder]

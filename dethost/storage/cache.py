@@ -1,6 +1,7 @@
 """The user's cache folder, which holds indexes and copies of remote shards."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import time
@@ -17,6 +18,11 @@ _ABANDONED_SECONDS = 3600
 _REQUEST_BYTES = 8 << 20
 # A download holds this much in memory at a time.
 _CHUNK_BYTES = 8 * _REQUEST_BYTES
+# A process looks through the copies once for each such part of the limit that it downloads.
+_LOOKS_PER_LIMIT = 256
+
+# By folder and limit, the bytes that this process may add before it looks again.
+_room: dict[tuple[str, int], int] = {}
 
 
 class _Entry(NamedTuple):
@@ -35,7 +41,12 @@ def path_for(kind: str, original: str, suffix: str) -> str:
 
 def remove_abandoned(kind: str) -> None:
     """Removes the partial files of processes that were killed while writing."""
-    for entry in _entries(kind):
+    _remove_abandoned_once(_folder(kind), time.time() // _ABANDONED_SECONDS)
+
+
+@functools.cache
+def _remove_abandoned_once(folder: str, period: float) -> None:
+    for entry in _entries(folder):
         if entry.path.endswith(PARTIAL) and entry.modified < time.time() - _ABANDONED_SECONDS:
             _remove(entry.path)
 
@@ -59,8 +70,14 @@ def _make_room(size: int) -> None:
     """Evicts the least recently used shards, until `size` more bytes fit under the limit."""
     remove_abandoned("shards")
     limit = arguments.from_environment("DETHOST_SHARD_CACHE_BYTES", 16 << 30)
-    copies = [entry for entry in _entries("shards") if not entry.path.endswith(PARTIAL)]
-    total = size + sum(entry.size for entry in copies)
+    folder = _folder("shards")
+    room = _room.get((folder, limit), 0)
+    if size <= room:
+        _room[folder, limit] = room - size
+        return
+    room = _room[folder, limit] = limit // _LOOKS_PER_LIMIT
+    copies = [entry for entry in _entries(folder) if not entry.path.endswith(PARTIAL)]
+    total = size + room + sum(entry.size for entry in copies)
     for entry in copies:
         if total <= limit:
             break
@@ -84,10 +101,10 @@ def _folder(kind: str) -> str:
     return os.path.join(os.path.expanduser(root), kind)
 
 
-def _entries(kind: str) -> list[_Entry]:
+def _entries(folder: str) -> list[_Entry]:
     """Lists a subfolder, oldest first. Other processes may be removing its files meanwhile."""
     entries = []
-    with contextlib.suppress(OSError), os.scandir(_folder(kind)) as listing:
+    with contextlib.suppress(OSError), os.scandir(folder) as listing:
         for file in listing:
             with contextlib.suppress(OSError):
                 status = file.stat()
