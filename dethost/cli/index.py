@@ -19,8 +19,9 @@ from dethost.util.progress import progress
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_dataset(parser, required=True, also="files, a folder or a glob, ")
+    parser.fromfile_prefix_chars = "@"
     add = parser.add_argument
-    add("more", metavar="FILE", nargs="*", default=[], help="more, as when a shell expands a glob")
+    add("more", metavar="FILE", nargs="*", default=[], help="more, or @LIST with one on each line")
     add("--index-dir", "--output", "-o", help="a folder or URL (default: beside the data)")
     add(
         "--format",
@@ -90,11 +91,12 @@ def _find_tfds(options: argparse.Namespace) -> Listing | str:
 def _find_files(options: argparse.Namespace) -> Listing | str:
     """Returns the files to index, or else the name of their format."""
     places = places_of([options.dataset, *options.more])
+    seem_tokens = any(place.endswith((".bin", ".npy")) for place in places)
     if _has_marker(options):
         eos_id = arguments.optional_integer("--eos-id", options.eos_id, most=2**31 - 1)
         bos_id = arguments.optional_integer("--bos-id", options.bos_id, most=2**31 - 1)
         listing = registry.find_token_files(places, tokens.as_dtype(options.dtype), eos_id, bos_id)
-    elif options.dtype or any(place.endswith((".bin", ".npy")) for place in places):
+    elif options.dtype or (not options.format and seem_tokens):
         raise ArgumentError(
             "Tokens need an index only for a token that divides the documents. Name it with "
             "--eos-id or --bos-id."

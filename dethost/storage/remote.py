@@ -89,6 +89,7 @@ class _Client:
     """Single attempts at requests, and all that differs between S3, GCS, HTTP and the rest.
 
     Attributes:
+        service: The protocol, under one of its names.
         files: An asynchronous fsspec file system.
         settings: What `fsspec.config.conf` had for this protocol when the first client was made.
         is_bucket: Whether the service is S3 or GCS, which have conditional writes and no folders.
@@ -98,20 +99,20 @@ class _Client:
 
     def __init__(self, url: str, deadline: float, settings: Settings) -> None:
         protocol = url.split(":")[0]
-        self._service = _SERVICES.get(protocol, protocol)
-        self.is_bucket = self._service in ("s3", "gcs")
-        self.sees_stalls = self._service in ("s3", "http")
+        self.service = _SERVICES.get(protocol, protocol)
+        self.is_bucket = self.service in ("s3", "gcs")
+        self.sees_stalls = self.service in ("s3", "http")
         # gcsfs retries by itself, with no way to turn that off, so an attempt takes longer.
-        self.stall_seconds = deadline / 2 if self._service == "gcs" else max(deadline / 6, 2)
+        self.stall_seconds = deadline / 2 if self.service == "gcs" else max(deadline / 6, 2)
         try:
             kind = fsspec.get_filesystem_class(protocol)
             self.settings = Settings(fsspec.config.apply_config(kind, settings))
             options = {**self.settings, **kind._get_kwargs_from_urls(url), **self._options()}
             self._unwrapped = kind(**options)
         except (ImportError, ValueError) as error:
-            hint = f" Install dethost with its extra [{self._service}]." if self.is_bucket else ""
+            hint = f" Install dethost with its extra [{self.service}]." if self.is_bucket else ""
             raise ArgumentError(redact_url(f"{url} cannot be opened: {error}.{hint}")) from None
-        if self._service == "s3":
+        if self.service == "s3":
             self._unwrapped.retries = 1
         self.files = self._unwrapped
         self._reads_ahead = False
@@ -121,7 +122,7 @@ class _Client:
 
     def _options(self) -> dict[str, Any]:
         # fsspec keeps one instance for each set of options, so the user's is left as it is.
-        if self._service == "s3":
+        if self.service == "s3":
             settings = {
                 "max_pool_connections": REQUESTS_AT_ONCE,
                 "read_timeout": self.stall_seconds,
@@ -129,7 +130,7 @@ class _Client:
                 "retries": {"total_max_attempts": 1},
             }
             return {"config_kwargs": settings, "use_listings_cache": False}
-        if self._service == "http":
+        if self.service == "http":
             import aiohttp
 
             seconds = self.stall_seconds
@@ -139,18 +140,21 @@ class _Client:
     def forget_listings(self) -> None:
         """Drops all of them, since a client answers for a file from its folder's listing."""
         self._unwrapped.dircache.clear()
-        if self._service != "hf":  # It would also forget its repositories, and ask for each again.
+        if self.service != "hf":  # It would also forget its repositories, and ask for each again.
             self._unwrapped.invalidate_cache()
 
     async def stat(self, path: str) -> FileVersion:
-        # Without this, Hugging Face's client lists the whole folder, or leaves the version out.
-        options = {"expand_info": True} if self._service == "hf" else {}
+        options = {}
+        if self.service == "hf":
+            # It tells a file's version only when expanded, and for a repository lists all commits.
+            place = await self.files._resolve_path(path)
+            options = {"refresh": True, "expand_info": bool(getattr(place, "path_in_repo", ""))}
         try:
             info = await self.files._info(path, **options)
         except FileNotFoundError as error:
             # For HTTP, fsspec wraps any failure in this error.
             cause = error.__cause__
-            if self._service == "http" and cause and _status(cause) != 404:
+            if self.service == "http" and cause and _status(cause) != 404:
                 raise cause from None
             raise
         if info.get("type") == "directory" or _is_index_page(path, info):
@@ -161,7 +165,7 @@ class _Client:
 
     async def read(self, path: str, size: int, start: int, length: int) -> bytes:
         if self._reads_ahead:
-            body = await asyncio.to_thread(self._read_from_file, path, size, start, length)
+            body = await asyncio.to_thread(self._read_from_file, path, start, length)
         else:
             body = await self.files._cat_file(path, start=start, end=start + length)
         if len(body) == length:
@@ -171,10 +175,9 @@ class _Client:
             raise changed(path)
         raise _ShortBodyError(f"the server sent {len(body)} bytes for a range of {length}")
 
-    def _read_from_file(self, path: str, size: int, start: int, length: int) -> Any:
+    def _read_from_file(self, path: str, start: int, length: int) -> Any:
         """Does what fsspec's own `cat_file` does, without reading megabytes ahead."""
-        options = {"size": size} if self._service == "hf" else {}  # It saves a listing.
-        with self._unwrapped.open(path, "rb", **options) as file:
+        with self._unwrapped.open(path, "rb") as file:
             if isinstance(file, fsspec.spec.AbstractBufferedFile):
                 file.cache = fsspec.caching.BaseCache(file.blocksize, file._fetch_range, file.size)
             file.seek(start)
@@ -182,12 +185,12 @@ class _Client:
 
     async def list_page(self, folder: str, token: str | None) -> _Page:
         """Only S3 is asked page by page. The other clients retry a page by themselves."""
-        if self._service == "http":
+        if self.service == "http":
             address = folder.rstrip("/") + "/"
             page = await self.files._cat_file(address)
             return _Page(_linked_entries(address, page.decode(errors="ignore")))
         root = self._unwrapped._strip_protocol(folder).strip("/")
-        if self._service == "s3":
+        if self.service == "s3":
             infos, token = await self._list_s3_page(root, token)
         else:
             # Not `_find` or `_walk`, which take a folder that fails for an empty one.
@@ -234,7 +237,7 @@ class _Client:
         """Whether another attempt may succeed."""
         if isinstance(error, TimeoutError | _ShortBodyError):
             return True
-        if self._service == "gcs":  # Its own retries end after half a minute.
+        if self.service == "gcs":  # Its own retries end after half a minute.
             from gcsfs.retry import is_retriable
 
             return bool(is_retriable(error))
@@ -247,7 +250,7 @@ class _Client:
         return any(kind.__name__ in _NETWORK_ERRORS for kind in type(error).__mro__)
 
     def is_forbidden(self, error: Exception) -> bool:
-        if self._service == "gcs":  # gcsfs has no class for a 403.
+        if self.service == "gcs":  # gcsfs has no class for a 403.
             return str(error).startswith("Forbidden")
         return isinstance(error, PermissionError) or _status(error) == 403
 
@@ -331,7 +334,8 @@ class RemoteStore:
         self._process = os.getpid()
 
     def stat(self, paths: Sequence[str]) -> list[FileVersion]:
-        self._client.forget_listings()
+        if self._client.service != "hf":  # Its `stat` asks anew, and its reads would list again.
+            self._client.forget_listings()
         return self._run_all(self._stat, paths)
 
     def stat_if_exists(self, paths: Sequence[str]) -> list[FileVersion | None]:

@@ -130,7 +130,7 @@ def redact_url(text: str) -> str:
     'https://host/data'
     """
     text = re.sub(r"(?<=://)[^/\s]*:[^\s]*@|(?<=://)[^/\s]*@", "", text)
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+    return re.sub(r"(://[^\n?]*)\?[^\s'\"]*", r"\1", text)
 
 
 def without_query(path: str) -> str:

@@ -1,18 +1,24 @@
-"""Where TFRecord indexes are kept, and that no state of them gives a wrong record."""
+"""Where indexes are kept, and that no state of them gives a wrong record."""
 
 import os
 import pathlib
+import re
+import shlex
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
+import s3_server
 import tensorflow_datasets as tfds
+import writers
 from helpers import read_records, run_python, shard_paths
 
-from dethost import DataError, TfdsSource
+from dethost import DataError, FileSource, TfdsSource
 from dethost.formats import index, index_reader, tfrecord
+from dethost.storage import cache
 from dethost.testing import write_dataset
 
 READ = """if True:
@@ -205,3 +211,87 @@ def test_more_shards_than_descriptors(tmp_path, cache_dir, file_format):
     builder = write_dataset(tmp_path, {"train": 300}, shards=150, file_format=file_format)
     limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))\n"
     run_python(limit + READ, builder.data_dir)
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory, small):
+    """Yields the URL of a folder with an awkward name, and files of every indexed kind in it."""
+    root = tmp_path_factory.mktemp("bucket")
+    folder = root / "it's $HOME"
+    for name in ("a/1.jsonl", "a/b/2.jsonl", "c/3.jsonl", "c/40.jsonl", "raw/5.bin"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        writers.jsonl(folder / name, [[len(name)]])
+    writers.tfrecord(folder / "raw/6.data", [[1]])
+    (folder / "raw/7.tokens").write_bytes(np.array([1, 9, 2, 9], "<u2").tobytes())
+    shutil.copytree(small.data_dir, folder / "small/1.0.0")
+    with s3_server.serve() as server:
+        server.put("/advice", b"")
+        for path in filter(pathlib.Path.is_file, root.rglob("*")):
+            key = str(path.relative_to(root)).replace(" ", "%20")
+            server.put(f"/advice/{key}", path.read_bytes())
+        yield f"s3://advice/{folder.name}"
+
+
+@pytest.fixture
+def follow_advice(command, warnings_logged, caplog, monkeypatch, tmp_path, cache_dir):
+    """Runs the command that reading prints. Another host must then have nothing to build."""
+
+    def follow(read, read_again=None):
+        expected = read()
+        (message,) = [each for each in warnings_logged() if "`dethost index" in each]
+        program, *words = shlex.split(re.search("`(.*)`", message)[1])
+        status, _, error = command(*words)
+        assert (program, status) == ("dethost", 0), error
+        monkeypatch.setenv("DETHOST_CACHE_DIR", str(tmp_path / "another host"))
+        monkeypatch.setattr(index.Index, "build", None)
+        np.testing.assert_equal((read_again or read)(), expected)
+        return message
+
+    return follow
+
+
+@pytest.mark.parametrize(
+    ("kind", "files", "options"),
+    [
+        (FileSource, ["a"], {}),
+        (FileSource, ["c/?.jsonl"], {}),
+        (FileSource, ["c/40.jsonl", "a/**/*.jsonl"], {"index_dir": "my indexes"}),
+    ],
+)
+def test_the_printed_command_shares_the_indexes(bucket, follow_advice, kind, files, options):
+    if "index_dir" in options:
+        options = {"index_dir": f"{bucket}/{options['index_dir']}"}
+    follow_advice(lambda: list(kind([f"{bucket}/{name}" for name in files], **options)))
+
+
+def test_the_printed_command_for_tfds(bucket, follow_advice):
+    follow_advice(lambda: records(f"{bucket}/small"))
+
+
+def test_the_printed_command_for_a_long_list_on_a_web_server(tmp_path, monkeypatch, follow_advice):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(index, "_MAX_PRINTED_CHARACTERS", 100)
+    for number in range(5):
+        writers.jsonl(tmp_path / f"part {number}.jsonl", [[number]])
+    with s3_server.serve_files(tmp_path) as server:
+        urls = [f"{server.url}/part {number}.jsonl?signature=hunter2" for number in range(5)]
+        message = follow_advice(
+            lambda: list(FileSource(urls)), lambda: list(FileSource(urls, index_dir=index.FOLDER))
+        )
+    assert "as index_dir" in message and "part 4" not in message
+    assert "hunter2" not in message + next(tmp_path.glob("cache/lists/*")).read_text()
+
+
+def test_the_printed_command_where_the_cache_cannot_be_written(tmp_path, cache_dir, follow_advice):
+    cache_dir.touch()
+    writers.jsonl(tmp_path / "a b.jsonl", [[1]])
+    follow_advice(lambda: len(FileSource(tmp_path / "*.jsonl")))
+
+
+@pytest.mark.parametrize("count", [20, 200])
+def test_each_new_index_does_not_look_through_the_cache(tmp_path, cache_dir, monkeypatch, count):
+    monkeypatch.setattr(cache, "_entries", mock.Mock(wraps=cache._entries))
+    for number in range(count):
+        writers.jsonl(tmp_path / f"{number}.jsonl", [[number]])
+        FileSource(tmp_path / f"{number}.jsonl")
+    assert len(list(cache_dir.rglob("*.index"))) == count and cache._entries.call_count <= 2

@@ -1,6 +1,7 @@
 """Which files a `FileSource` reads, and loose records."""
 
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from writers import corpus, documents_of, lines
 import dethost
 from dethost import DataError, FileSource
 from dethost.errors import ArgumentError, ExampleError
+from dethost.formats import registry
 
 
 def fill(folder, *names):
@@ -50,11 +52,46 @@ def test_a_list_keeps_its_order_and_all_else_is_sorted(tmp_path, monkeypatch):
     assert list(source) == [{"name": "a.jsonl"}]
 
 
-def test_links_to_files_and_in_circles(tmp_path):
+def test_a_second_link_to_a_folder_is_warned_of(tmp_path, warnings_logged):
+    (tmp_path / "mix").mkdir()
+    for name in ("web", "web2"):
+        (tmp_path / "mix" / name).symlink_to(fill(tmp_path / "data", "a.jsonl"))
+    assert names([tmp_path / "mix/web"] * 2) == names(tmp_path / "mix/*") == ["a.jsonl"] * 2
+    assert not any("links" in message for message in warnings_logged())
+    assert names(tmp_path / "mix") == names(tmp_path / "mix/**/*.jsonl") == ["a.jsonl"]
+    assert sum("mix/web2. To read a folder twice" in x for x in warnings_logged()) == 2
+
+
+@pytest.mark.parametrize("place", ["{n}", "{n}/*.jsonl", "all/a-{n:05}-of-{count:05}*"])
+def test_listing_ten_times_the_places_takes_ten_times_the_work(tmp_path, place):
+    def lines_run(count):
+        folder = tmp_path / str(count)
+        for n in range(count):
+            fill(folder, f"{n}/a.jsonl", f"all/a-{n:05}-of-{count:05}.jsonl")
+        places = [f"{folder}/{place.format(n=n, count=count)}" for n in range(count)]
+        total = 0
+
+        def trace(*_):
+            nonlocal total
+            total += 1
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            assert len(registry.find_files(places, None).shards) == count
+        finally:
+            sys.settrace(before)
+        return total
+
+    assert lines_run(300) < 11 * lines_run(30)
+
+
+def test_links_to_files_and_in_circles(tmp_path, warnings_logged):
     folder = fill(tmp_path / "data", "b.jsonl")
     (folder / "a.jsonl").symlink_to(fill(tmp_path, "blob") / "blob")
     (folder / "again").symlink_to(folder)
-    assert names(folder) == ["blob", "b.jsonl"]
+    assert names(folder) == ["blob", "b.jsonl"] and not warnings_logged()
     (tmp_path / "blob").unlink()
     with pytest.raises(DataError, match=r"a\.jsonl is missing"):
         FileSource(folder)
@@ -69,6 +106,7 @@ def test_links_to_files_and_in_circles(tmp_path):
         ([1, 2, 3], "**/*", "00000"),
         ([1, 2, 4], "", "00003"),
         ([0, 1, 3], "train-0000[0-2]*", "00002"),
+        ([0, 1, 3], "train-000*", "00002"),
         ([1, 2, 3, 4], "", None),
         ([0, 1, 3], "train-0000[01]*", None),
     ],
