@@ -36,7 +36,7 @@ def copy_example(tree: Tree, originals: list[Any] | None = None) -> Tree:
         if flat is not None:
             return flat
     copier = _Copier(originals)
-    if _is_plain_record(tree):
+    if is_plain_record(tree):
         originals.append(tree)
         return copier.copy_fields(tree)
     return copier.copy(tree)
@@ -55,10 +55,10 @@ def _flat_copy(features: dict[Any, Any], originals: list[Any]) -> dict[Any, Any]
     return result
 
 
-def _is_plain_record(example: Any) -> bool:
+def is_plain_record(example: Any) -> bool:
     """Whether a whole example is an instance of a plain class. Only there is it taken for data."""
-    has_fields = bool(getattr(example, "__dict__", None))
-    if not has_fields or not _is_shared(type(example)) or hasattr(example, "__del__"):
+    takes_fields = hasattr(example, "__dict__") or hasattr(example, "__slots__")
+    if not takes_fields or not _is_shared(type(example)) or hasattr(example, "__del__"):
         return False
     return trees.children(example) is None
 
@@ -132,11 +132,16 @@ class _Copier:
         if result is record:
             return record
         self._memo[id(record)] = result
-        names = getattr(record, "__dict__", None) or getattr(record, "__dataclass_fields__", ())
-        for name in list(names):
-            if hasattr(record, name):
-                object.__setattr__(result, name, self.copy(getattr(record, name)))
+        for name, value in _fields_of(record).items():
+            object.__setattr__(result, name, self.copy(value))
         return result
+
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    """Returns what an object holds in its `__dict__` and in its slots."""
+    state: Any = object.__getstate__(record)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
+    return {**(in_dict or {}), **in_slots}
 
 
 def _copy_opaque(value: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from helpers import alone, in_order, on_hosts
 
-from dethost import ArraySource, Loader, LoaderOptions, Padding, SequenceSource, numpy_fn
+from dethost import ArraySource, Loader, LoaderOptions, Padding, SequenceSource, Source, numpy_fn
 
 
 class Exported:
@@ -155,6 +155,13 @@ class Plain:
         self.words = words
 
 
+class Slotted:
+    __slots__ = ("words",)
+
+    def __init__(self, words):
+        self.words = words
+
+
 def in_objects(*items):
     return np.fromiter(items, object, len(items))
 
@@ -168,6 +175,7 @@ HOLDERS = {
     "a deque": (lambda: {"x": collections.deque([0])}, lambda e: e["x"]),
     "a dataclass": (lambda: Note([0]), lambda e: e.words),
     "a plain class": (lambda: Plain([0]), lambda e: e.words),
+    "a class with slots": (lambda: Slotted([0]), lambda e: e.words),
     "a namespace": (lambda: types.SimpleNamespace(x=[0]), lambda e: e.x),
 }
 
@@ -208,6 +216,37 @@ def test_a_step_before_a_failure_is_made_from_unchanged_examples(source_of):
 
     batches = alone(in_order(source_of(np.arange(200)[:, None]), 1, preprocess_fn=bump))
     assert [next(batches)["example"].item() for _ in range(149)] == list(range(1, 150))
+
+
+class Counter:
+    x = 1
+
+
+class Counters(Source):
+    def __init__(self, examples):
+        self.examples = examples
+
+    def __len__(self):
+        return len(self.examples)
+
+    def __getitem__(self, index):
+        return self.examples[index]
+
+    def __getitems__(self, indices):
+        return [self.examples[index] for index in indices]
+
+
+@pytest.mark.parametrize("source_of", [SequenceSource, Counters])
+def test_an_example_with_only_class_attributes_is_copied(source_of):
+    @numpy_fn
+    def bump(example):
+        example.x += 1
+        return example.x
+
+    loader = Loader(
+        source_of([Counter(), Counter()]), global_batch_size=2, seed=0, preprocess_fn=bump
+    )
+    assert [loader.batch(0).tolist() for _ in range(2)] == [[2, 2], [2, 2]]
 
 
 def test_a_row_of_a_large_table_is_copied_without_the_table():
