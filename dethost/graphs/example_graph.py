@@ -14,7 +14,7 @@ from dethost.batching.columns import Column, Ragged
 from dethost.batching.padding import Padding, PadRule, rules_for
 from dethost.batching.user_functions import Preprocess
 from dethost.graphs.decoders import Decoder, is_fixed
-from dethost.graphs.runtime import trace_function, with_autograph
+from dethost.graphs.runtime import on_cpu, trace_function, with_autograph
 from dethost.util import trees
 from dethost.util.lazy import tf
 from dethost.util.trees import Tree
@@ -112,17 +112,19 @@ class ExampleGraph:
         if not all(map(is_fixed, [*self.decoder.specs, *self.specs])):
             return []
 
-        def compute_row(inputs: tuple[list[Any], Any]) -> list[Any]:
-            leaves = self.function(*inputs)
+        def compute_row(inputs: Sequence[Any]) -> list[Any]:
+            *fields, key = inputs
+            leaves = self.function(fields, key)
             return [leaves[number] for number in outputs]
 
-        inputs = (list(columns), keys)
-        try:
+        def compute(*inputs: Any) -> list[Any]:
             stacked = tf.vectorized_map(compute_row, inputs, fallback_to_while_loop=False)
-        except ValueError:  # TensorFlow has no batched form of one of the ops.
+            return list(map(_with_row_shape, stacked, [self.specs[number] for number in outputs]))
+
+        row_specs = [*self.decoder.specs, tf.TensorSpec([2], tf.int32)]
+        if not _runs_on_zeros(compute, row_specs):
             return []
-        specs = [self.specs[number] for number in outputs]
-        return list(map(_with_row_shape, stacked, specs))
+        return compute(*columns, keys)
 
     def _loop(self, columns: Sequence[Column], keys: Any, outputs: list[int]) -> list[Column]:
         """Computes these outputs row by row."""
@@ -281,6 +283,19 @@ def _passed_through(function: Any, count: int) -> list[int | None]:
 def _is_exact_on_batches(function: Any) -> bool:
     """Whether vectorizing the function provably changes no bit of its result."""
     return not function.captured_inputs and all(map(_is_exact, function.graph.get_operations()))
+
+
+def _runs_on_zeros(batched: Callable[..., Any], row_specs: Sequence[Any]) -> bool:
+    """TensorFlow lacks the batched form of some ops, and has a wrong one of others.
+
+    No exact op fails for the values that it gets, so one batch tells for all.
+    """
+    try:
+        with tf.init_scope(), on_cpu():
+            batched(*(tf.zeros([2, *spec.shape], spec.dtype) for spec in row_specs))
+    except Exception:
+        return False
+    return True
 
 
 def _is_exact(op: Any) -> bool:
