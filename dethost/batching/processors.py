@@ -14,7 +14,7 @@ from dethost.batching.layout import NOTHING_RETURNED
 from dethost.batching.raw import RawArrays, RawBatch, size_of
 from dethost.batching.spec import ArraySpec, ExampleSpec
 from dethost.batching.user_functions import Preprocess, code_of
-from dethost.errors import ArgumentError
+from dethost.errors import ArgumentError, DataError
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.trees import Tree
 from dethost.util.vectors import UInt64s
@@ -122,7 +122,8 @@ class PythonProcessor(Processor[RawBatch]):
             except ArgumentError:
                 raise
             except Exception as error:
-                raise RowError(len(results), f"{self._role} raised {error!r}") from error
+                problem = f"{self._role} raised {error!r}"
+                raise RowError(len(results), problem, isinstance(error, DataError)) from error
             if result is None and self._role == "preprocess_fn":
                 raise RowError(len(results), f"the result is None. {NOTHING_RETURNED}")
             results.append(result)

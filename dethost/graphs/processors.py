@@ -120,7 +120,9 @@ class GraphProcessor(Processor[RawRecords | RawArrays]):
                 self._spec.blame(row, arrays[0][row])
             if row is not None and isinstance(self._spec, TfdsSpec):
                 self._diagnosis.blame(row, arrays[0][row], error)
-            raise RowError(row, f"{self._options.role} failed: {error_summary(error)}") from error
+            problem = f"{self._options.role} failed: {error_summary(error)}"
+            # Of an error in `tf.numpy_function` or `tf.py_function`, only the text is left.
+            raise RowError(row, problem, "dethost.errors.DataError: " in problem) from error
 
     @functools.cached_property
     def _diagnosis(self) -> Diagnosis:

@@ -23,9 +23,10 @@ class LoaderOptions:
             more than there are threads, where small batches count as one up to 16 MiB, or more in a
             mixture.
         allow_stateful: Accepts TensorFlow functions with state, whose results cannot be repeated.
-        max_bad_records: How many records that fail their checksum or cannot be decoded each host
-            turns into logged filler rows, before it stops with a `DataError`. Above 0, batches
-            have a mask, unless `Padding.mask_key` is None.
+        max_bad_records: How many damaged records each host turns into logged filler rows, before it
+            stops with a `DataError`. They fail their checksum, cannot be decoded, or make a source,
+            `map` or `preprocess_fn` raise that error. Above 0, batches have a mask, unless
+            `Padding.mask_key` is None.
         check_agreement: Whether the hosts of a job compare their settings before iterating.
         agreement_timeout: The seconds to wait for the other hosts at that comparison.
         max_buffer_bytes: The most that an iterator holds of a `BlockShuffle`'s windows. By

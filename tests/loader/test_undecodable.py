@@ -9,7 +9,15 @@ import tensorflow_datasets as tfds
 from helpers import alone, assert_identical, in_order, on_hosts, real, shard_paths
 from PIL import Image
 
-from dethost import Loader, LoaderOptions, Padding, TfdsSource, numpy_fn
+from dethost import (
+    ArraySource,
+    Loader,
+    LoaderOptions,
+    Padding,
+    SequenceSource,
+    TfdsSource,
+    numpy_fn,
+)
 from dethost.errors import DataError, ExampleError
 from dethost.testing import write_dataset
 
@@ -128,3 +136,41 @@ def test_a_record_counts_once_however_it_fails(tmp_path):
     source = TfdsSource(images(tmp_path, [3]), "train", decoders=SKIP)
     loader = in_order(source, preprocess_fn=fail_anew, **allowing(1))
     assert real([loader.batch(0), loader.batch(0)]) == [0, 1, 2, 4, 5, 6, 7] * 2
+
+
+def refusing(*numbers):
+    def function(number):  # A worker gets it without importing this module.
+        if number in numbers:
+            raise DataError("it is cut")
+        return np.int64(number)
+
+    return function
+
+
+refuse_some = refusing(0, 5)
+
+
+def in_graph(number):
+    return tf.ensure_shape(tf.numpy_function(refuse_some, [number], tf.int64), [])
+
+
+RAISING = {
+    "preprocess_fn": (None, numpy_fn(refuse_some), 0),
+    "map": (numpy_fn(refuse_some), None, 0),
+    "map in a worker": (numpy_fn(refuse_some), None, 1),
+    "map before TensorFlow": (numpy_fn(refuse_some), lambda number: number + 0, 0),
+    "within TensorFlow": (None, in_graph, 0),
+}
+
+
+@pytest.mark.parametrize(("mapped", "function", "workers"), RAISING.values(), ids=RAISING)
+def test_a_data_error_of_a_function_gives_filler(mapped, function, workers):
+    source = SequenceSource(range(8)).map(mapped) if mapped else ArraySource(np.arange(8))
+
+    def batches(allowed):
+        options = LoaderOptions(max_bad_records=allowed, num_workers=workers)
+        return list(alone(in_order(source, 4, preprocess_fn=function, options=options)))
+
+    assert real(batches(2), "example") == [1, 2, 3, 4, 6, 7]
+    with pytest.raises(DataError, match=r"index 5 .*it is cut.*max_bad_records=1"):
+        batches(1)
