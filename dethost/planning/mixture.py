@@ -31,8 +31,11 @@ _MAX_PROBLEMS_SHOWN = 5
 # The part of its due draws by which a source may be off, without a warning.
 _MAX_DRIFT = 0.01
 
-# Coprime integers above 0, sorted by name.
-Ratios: TypeAlias = dict[str, int]
+# Coprime integers above 0, sorted by name. Where those would reach `_TOO_LONG`, they are multiples
+# of the first weight, as `Fraction`s.
+Ratios: TypeAlias = dict[str, Any]
+# Python does not print an integer from here on.
+_TOO_LONG = 10**4300
 
 _FORMS = "{'web': 7, 'code': 3}, or a schedule such as {0: {'web': 1}, 1000: {'web': 7, 'code': 3}}"
 # Shares are fixed-point fractions of 64 bits.
@@ -98,10 +101,14 @@ def _ratios(stage: Mapping[Any, Any], when: str, names: Collection[str] | None) 
             f"The weights{when} are {dict(stage)!r:.200}, so nothing can be drawn. At least one "
             "must be above 0."
         )
-    scale = math.lcm(*(weight.denominator for weight in exact.values()))
-    whole = {name: int(exact[name] * scale) for name in sorted(exact) if exact[name]}
-    divisor = math.gcd(*whole.values())
-    return {name: weight // divisor for name, weight in whole.items()}
+    drawn = sorted(name for name in exact if exact[name])
+    relative = {name: exact[name] / exact[drawn[0]] for name in drawn}
+    scale = math.lcm(*(weight.denominator for weight in relative.values()))
+    if max(relative.values()) * scale < _TOO_LONG:
+        return {name: int(weight * scale) for name, weight in relative.items()}
+    if any(max(weight.as_integer_ratio()) >= _TOO_LONG for weight in relative.values()):
+        raise ArgumentError(f"The weights{when} have too many digits for a state. Pass floats.")
+    return relative
 
 
 def _as_fraction(weight: Any, whose: str) -> Fraction:
@@ -112,7 +119,7 @@ def _as_fraction(weight: Any, whose: str) -> Fraction:
             f"{weight!r:.80}."
         )
     with contextlib.suppress(ValueError):
-        exact = Fraction(str(weight))
+        exact = weight if isinstance(weight, Fraction) else Fraction(str(weight))
         if exact >= 0:
             return exact
     raise ArgumentError(
@@ -174,7 +181,7 @@ class MixturePlan(Order):
             rows = self._starts[stage + 1] - self._starts[stage] if stage < last else 0
             total = sum(ratios.values())
             for name, weight in ratios.items():
-                due[self._numbers[name]] += rows * weight / total
+                due[self._numbers[name]] += float(rows * weight / total)
                 if not counts[stage][self._numbers[name]]:
                     problems.append(f"{name!r} in the stage from step {step} is never drawn.")
         excess = abs(self._before[last] - due) - np.maximum(_MAX_DRIFT * due, 2)
@@ -328,7 +335,7 @@ def _stages_in(saved: State) -> Stages:
     """Returns the weights in a state, and refuses a state whose mixture is malformed."""
     try:
         weights = {
-            step: {name: int(weight) for name, weight in ratios.items()}
+            step: {name: Fraction(*map(int, str(x).split("/"))) for name, x in ratios.items()}
             for step, ratios in saved["weights"].items()
         }
         stages = Stages(weights)
@@ -336,7 +343,7 @@ def _stages_in(saved: State) -> Stages:
             raise ValueError("a source that has weight is not described")
         if not isinstance(saved["source_order"], list | None):
             raise ValueError("source_order is no list")
-    except (Error, AttributeError, TypeError, ValueError) as error:
+    except (Error, AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
         raise FormatError(
             f"The state's mixture is damaged ({error}). Pass all that get_state returned."
         ) from error
@@ -361,7 +368,7 @@ class Interleaving:
     (array([1, 0, 1, 1, 1, 0]), array([0, 0, 1, 2, 3, 1]))
     """
 
-    def __init__(self, weights: Mapping[str, int], numbers: Mapping[str, int]) -> None:
+    def __init__(self, weights: Ratios, numbers: Mapping[str, int]) -> None:
         """`numbers` has the number of every source, also of those that have no weight here."""
         # A node is its place in these lists, and a leaf the complement of its source's number.
         light: list[int] = []

@@ -1,6 +1,7 @@
 """The laws of a mixture's order, with no data."""
 
 import collections
+import json
 from decimal import Decimal
 from fractions import Fraction
 
@@ -205,3 +206,30 @@ def test_rounding_that_adds_up_over_short_stages_gets_a_warning(warnings_logged)
         "By step 1000, 'a' is drawn 1000 times where its weights ask for 656"
         in warnings_logged()[0]
     )
+
+
+@pytest.mark.parametrize("is_normalized", [False, True])
+def test_weights_whose_integers_are_too_long_to_print_give_a_small_state(is_normalized):
+    weights = {str(n): Fraction(1, 10**9 + n) for n in range(1000)}
+    total = sum(weights.values())
+    weights = {
+        name: weight / total if is_normalized else weight for name, weight in weights.items()
+    }
+    sources = dict.fromkeys(weights, dethost.ArraySource(np.arange(3)))
+
+    def iterator(weights):
+        loader = dethost.Loader(dethost.Mixture(sources, weights), global_batch_size=8, seed=0)
+        assert set(loader.plan.drawn(1250).values()) <= {9, 10, 11}
+        return loader.iterate(start_step=1250, host_id=0, host_count=1)
+
+    text = json.dumps(iterator(weights).get_state())
+    assert len(text) < 200 * len(weights)
+    iterator(weights).set_state(text)
+    with pytest.raises(dethost.Error, match="use weights=") as refusal:
+        iterator(dict.fromkeys(weights, 1)).set_state(text)
+    iterator(eval(str(refusal.value).split("weights=")[1][:-1])).set_state(text)
+
+
+def test_a_ratio_that_is_too_long_to_print_is_refused():
+    with pytest.raises(dethost.Error, match="Pass floats"):
+        Stages({"a": 1, "b": 1 + Fraction(1, 10**5000)})
