@@ -1,5 +1,6 @@
 """Examples whose rows become filler, while the order stays as it is."""
 
+import functools
 import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -40,10 +41,14 @@ class Exclusion:
                 indices[rows[self.holds(source, indices[rows])]] = FILLER
         return draws._replace(indices=indices)
 
+    @functools.cached_property
+    def _digests(self) -> dict[str, str]:
+        return {name: _digest(indices) for name, indices in self._by_name.items()}
+
     def describe(self) -> str | None:
         """Returns a text that differs for any other exclusion, for hosts and locks to compare."""
         parts = [
-            f"{len(indices)} of the examples{_where(name)} ({_digest(indices)})"
+            f"{len(indices)} of the examples{_where(name)} ({self._digests[name]})"
             for name, indices in self._by_name.items()
         ]
         return ", ".join(parts) or None
@@ -53,8 +58,21 @@ class Exclusion:
         summary = {}
         for name, indices in self._by_name.items():
             stride = -(-len(indices) // _MAX_INDICES_IN_STATE)
-            summary[name] = {"all": _count_and_digest(indices), "some": indices[::stride].tolist()}
+            whole = f"{len(indices)}, {self._digests[name]}"
+            summary[name] = {"all": whole, "some": indices[::stride].tolist()}
         return summary
+
+
+def first_outside(excluded: Ints, start: int, count: int) -> Ints:
+    """Returns the first indices from `start` on that are not among the ascending `excluded`.
+
+    >>> first_outside(np.array([0, 1, 2, 4]), 1, 3)
+    array([3, 5, 6])
+    """
+    later = excluded[np.searchsorted(excluded, start) :]
+    # Each of these is the wanted index if no exclusion comes before it.
+    unshifted = start + np.arange(count)
+    return unshifted + np.searchsorted(later - np.arange(len(later)), unshifted, "right")
 
 
 def no_longer_excluded(state: State, exclusion: Exclusion | None) -> list[str]:
@@ -144,4 +162,6 @@ def _as_indices(name: str, given: Any, size: int) -> Ints:
             f"{name} has the index {outside[0]}, but the source has {size} examples, numbered "
             f"from 0.{hint}"
         )
-    return np.unique(array.astype(np.int64))
+    # `np.unique` hashes, which takes many times as long.
+    ascending = np.sort(array.astype(np.int64))
+    return ascending[np.diff(ascending, prepend=-1) > 0]

@@ -9,6 +9,7 @@ import numpy as np
 from dethost.errors import Error
 from dethost.loader.loader import Loader, engine_of
 from dethost.loader.reading import readings_of
+from dethost.planning.exclusion import first_outside
 from dethost.planning.order import FILLER, Draws, Order
 from dethost.sources import scanning
 from dethost.verify.snapshots import digest, features_of, row_digests, snapshot_of, spec_of
@@ -218,9 +219,8 @@ def _step_near(loader: Loader, source: int, index: int) -> int | None:
     """Returns the first step of this example, or of the next that is not excluded."""
     engine = engine_of(loader)
     excluded = engine.exclusion.indices(source) if engine.exclusion else np.zeros(0, np.int64)
-    stop = min(index + len(excluded) + 1, len(engine.readers[source]))
-    included = np.setdiff1d(np.arange(index, stop), excluded)
-    if not len(included):
+    included = int(first_outside(excluded, index, 1)[0])
+    if included >= len(engine.readers[source]):
         return None
-    place = engine.order.locate(int(included[0]), source=engine.order.names[source])
+    place = engine.order.locate(included, source=engine.order.names[source])
     return None if place is None else int(place[0])

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import dethost
 from dethost import BlockShuffle, Loader, LoaderOptions, Mixture, Padding, SequenceSource, numpy_fn
 from dethost.errors import ArgumentError
+from dethost.planning import exclusion
 
 SHUFFLES = st.sampled_from([False, True, BlockShuffle(2, 2, 2), BlockShuffle(1, 1, 4)])
 
@@ -183,3 +184,17 @@ def test_states_restore_and_warn_when_examples_are_back(before, after, warning, 
     resumed.set_state(state)
     assert_identical([next(resumed)], [next(iterator(after, 50))])
     assert [warning in each for each in warnings_logged()] == [True] * bool(warning)
+
+
+@given(st.sets(st.integers(0, 30)), st.integers(0, 35), st.integers(1, 9))
+def test_the_first_indices_outside_an_exclusion(excluded, start, count):
+    found = exclusion.first_outside(np.array(sorted(excluded), np.int64), start, count)
+    assert found.tolist() == [n for n in range(start, 99) if n not in excluded][:count]
+
+
+def test_an_exclusion_is_digested_once(monkeypatch):
+    digested = []
+    monkeypatch.setattr(exclusion, "_digest", lambda indices: digested.append(indices.tolist()))
+    iterator = alone(in_order(numbers(9), exclude=[7, 0, 7, 3]))
+    assert iterator.get_state() == iterator.get_state()
+    assert digested == [[0, 3, 7]]
