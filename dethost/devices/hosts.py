@@ -7,7 +7,7 @@ import os
 import secrets
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -42,10 +42,13 @@ def has_peers() -> bool:
     return bool(jax.process_count() > 1)
 
 
-def compare(fields: Mapping[str, Any], timeout: float = TIMEOUT) -> None:
+def compare(
+    fields: Mapping[str, Any], timeout: float = TIMEOUT, tolerated: Collection[str] = ()
+) -> dict[str, str]:
     """Raises the same `AgreementError` on every host, unless all of them pass the same values.
 
     All hosts must call it, with the same names in the same order, and values that JSON can hold.
+    If only fields in `tolerated` differ, it returns a description of each.
     """
     tables = _allgather(fields, timeout)
     problems = {}
@@ -55,12 +58,13 @@ def compare(fields: Mapping[str, Any], timeout: float = TIMEOUT) -> None:
             hosts_by_entry.setdefault(table[number].tobytes(), []).append(host)
         if len(hosts_by_entry) > 1:
             problems[name] = _describe_difference(name, hosts_by_entry)
-    if not problems:
-        return
+    refused = [text for name, text in problems.items() if name not in tolerated]
+    if not refused:
+        return problems
     hint = " In particular, do not fold the host id into the seed." if "seed" in problems else ""
     raise AgreementError(
         "The hosts disagree, so their rows would not form one batch: "
-        f"{'; '.join(problems.values())}. Give every host the same values.{hint}"
+        f"{'; '.join(refused)}. Give every host the same values.{hint}"
     )
 
 

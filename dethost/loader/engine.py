@@ -29,6 +29,7 @@ from dethost.loader.reading import Reading, TaskReader
 from dethost.planning.exclusion import Exclusion
 from dethost.planning.order import FILLER, Draws, Order
 from dethost.sources.mixture import Member
+from dethost.sources.reader import walk
 from dethost.util.pickling import Snapshot
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.trees import Tree
@@ -167,6 +168,13 @@ class Engine:
         if self._has_filler and self.has_examples:
             with contextlib.suppress(ExampleError, DataError):
                 self.template.warn_of_lost_pad_values()
+
+    def exact_digests(self) -> dict[str, list[str | None]]:
+        """Returns, by the name of each source, the `exact_digest` of its innermost readers."""
+        return {
+            name: [part.exact_digest for part in walk(reader) if not part.parts]
+            for name, reader in zip(self.order.names, self.readers, strict=True)
+        }
 
     def kept_open(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context within which the sources' files may stay open between tasks."""

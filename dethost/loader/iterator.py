@@ -1,5 +1,6 @@
 """The iterator that `Loader.iterate` returns."""
 
+import contextlib
 import os
 import threading
 import time
@@ -11,13 +12,14 @@ from typing import Any, Self
 from absl import logging
 
 from dethost.devices import hosts, settings
-from dethost.errors import ArgumentError, Error, ExampleError
+from dethost.errors import AgreementError, ArgumentError, Error, ExampleError
 from dethost.loader.block_buffer import window_buffer
 from dethost.loader.checks import Checks
 from dethost.loader.engine import Engine
 from dethost.loader.prefetch import Delivery
 from dethost.loader.views import View
 from dethost.planning.exclusion import no_longer_excluded
+from dethost.planning.order import ONLY
 from dethost.planning.state import State, changed_fingerprint, parse
 from dethost.util import threads, trees
 
@@ -119,7 +121,33 @@ class LoaderIterator:
             "exclude": engine.exclusion and engine.exclusion.describe(),
             "microbatches": self._view.microbatches,
         }
-        hosts.compare(fields, engine.options.agreement_timeout)
+        data = self._describe_data()
+        differing = hosts.compare(fields | data, engine.options.agreement_timeout, data.keys())
+        if "the content" in differing and "sampled" not in differing:
+            raise AgreementError(
+                "The hosts disagree: they read other data of the same name and size, so an epoch "
+                f"would repeat and skip examples. By its digest, {differing['the content']}. Give "
+                "every host the same data, with its files in the same order."
+            )
+        if "the fingerprint" in differing:
+            logging.warning(
+                "The hosts may read other data: %s. Unless only paths or rounding differ, an epoch "
+                "repeats and skips examples. Give every host the same data, in the same order.",
+                differing["the fingerprint"],
+            )
+
+    def _describe_data(self) -> dict[str, Any]:
+        """Digests prove a difference only if every host has sampled the same readers."""
+        digests = {}
+        fingerprint = {}
+        with contextlib.suppress(Exception):  # The other hosts would wait for this one.
+            digests = self._engine.exact_digests()
+            fingerprint = self._codec.fingerprint()
+        return {
+            "sampled": [list(map(bool, of_source)) for of_source in digests.values()],
+            "the content": digests if self._order.has_names else digests.get(ONLY),
+            "the fingerprint": fingerprint,
+        }
 
     @property
     def step(self) -> int:

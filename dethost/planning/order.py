@@ -107,8 +107,8 @@ class Described(Protocol):
         """JSON values that say which data this is. A state of other data is refused."""
 
     @property
-    def fingerprint(self) -> dict[str, Any]:
-        """JSON values that change with the content. A state with other values gets a warning."""
+    def traits(self) -> dict[str, Any]:
+        """Its fingerprint: JSON values that change with the content, and draw a warning then."""
 
 
 class Order(abc.ABC):
@@ -379,7 +379,7 @@ class StateCodec:
         return {
             f"{key} of {name!r}": value
             for name in names
-            for key, value in self.sources[name].fingerprint.items()
+            for key, value in self.sources[name].traits.items()
         }
 
     def state_at(self, step: int) -> State:

@@ -259,7 +259,7 @@ class _PlanCodec(StateCodec):
         return settings_of(self.order, self.sources[ONLY].identity)
 
     def fingerprint(self) -> dict[str, Any]:
-        return dict(self.sources[ONLY].fingerprint)
+        return dict(self.sources[ONLY].traits)
 
     def check(self, saved: State, step: int) -> None:
         current = self.settings()

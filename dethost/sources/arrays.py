@@ -20,7 +20,7 @@ from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.formats.base import Facts
 from dethost.graphs.processors import GraphProcessor
 from dethost.graphs.tracing import ProcessOptions
-from dethost.sources.examples import sample_digest, sampled_indices
+from dethost.sources.examples import integer_digest, sample_digest, sampled_indices
 from dethost.sources.reader import Reader
 from dethost.sources.source import BuiltInSource, as_name
 from dethost.util import trees
@@ -104,15 +104,23 @@ class _ArrayReader(Reader):
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, Any]:
-        arrays = dict(zip(self._spec.names, self._arrays, strict=True))
-        shapes = [str((name, list(array.shape[1:]))) for name, array in arrays.items()]
+        arrays = zip(self._spec.names, self._arrays, strict=True)
+        shapes = [str((name, list(array.shape[1:]))) for name, array in arrays]
         fingerprint = {"features": sample_digest(sorted(shapes))}
+        if sample := self._sample():
+            fingerprint["sampled rows"] = sample_digest(sample)
+        return fingerprint
+
+    @functools.cached_property
+    def exact_digest(self) -> str | None:
+        return integer_digest(zip(*self._sample().values(), strict=True))
+
+    def _sample(self) -> dict[str, list[Any]]:
         # Any other array may be slow to ask, or count what it is asked for.
         if all(isinstance(array, np.ndarray) for array in self._arrays):
             with contextlib.suppress(OSError):  # A state is still wanted after the data is lost.
-                rows = {name: _sampled_rows(array) for name, array in arrays.items()}
-                fingerprint["sampled rows"] = sample_digest(rows)
-        return fingerprint
+                return dict(zip(self._spec.names, map(_sampled_rows, self._arrays), strict=True))
+        return {}
 
 
 def _as_rows(name: str, leaf: Any) -> Any:

@@ -5,12 +5,12 @@ import dataclasses
 import json
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from dethost.batching.copying import copy_example, copying_caller
+from dethost.batching.copying import copy_example, copying_caller, is_plain_record
 from dethost.batching.failures import RowError
 from dethost.batching.processors import Processor
 from dethost.batching.raw import RawExamples, check_budget
@@ -126,6 +126,9 @@ class CustomReader(ExampleReader):
         nearest = next(x for x in namespaces if "__getitem__" in x or "__getitems__" in x)
         self._has_getitems = "__getitems__" in nearest
         self._has_compared = False
+        if self.facts.is_remote and not self._has_getitems:
+            # With a size, one thread would read whole windows, in a request for each example.
+            self.facts = dataclasses.replace(self.facts, example_bytes=None)
 
     @property
     def reads_many(self) -> bool:
@@ -144,6 +147,8 @@ class CustomReader(ExampleReader):
     def _get_many(self, indices: list[int]) -> list[Tree]:
         """The first time, it checks that both methods give the same examples."""
         examples: list[Tree] = self._caller.call(super()._get_many, indices)
+        # Within their list, these were taken for handles.
+        examples = [copy_example(x) if is_plain_record(x) else x for x in examples]
         if not self._has_compared and len(indices) > 1:
             for place in (0, -1):
                 alone = self._caller.call(self._sequence.__getitem__, indices[place])
@@ -194,11 +199,21 @@ def sampled_indices(size: int) -> list[int]:
 
 def sample_digest(sample: Any) -> str:
     """Returns a digest of some values of examples. States hold it, so it must not change."""
-    return digest(b" ".join(_sampled_values(sample)))
+    return digest(b" ".join(_sampled_values(sample, int | float | str | bytes)))
 
 
-def _sampled_values(value: Any, depth: int = 0) -> Iterator[bytes]:
-    """Describes values alike in every process, and whichever type holds them."""
+def integer_digest(examples: Iterable[Tree]) -> str | None:
+    """Returns a digest of some integers of each example, if there are any. Locks hold it.
+
+    Equal data may have other paths in its text, other rounding in its floats, and lists that are
+    in the order of a set.
+    """
+    rows = [b" ".join(sorted(_sampled_values(example, int))) for example in examples]
+    return digest(b"\n".join(rows)) if any(rows) else None
+
+
+def _sampled_values(value: Any, kinds: Any, depth: int = 0) -> Iterator[bytes]:
+    """Describes the values of these kinds alike in every process, and whichever type holds them."""
     if depth > _SAMPLED_DEPTH:
         return
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -209,9 +224,9 @@ def _sampled_values(value: Any, depth: int = 0) -> Iterator[bytes]:
         value = value.item()
     if isinstance(value, list):
         for item in value[:: max(1, len(value) // _SAMPLED_ELEMENTS)]:
-            yield from _sampled_values(item, depth + 1)
-    elif isinstance(value, int | float | str | bytes):
+            yield from _sampled_values(item, kinds, depth + 1)
+    elif isinstance(value, kinds):
         yield value if isinstance(value, bytes) else str(value).encode(errors="replace")
     else:
         for _, child in sorted(trees.children(value) or [], key=lambda pair: str(pair[0])):
-            yield from _sampled_values(child, depth + 1)
+            yield from _sampled_values(child, kinds, depth + 1)

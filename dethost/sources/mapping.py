@@ -30,6 +30,7 @@ class MappedReader(Reader):
     def __init__(self, inner: Reader, function: Function) -> None:
         refuse_keyed(_ROLE, function)
         self._inner = inner
+        self.parts = [inner]
         self._function = function
         runs_python = inner.facts.runs_python or is_numpy_fn(function)
         self.facts = dataclasses.replace(inner.facts, runs_python=runs_python, holds_gil=False)

@@ -123,6 +123,7 @@ class PackedReader(Reader):
         self, documents: Reader, slicer: Slicer, layout: RowLayout, plan: PackPlan
     ) -> None:
         self.documents = documents
+        self.parts = [documents]
         self.plan = plan
         self._slicer = slicer
         self._layout = layout

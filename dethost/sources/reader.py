@@ -19,8 +19,10 @@ from dethost.batching.raw import RawBatch
 from dethost.batching.slices import Slicer
 from dethost.batching.user_functions import is_numpy_fn
 from dethost.formats.base import Facts
+from dethost.formats.shards import digest_of_json
 from dethost.graphs.processors import ObjectProcessor
 from dethost.graphs.tracing import ProcessOptions
+from dethost.planning.exclusion import first_outside
 from dethost.planning.packing import PackRules
 from dethost.sources.provenance import Provenance
 from dethost.util.trees import Tree
@@ -39,6 +41,8 @@ class Reader(abc.ABC):
     """
 
     facts = Facts()
+    # The readers from which this one takes its examples.
+    parts: Sequence["Reader"] = ()
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -62,8 +66,31 @@ class Reader(abc.ABC):
 
     @property
     def fingerprint(self) -> dict[str, Any]:
-        """JSON values that are cheap signs of the content. A state warns where they differ."""
+        """JSON values that are cheap signs of the content. A state warns where they differ.
+
+        A prepared folder is refused where they differ, so no reader may gain or change one.
+        """
         return {}
+
+    @property
+    def undecoded_digest(self) -> str | None:
+        """A digest of some examples as they are stored, for a reader without a fingerprint."""
+        return None
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        """The fingerprint as a state holds it, with the `undecoded_digest` of all parts."""
+        digests = list(filter(None, (reader.undecoded_digest for reader in walk(self))))
+        sampled = {"sampled rows before decoding": digest_of_json(digests)} if digests else {}
+        return {**self.fingerprint, **sampled}
+
+    @property
+    def exact_digest(self) -> str | None:
+        """What of the content is the same in every copy of the data, if any of that is known.
+
+        Hosts and locks are refused where it differs. Only a reader without `parts` is asked.
+        """
+        return self.fingerprint.get("content")
 
     @property
     def provenance(self) -> Provenance:
@@ -92,6 +119,13 @@ class Reader(abc.ABC):
         return {name: value for name, value in vars(self).items() if name != "decoder"}
 
 
+def walk(reader: Reader) -> Iterator[Reader]:
+    """Yields a reader, its parts, their parts, and so on."""
+    yield reader
+    for part in reader.parts:
+        yield from walk(part)
+
+
 @runtime_checkable
 class Fusing(Protocol):
     """A reader whose rows can go straight into a TensorFlow graph."""
@@ -115,8 +149,17 @@ def processor_for(reader: Reader, options: ProcessOptions) -> Processor[Any]:
         return reader.decoder
 
     def leading_examples() -> Iterator[Tree]:
-        for index in leading_indices(reader, options.excluded):
-            yield process_one(reader, reader.decoder, index, no_keys(1))
+        indices = leading_indices(reader, options.excluded)
+        damage = []
+        for index in indices:
+            try:
+                yield process_one(reader, reader.decoder, index, no_keys(1))
+            except RowError as error:
+                if not error.is_damage:
+                    raise
+                damage.append(error)  # It is masked or raised at its own step.
+        if damage and len(damage) == len(indices):
+            raise damage[0]
 
     return ObjectProcessor(reader.decoder, leading_examples, options)
 
@@ -191,5 +234,5 @@ def leading_indices(reader: Reader, excluded: Ints | None) -> list[int]:
     """Returns the indices of the examples that may be read to learn types and shapes."""
     if excluded is None:
         return list(range(min(len(reader), PROBED_ROWS)))
-    firsts = np.arange(min(len(reader), PROBED_ROWS + len(excluded)))
-    return list(np.setdiff1d(firsts, excluded, assume_unique=True)[:PROBED_ROWS].tolist())
+    firsts = first_outside(excluded, 0, PROBED_ROWS)
+    return list(firsts[firsts < len(reader)].tolist())

@@ -9,9 +9,11 @@ import numpy as np
 from dethost.batching.copying import copying_caller
 from dethost.errors import ArgumentTypeError
 from dethost.formats.base import Facts
-from dethost.sources.examples import ExampleReader, sample_digest, sampled_indices
+from dethost.sources.examples import ExampleReader, integer_digest, sample_digest, sampled_indices
 from dethost.sources.source import BuiltInSource, as_name
+from dethost.storage.store import base_name
 from dethost.util.pickling import ByPath
+from dethost.util.trees import Tree
 
 
 class SequenceSource(BuiltInSource):
@@ -70,10 +72,39 @@ class _SequenceReader(ExampleReader):
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, Any]:
+        sample = self._sample()
+        return {} if sample is None else {"sampled rows": sample_digest(sample)}
+
+    @functools.cached_property
+    def undecoded_digest(self) -> str | None:
+        sample = self._undecoded_sample()
+        return sample_digest(sample) if sample else None
+
+    @functools.cached_property
+    def exact_digest(self) -> str | None:
+        return integer_digest(self._sample() or self._undecoded_sample())
+
+    def _sample(self) -> list[Tree] | None:
         rows = self._sequence
         if self._is_plain_table:
             rows = rows if self.reads_many else rows.with_format(None)
         elif type(rows) not in (list, tuple, range, np.ndarray):
-            return {}  # Any other sequence may be slow to ask, or count what it is asked for.
-        sample = [rows[index] for index in sampled_indices(len(rows))]
-        return {"sampled rows": sample_digest(sample)}
+            return None  # Any other sequence may be slow to ask, or count what it is asked for.
+        return [rows[index] for index in sampled_indices(len(rows))]
+
+    def _undecoded_sample(self) -> list[Tree]:
+        if not self._is_hugging_face or self._is_plain_table:
+            return []
+        table = self._sequence.with_format("arrow")
+        return [_without_folders(table[index].to_pylist()) for index in sampled_indices(len(table))]
+
+
+def _without_folders(value: Any) -> Any:
+    """Hugging Face stores an image or a sound as its bytes or its path, which a move changes."""
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"bytes", "path"}:
+        return value["bytes"] or base_name(value["path"] or "")
+    return {name: _without_folders(item) for name, item in value.items()}

@@ -164,6 +164,10 @@ class TfdsReader(ShardSetReader):
             "order of folders": digest(repr(orders).encode()),
         }
 
+    @property
+    def exact_digest(self) -> str:
+        return str(self.fingerprint["stored sizes"])
+
 
 def _has_no_shard(catalog: Catalog, shard_path: str) -> bool:
     try:

@@ -2,7 +2,8 @@
 
 A lock is JSON with a `"version"` and some sections, each a dict. Every lock has `"settings"` and
 `"order"`. The lock of a job may add `"content"` and `"played"`, which take `--read`. The lock of a
-user's Loader adds `"batches"`. Locks are stored, so no name and no digest may change.
+user's Loader adds `"batches"`, and `"data"`, which a lock may lack. Locks are stored, so no name
+and no digest may change.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from dethost.errors import ArgumentError, FormatError
-from dethost.loader.loader import Loader
+from dethost.loader.loader import Loader, engine_of
 from dethost.planning.plan import settings_of
 from dethost.planning.shares import describe, slice_parts
 from dethost.planning.state import check_version
@@ -29,7 +30,7 @@ from dethost.verify.job import Job
 Lock: TypeAlias = dict[str, dict[str, Any]]
 
 VERSION = 1
-_SECTIONS = ("settings", "order", "content", "played", "batches")
+_SECTIONS = ("settings", "order", "content", "played", "batches", "data")
 _CONTENT_PIECES = 16
 _DIGEST_CHARS = 32
 _MAX_FILE_BYTES = 16 << 20
@@ -198,7 +199,8 @@ def loader_lock(
             batches.setdefault(name, {})[str(step)] = f"{feature.spec} {values}"
     # Through JSON, so that they compare equal to those that are read back.
     settings = json.loads(json.dumps(batch_digests.settings_of(loader)))
-    return {"settings": settings, "order": order, "batches": batches}
+    data = engine_of(loader).exact_digests()
+    return {"settings": settings, "order": order, "batches": batches, "data": data}
 
 
 def _is_valid_loader_lock(lock: Lock) -> bool:
@@ -210,7 +212,7 @@ def _is_valid_loader_lock(lock: Lock) -> bool:
             return False
         if not all(step in steps and type(entry) is str for step, entry in entries.items()):
             return False
-    return True
+    return all(type(digests) is list for digests in lock.get("data", {}).values())
 
 
 def _is_within(feature: str, outer: str) -> bool:
@@ -259,6 +261,15 @@ def compare_loader(
         change = _feature_change(name, locked["batches"].get(name), current["batches"].get(name))
         if change:
             report.findings.append(Finding("content changed", change, _HINT))
+
+    if "data" not in locked:
+        report.notes.append("The lock has no fingerprint of the data. Write it again for one.")
+    for name, digests_before in locked.get("data", {}).items():
+        pairs = zip(digests_before, current["data"].get(name, []), strict=False)
+        if any(before and now and before != now for before, now in pairs):
+            source = f"The source {name!r}" if name else "The source"
+            message = f"{source} has another fingerprint, so its data has changed."
+            report.findings.append(Finding("content changed", message, _HINT))
     return report
 
 

@@ -160,6 +160,35 @@ def test_a_feature_that_is_left_out_is_checked_but_not_locked(as_json, job):
     assert pathlib.Path("data.lock").read_bytes() == before
 
 
+LABELS = """
+import dethost
+
+def train():
+    return dethost.Loader(dethost.FileSource(FOLDER), global_batch_size=4, shuffle=False)
+"""
+
+
+def test_a_lock_notices_an_edit_outside_its_steps_and_takes_a_copy(as_json, job):
+    def labels(folder, edited):
+        pathlib.Path(folder).mkdir()
+        lines = (f'{{"label": {int(n in edited)}}}\n' for n in range(10_000))
+        pathlib.Path(folder, "a.jsonl").write_text("".join(lines))
+        return job(LABELS, f"FOLDER = {folder!r}")
+
+    as_json("verify", labels("first", []), "--write-lock", "data.lock")
+    assert as_json("verify", labels("copy", []), "--lock", "data.lock")["ok"]
+    edited = labels("edited", range(5000, 5100))
+    assert messages(as_json("verify", edited, "--lock", "data.lock", status=1)) == [
+        "content changed: The source has another fingerprint, so its data has changed."
+    ]
+    lock = json.loads(pathlib.Path("data.lock").read_text())
+    assert lock.pop("data") == {"": ["8b6b3ad14ff2d7ed"]}
+    pathlib.Path("bare.lock").write_text(json.dumps(lock))
+    assert "no fingerprint" in as_json("verify", edited, "--lock", "bare.lock")["notes"][0]
+    as_json("verify", edited, "--write-lock", "data.lock")
+    assert as_json("verify", edited, "--lock", "data.lock")["ok"]
+
+
 def test_stored_locks(as_json, command, job):
     stored = FORMATS / "loader-lock-1.json"
     assert as_json("verify", job(JOB), "--lock", stored)["ok"]
@@ -169,7 +198,12 @@ def test_stored_locks(as_json, command, job):
     assert "written with --loader" in command("verify", "--size", 30, "--lock", stored)[2]
     old = command("verify", job(JOB), "--lock", FORMATS / "lock-1.json")
     assert "written without --loader" in old[2]
-    for section, value in [("order", {}), ("order", {"x": ""}), ("batches", {"tokens": 3})]:
+    for section, value in [
+        ("order", {}),
+        ("order", {"x": ""}),
+        ("batches", {"tokens": 3}),
+        ("data", {"": 3}),
+    ]:
         pathlib.Path("saved").write_text(json.dumps({**json.loads(text), section: value}))
         assert "is damaged" in command("verify", job(JOB), "--lock", "saved")[2]
     shorter = json.loads(text)

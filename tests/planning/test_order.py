@@ -98,7 +98,7 @@ def test_a_new_orders_state_is_refused_by_any_other(other, difference):
 def test_the_hosts_compare_a_new_orders_parameters(monkeypatch):
     compared = []
     monkeypatch.setattr(hosts, "has_peers", lambda: True)
-    monkeypatch.setattr(hosts, "compare", lambda fields, timeout: compared.append(fields))
+    monkeypatch.setattr(hosts, "compare", lambda fields, *_: compared.append(fields) or {})
     loader_of(Turns(SOURCES, 2)).iterate()
     assert [fields["parameters"] for fields in compared] == [{"run": 2}]
 

@@ -1,4 +1,5 @@
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -146,3 +147,31 @@ def test_a_state_notices_other_rows_of_an_array_or_a_hugging_face_dataset(warnin
         one, other = (alone(shuffled(SequenceSource(make(range(n, n + 50))))) for n in (0, 1))
         other.set_state(one.get_state())
     assert ["sampled rows" in text for text in warnings_logged()] == [True] * 3
+
+
+def test_a_remote_source_without_getitems_is_read_on_all_threads_and_only_as_needed():
+    class Remote(dethost.Source):
+        is_remote = True
+        example_bytes = 8
+
+        def __len__(self):
+            return 100_000
+
+        def __getitem__(self, index):
+            asked.append(index)
+            if index in meeting:
+                together.wait(30)
+            return index
+
+    asked = []
+    meeting = []
+    together = threading.Barrier(2)
+    options = dethost.LoaderOptions(num_threads=2, prefetch=2)
+    loader = dethost.Loader(
+        Remote(), global_batch_size=4, seed=0, shuffle=dethost.BlockShuffle(), options=options
+    )
+    meeting += [loader.plan.indices(step)[0] for step in (10, 11)]
+    with loader.iterate(host_id=0, host_count=1) as batches:
+        for step in range(12):
+            assert next(batches).tolist() == loader.plan.indices(step).tolist()
+    assert len(asked) < 4 * 16

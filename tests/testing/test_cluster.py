@@ -1,15 +1,18 @@
 """Real `jax.distributed` clusters on loopback."""
 
+import collections
 import functools
 import itertools
 import logging.handlers
 import os
+import pathlib
 import pickle
 import re
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 
 import jax
@@ -183,10 +186,58 @@ def differ_in_shape():
     return found
 
 
+class Unreadable(dict):
+    def items(self):
+        raise OSError("It is gone.")
+
+
+def differ_in_data():
+    host = jax.process_index()
+    turn = 1 - 2 * host
+
+    def shards(folder, order):
+        paths = [f"{folder}/{language}/shard0.npy" for language in ("en", "de")]
+        for number, path in enumerate(paths):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            np.save(path, np.arange(40, dtype=np.uint16).reshape(10, 4) + 40 * number)
+        return dethost.TokenSource(paths[::order])
+
+    def lines(folder):
+        pathlib.Path(folder, "a.jsonl").write_text('{"x": 1}\n{"x": 2}\n')
+        os.utime(f"{folder}/a.jsonl", (1e9 + host, 1e9 + host))
+        return dethost.FileSource(f"{folder}/a.jsonl")
+
+    makers = {
+        "files": lambda folder: shards(folder, turn),
+        "nested files": lambda folder: dethost.Mixture(
+            {"web": dethost.concatenate([shards(folder, turn)] * 20).pack(8)}
+        ),
+        "integers": lambda _: dethost.ArraySource(np.arange(20)[::turn]),
+        "copies": lambda folder: shards(folder, 1),
+        "indexed copies": lines,
+        "paths": lambda folder: dethost.SequenceSource([(f"{folder}/{n}", n) for n in range(9)]),
+        "rounding": lambda _: dethost.ArraySource(np.arange(20) + 1e-12 * host),
+        "unsampled": lambda _: dethost.SequenceSource([list, collections.deque][host](range(9))),
+        "unreadable": lambda _: dethost.SequenceSource([{"x": 1}, [dict, Unreadable][host](x=1)]),
+    }
+    found = {}
+    for name, make in makers.items():
+        handler = logging.handlers.BufferingHandler(100)
+        logging.getLogger("absl").addHandler(handler)
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                dethost.Loader(make(folder), global_batch_size=2, seed=0).iterate()
+                found[name] = " ".join(record.getMessage() for record in handler.buffer)
+            except dethost.errors.AgreementError as error:
+                found[name] = str(error)
+        logging.getLogger("absl").removeHandler(handler)
+    return found
+
+
 @pytest.fixture(scope="module")
 def two_hosts():
     def work():
-        parts = feed_every_sharding, feed_host_shares, disagree, differ_in_shape
+        parts = feed_every_sharding, feed_host_shares, disagree, differ_in_shape, differ_in_data
         return {part.__name__: part() for part in parts}
 
     results = run_on_cluster(work, host_count=2, devices_per_host=2)
@@ -227,6 +278,15 @@ def test_hosts_that_disagree_all_say_on_what(two_hosts):
         assert "start_step is 0 on process 0, 1 on process 1" in first[name]
     assert "saved with seed=1" in first["bad state"]
     assert seeds == other_seeds and seeds[0] != seeds[1]
+
+
+def test_hosts_refuse_other_data_and_warn_where_they_cannot_be_sure(two_hosts):
+    for found in two_hosts["differ_in_data"]:
+        for name in ("files", "nested files", "integers"):
+            assert found[name].startswith("The hosts disagree: they read other data")
+        for name in ("paths", "rounding", "unsampled", "unreadable"):
+            assert found[name].startswith("The hosts may read other data")
+        assert found["copies"] == found["indexed copies"] == ""
 
 
 def test_hosts_cannot_differ_in_shape_without_an_error(two_hosts):
