@@ -24,6 +24,8 @@ from dethost.planning.exclusion import Exclusion
 from dethost.planning.order import Order, OrderSettings
 from dethost.planning.seeds import Seed
 from dethost.sources.mixture import SourceGroup, order_and_members
+from dethost.sources.pack import PackedReader
+from dethost.sources.reader import Reader, walk
 from dethost.sources.source import Source
 from dethost.util import arguments, trees
 from dethost.util.lazy import tf
@@ -123,6 +125,7 @@ class Loader:
         facts = [member.reader.facts for member in members]
         _warn_of_many_requests(facts, order)
         _warn_of_wasted_decoding(facts, order)
+        _warn_of_planning_twice(self._engine.readers, order)
         self._engine.warn_of_filler()
 
     def __len__(self) -> int:
@@ -254,7 +257,8 @@ def _warn_of_many_requests(sources: Sequence[Facts], order: Order) -> None:
     elif remote and order.shuffle is True and order.allows_blocks:
         logging.warning(
             "A full shuffle of remote data takes a request for each record. "
-            "shuffle=BlockShuffle() is the faster choice."
+            "shuffle=BlockShuffle() is the faster choice. A source of your own gains by that if "
+            "it has __getitems__ and example_bytes."
         )
 
 
@@ -280,6 +284,18 @@ def _warn_of_wasted_decoding(sources: Sequence[Facts], order: Order) -> None:
         block_cache.max_bytes() / 1e6,
         longer_runs if order.allows_blocks else "",
     )
+
+
+def _warn_of_planning_twice(sources: Sequence[Reader], order: Order) -> None:
+    packed = [x for source in sources for x in walk(source) if isinstance(x, PackedReader)]
+    sizes = [len(reader.documents) for reader in packed if reader.plan.plans_twice]
+    if sizes and order.shuffle:
+        logging.warning(
+            "To shuffle rows that are packed from %d examples, each host and worker plans them "
+            "again in its first steps, and holds the whole plan. source.pack(...).prepare("
+            "directory) stores the rows once, so that no job has to plan them.",
+            sum(sizes),
+        )
 
 
 def _warn_of_shared_lanes(order: Order, view: View) -> None:

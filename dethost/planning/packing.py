@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from absl import logging
 
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.planning.best_fit import best_fit
@@ -27,6 +28,13 @@ METHODS = ("best_fit", "concat")
 OVERFLOWS = ("error", "split", "truncate", "drop")
 # So that a shuffle of up to this many groups need not plan them a second time.
 _GROUPS_HELD_AT_FIRST = 32
+# About what "best_fit" takes for each piece while it plans a group, and how much draws a warning.
+_PIECE_BYTES = 110
+_MAX_PLANNING_BYTES = 2 << 30
+_CONCAT_HINT = (
+    "method='concat' cuts long examples at no such cost. If each token file is taken for one "
+    "document, eos_id= tells where the documents end."
+)
 
 
 class Segments(NamedTuple):
@@ -270,7 +278,7 @@ class PackPlan:
                 self.longest = max(self.longest, int(lengths.max()))
                 self.overlong.add(number * GROUP, lengths, rules.capacities)
                 self._digests.append(_digest(lengths))
-                extents.append(self._plan(number, lengths).extent)
+                extents.append(self._first_plan(number, lengths, kept).extent)
                 bar.update(len(lengths))
         # In tokens for "concat", whose rows may reach across groups, and otherwise in rows.
         self._bounds = np.cumsum(extents)
@@ -304,6 +312,26 @@ class PackPlan:
     def _lengths(self, number: int) -> Ints:
         start = number * GROUP
         return self._measure(np.arange(start, min(start + GROUP, self._size)))
+
+    @property
+    def plans_twice(self) -> bool:
+        """Whether there are more groups than are held until they are read."""
+        return len(self._digests) > _GROUPS_HELD_AT_FIRST
+
+    def _first_plan(self, number: int, lengths: Ints, tokens: int) -> _FittedGroup | _JoinedGroup:
+        """Plans a group, and names the way out where its pieces take too much memory."""
+        pieces = tokens // sum(self.rules.capacities)
+        if self.rules.method == "concat" or pieces * _PIECE_BYTES <= _MAX_PLANNING_BYTES:
+            return self._plan(number, lengths)
+        cost = (
+            f"overflow='split' cuts {len(lengths)} examples into {pieces} pieces, whose plan takes "
+            f"about {pieces * _PIECE_BYTES / 1e9:.0f} GB"
+        )
+        logging.warning("%s. %s", cost, _CONCAT_HINT)
+        try:
+            return self._plan(number, lengths)
+        except MemoryError:
+            raise ArgumentError(f"{cost}, more than there is. {_CONCAT_HINT}") from None
 
     def _plan(self, number: int, lengths: Ints) -> _FittedGroup | _JoinedGroup:
         """Plans a group and holds it, in place of the least recently used if need be."""

@@ -13,7 +13,11 @@ from dethost.errors import ArgumentError, FormatError
 State: TypeAlias = dict[str, Any]
 
 VERSION = 1
-OTHER_ORDER_HINT = "Make the loader as it was, or begin a new order with iterate(start_step=...)."
+OTHER_ORDER_HINT = (
+    "Make the loader as it was. iterate(start_step=...) would begin another order, which repeats "
+    "examples that the run has seen and skips others. To go on with just the unseen ones, follow "
+    "'Change the row length or the order' in docs/language-models.md."
+)
 # The kinds of the two orders whose states have no field "order".
 SINGLE_SOURCE = "single source"
 MIXTURE = "Mixture"

@@ -13,7 +13,7 @@ from helpers import examples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dethost import DataError
+from dethost import DataError, Error, Loader, SequenceSource
 from dethost.planning import packing
 from dethost.planning.packing import PackPlan, PackRules
 
@@ -177,3 +177,28 @@ def test_lengths_that_have_changed_are_refused():
     measure.lengths[5] += 1
     with pytest.raises(DataError, match="other lengths than when they were packed"):
         pickle.loads(pickle.dumps(packed)).segments(np.array([0]))
+
+
+def test_splitting_huge_examples_points_to_concat(monkeypatch, warnings_logged):
+    def plan(method):
+        lengths = np.full((1000, 1), 10**9)
+        return PackPlan(1000, lengths.__getitem__, PackRules.of(2048, method, "split", None))
+
+    monkeypatch.setattr(packing._FittedGroup, "__init__", mock.Mock(side_effect=MemoryError))
+    with pytest.raises(Error, match=r"488281250 pieces.*method='concat'"):
+        plan("best_fit")
+    assert len(plan("concat")) == 488281250
+    assert ["method='concat'" in text for text in warnings_logged()] == [True]
+
+
+@pytest.mark.parametrize("groups", [32, 33, 320])
+def test_rows_are_planned_once_or_a_warning_points_to_stored_rows(
+    groups, monkeypatch, tmp_path, warnings_logged
+):
+    monkeypatch.setattr(packing, "GROUP", 2)
+    monkeypatch.setattr(packing, "best_fit", mock.Mock(wraps=packing.best_fit))
+    rows = SequenceSource([[1, 2]] * 2 * groups).pack(4)
+    Loader(rows, global_batch_size=groups, seed=0).batch(0, host_id=0, host_count=1)
+    assert (packing.best_fit.call_count == groups) == (groups == 32)
+    Loader(rows.prepare(tmp_path), global_batch_size=4, seed=0)
+    assert ["stores the rows" in text for text in warnings_logged()] == [True] * (groups > 32)
