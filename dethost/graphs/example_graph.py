@@ -305,7 +305,11 @@ def _is_exact(op: Any) -> bool:
         return bool(op.get_attr("squeeze_dims"))
     if op.type in _INDEX_INPUTS:
         indices = list(op.inputs)[_INDEX_INPUTS[op.type]]
-        return all(tf.get_static_value(tensor) is not None for tensor in indices)
+        values = list(map(tf.get_static_value, indices))
+        if any(value is None for value in values):
+            return False
+        # A batched transpose fails on axes that count from the end, and logs pages about it.
+        return op.type != "Transpose" or bool(np.all(values[0] >= 0))
     if op.type == "Cast":
         # Out of range, vector and scalar instructions turn a float into different integers.
         return not op.inputs[0].dtype.is_floating

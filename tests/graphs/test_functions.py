@@ -173,10 +173,17 @@ def test_a_place_that_one_row_lacks_is_an_error_in_any_batch(function):
 
 
 @pytest.mark.parametrize("axes", [[-1, 0, 1], [-2, 0, 2], [2, 0, 1]])
-def test_a_batched_op_that_fails_gives_way_to_the_loop(axes):
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_a_batched_op_that_fails_gives_way_to_the_loop(axes, is_broken, monkeypatch, caplog):
+    def broken(function, inputs, **options):
+        return [tf.reshape(inputs[0], [7, -1])]
+
+    if is_broken:
+        monkeypatch.setattr(tf, "vectorized_map", broken)
     images = np.arange(4 * 2 * 3 * 5).reshape(4, 2, 3, 5)
     source = dethost.ArraySource(images)
     loader = dethost.Loader(
         source, global_batch_size=4, shuffle=False, preprocess_fn=lambda x: tf.transpose(x, axes)
     )
     assert np.array_equal(loader.batch(0), [image.transpose(axes) for image in images])
+    assert "pfor" not in caplog.text
