@@ -57,7 +57,10 @@ class Leaf(NamedTuple):
         given = as_array(value)
         cast = cast_lossless(given, self.dtype)
         if cast is None:
-            raise ValueError(f"it has the dtype {given.dtype}, and that of index 0 {self.dtype}")
+            raise ValueError(
+                f"it has the dtype {given.dtype}, and that of index 0 {self.dtype}. Give all "
+                "examples one type, with a dethost.numpy_fn or with prepare"
+            )
         if cast.ndim != len(self.shape):
             raise ValueError(f"it has the shape {cast.shape}, where {self.shape} is expected")
         return cast

@@ -54,7 +54,9 @@ class TfRecord(Format["TfRecordReader"]):
 
     @property
     def index_format(self) -> IndexFormat:
-        return IndexFormat(_scan_loose, ".records") if self.is_loose else IndexFormat(scan, "")
+        if not self.is_loose:
+            return IndexFormat(scan, "")
+        return IndexFormat(_scan_loose, ".records", flags=("--format", self.name))
 
     def open(self, files: ShardFiles) -> "TfRecordReader":
         return TfRecordReader(files, self)

@@ -190,7 +190,8 @@ class DelimitedTokens(TokenFormat):
     @property
     def index_format(self) -> IndexFormat:
         dtype = f"{self.dtype.name}-be" if self.dtype.byteorder == ">" else self.dtype.name
-        return IndexFormat(self._scan, f".{self.role}-{self.marker}-{dtype}")
+        flags = f"--{self.role}-id", str(self.marker), "--dtype", str(self.dtype)
+        return IndexFormat(self._scan, f".{self.role}-{self.marker}-{dtype}", flags=flags)
 
     def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
         format, _ = self.read_bodies(store, shards)

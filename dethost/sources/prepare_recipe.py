@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import math
 import os
 import tempfile
 import time
@@ -200,11 +201,12 @@ class Recipe:
                 cause = f"by another function or from other data: {example}"
                 raise _refusal(folder, f"{cause} now gives another result")
         versions, checksum = header.files
-        if versions == self._digest_of_versions():
+        has_versions = all(file.version.settled < math.inf for file in self.reader.facts.files)
+        if has_versions and versions == self._digest_of_versions():
             return
         if checksum is None:
             logging.warning(
-                "The source's files were copied or written again since %s was begun. Their sizes "
+                "The source's files may have been copied or written again since %s was begun. Their sizes "
                 "and a sample are the same, so it is used. If they were edited, prepare anew.",
                 folder,
             )

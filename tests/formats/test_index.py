@@ -16,7 +16,7 @@ import tensorflow_datasets as tfds
 import writers
 from helpers import read_records, run_python, shard_paths
 
-from dethost import DataError, FileSource, TfdsSource
+from dethost import DataError, FileSource, TfdsSource, TokenSource
 from dethost.formats import index, index_reader, tfrecord
 from dethost.storage import cache
 from dethost.testing import write_dataset
@@ -256,6 +256,10 @@ def follow_advice(command, warnings_logged, caplog, monkeypatch, tmp_path, cache
         (FileSource, ["a"], {}),
         (FileSource, ["c/?.jsonl"], {}),
         (FileSource, ["c/40.jsonl", "a/**/*.jsonl"], {"index_dir": "my indexes"}),
+        (FileSource, ["raw/5.bin"], {"format": "jsonl"}),
+        (FileSource, ["raw/*.data"], {"format": "tfrecord"}),
+        (TokenSource, ["raw/*.tokens"], {"dtype": "uint16", "eos_id": 9}),
+        (TokenSource, ["raw/7.tokens"], {"dtype": ">u2", "bos_id": 9 << 8}),
     ],
 )
 def test_the_printed_command_shares_the_indexes(bucket, follow_advice, kind, files, options):
