@@ -19,6 +19,7 @@ from dethost.planning.shares import RemainderOptions
 from dethost.sources.arrays import ArraySource
 from dethost.sources.files import FileSource, TokenSource
 from dethost.sources.mixture import Mixture
+from dethost.sources.prepare_rows import Packing
 from dethost.sources.sequences import SequenceSource
 from dethost.sources.source import Source, concatenate
 from dethost.sources.tfds import TfdsSource
@@ -35,6 +36,7 @@ __all__ = [
     "LoaderIterator",
     "LoaderOptions",
     "Mixture",
+    "Packing",
     "Padding",
     "Plan",
     "RemainderOptions",

@@ -134,6 +134,25 @@ def wider(one: np.dtype[Any], other: np.dtype[Any]) -> np.dtype[Any] | None:
     return None
 
 
+def common_dtype(one: np.dtype[Any], other: np.dtype[Any]) -> np.dtype[Any]:
+    """Returns the dtype for the numbers of both. Unlike `wider`, it may not hold them all."""
+    dtype = np.result_type(one, other)
+    # Integers beside uint64 ones are mostly hashes too, which a float would round.
+    are_integers = one.kind in "iu" and other.kind in "iu"
+    return np.dtype(np.uint64) if are_integers and dtype.kind == "f" else dtype
+
+
+def narrowest(dtype: np.dtype[Any], arrays: Iterable[np.ndarray]) -> np.dtype[Any]:
+    """Returns a smaller dtype of integers that holds these values of `dtype`, or else `dtype`."""
+    if dtype.kind not in "iu":
+        return dtype
+    bounds = [int(bound) for x in arrays for bound in (x.min(initial=0), x.max(initial=0))]
+    least = min(bounds, default=0)
+    most = max(bounds, default=0)
+    narrow = np.min_scalar_type(min(least, -most - 1) if least < 0 else most)
+    return narrow if narrow.itemsize < dtype.itemsize and narrow.kind != "O" else dtype
+
+
 def holds_only(array: np.ndarray, kinds: tuple[type, ...]) -> bool:
     """Looks at every element of an array of objects."""
     return all(issubclass(kind, kinds) for kind in set(map(type, array.flat)))

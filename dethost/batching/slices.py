@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dethost.batching.columns import NUMBERS, as_array, wider
+from dethost.batching.columns import NUMBERS, as_array, cast_lossless, common_dtype, wider
 from dethost.batching.failures import RowError
-from dethost.batching.spec import ArraySpec, TypePolicy
+from dethost.batching.spec import ArraySpec, TypeInference, TypePolicy
+from dethost.errors import ArgumentError
 from dethost.planning.packing import PackRules
 from dethost.util import trees
-from dethost.util.trees import Path
+from dethost.util.trees import Path, Tree
 from dethost.util.vectors import Ints
 
 # A sequence's shape begins with None. What is neither a sequence nor a scalar has no spec.
@@ -96,6 +97,131 @@ class PackedFeatures(NamedTuple):
             (rules.names.index(path[0]) if rules.names else 0) if spec.shape else None
             for path, spec in self.specs.items()
         ]
+
+
+def has_typed_sequences(inference: TypeInference[ArraySpec | None], rules: PackRules) -> bool:
+    """Whether the features that have had a typed value can be packed."""
+    typed = {path: inference.types.get(path) for path in inference.first}
+    return not PackedFeatures.among(typed, rules).lacking(rules)
+
+
+def specs_of(inference: TypeInference[ArraySpec | None], rules: PackRules) -> FeatureSpecs:
+    """Lists that are always empty count only where there is nothing else."""
+    if has_typed_sequences(inference, rules):
+        return {path: inference.types.get(path) for path in inference.first}
+    return inference.result()
+
+
+def packed_features(specs: FeatureSpecs, rules: PackRules) -> PackedFeatures:
+    """Returns those of the features that rows hold, and refuses examples that have too few."""
+    features = PackedFeatures.among(specs, rules)
+    lacking = features.lacking(rules)
+    if lacking:
+        raise ArgumentError(
+            f"pack finds {lacking} among the features {list(map(trees.name_of, specs))}. Text "
+            "must be turned into tokens first, with prepare or map."
+        )
+    return features
+
+
+class FeatureExtractor:
+    """Takes the packed features out of whole examples."""
+
+    def __init__(self, features: PackedFeatures, rules: PackRules) -> None:
+        self._specs = features.specs
+        self._rules = rules
+        # For each column of lengths, a feature that has that length.
+        columns = features.length_columns(rules)
+        self._measured = [columns.index(column) for column in range(len(rules.capacities))]
+
+    def values(self, example: Tree, *, may_widen: bool = False) -> list[np.ndarray]:
+        """Returns the packed features, or raises a ValueError.
+
+        With `may_widen`, a value that its dtype would change widens that dtype, in `features`.
+        """
+        if trees.is_flat_dict(example):
+            found = {(key,): value for key, value in example.items()}
+        else:
+            found = dict(PACK_TYPES.features(example))
+        values = []
+        lengths = {}
+        for path, spec in self._specs.items():
+            try:
+                if path not in found:
+                    raise ValueError("it is missing, but the first example has it")
+                values.append(self._conform(path, found.pop(path), may_widen))
+            except (ValueError, TypeError) as error:
+                raise ValueError(
+                    f"the feature {trees.name_of(path)!r} cannot be packed: {error}. Give it one "
+                    "type in all examples, leave it out with map, or filter this one out"
+                ) from None
+            if spec.shape:
+                lengths[path] = len(values[-1])
+        if self._rules.names is None and len(set(lengths.values())) > 1:
+            raise ValueError(describe_unequal(lengths))
+        if found:
+            _refuse_further(found, self._rules)
+        return values
+
+    def lengths(self, values: Sequence[np.ndarray]) -> list[int]:
+        """Returns an example's length in each column."""
+        return [len(values[feature]) for feature in self._measured]
+
+    def _conform(self, path: Path, value: Any, may_widen: bool) -> np.ndarray:
+        spec = self._specs[path]
+        try:
+            return _conform(value, spec)
+        except ValueError:
+            # As when JSON has 1 in its first line, and 0.5 in a later one.
+            widened = widened_spec(spec, PACK_TYPES.type_of(path, value))
+            if not may_widen or widened == spec:
+                raise
+            conformed = _conform(value, widened)
+            self._specs[path] = widened
+            return conformed
+
+
+def widened_spec(spec: ArraySpec, other: ArraySpec | None) -> ArraySpec:
+    """Returns `spec` in a dtype for the numbers of both, or unchanged if there is none."""
+    if other is None or not {other.dtype.kind, spec.dtype.kind} <= set("iuf"):
+        return spec
+    return dataclasses.replace(spec, dtype=common_dtype(spec.dtype, other.dtype))
+
+
+def _conform(value: Any, spec: ArraySpec) -> np.ndarray:
+    """Returns the value as the spec has it, and raises a ValueError if that would change it."""
+    assert spec.shape is not None
+    is_vector = type(value) is np.ndarray and value.ndim == 1 and spec.shape == (None,)
+    if is_vector and value.dtype == spec.dtype:
+        return np.asarray(value)
+    given = as_array(value)
+    if spec.shape and given.shape[:1] == (0,):
+        return np.zeros((0, *spec.item_shape), spec.dtype)
+    has_shape = given.ndim == len(spec.shape) and given.shape[1:] == spec.shape[1:]
+    cast = cast_lossless(given, spec.dtype) if has_shape else None
+    if cast is None or (spec.dtype == object and not isinstance(value, str | bytes)):
+        kind = spec.holds.__name__ if spec.dtype == object else f"{spec.dtype}{list(spec.shape)}"
+        axis = ", of which only the first axis may vary" if len(spec.shape) > 1 else ""
+        raise ValueError(f"it holds {value!r:.80}, where the first examples have {kind}{axis}")
+    return cast
+
+
+def _refuse_further(others: dict[Path, Any], rules: PackRules) -> None:
+    """Refuses a feature that rows would hold if the first example had it."""
+    kinds = object if rules.max_segments else list | tuple | np.ndarray
+    specs = {
+        path: PACK_TYPES.type_of(path, value)
+        for path, value in others.items()
+        if isinstance(value, kinds) and not PACK_TYPES.is_untyped(value)
+    }
+    packable = PackedFeatures.among(specs, rules).specs if specs else {}
+    if packable:
+        path = next(iter(packable))
+        raise ValueError(
+            f"it has {others[path]!r:.80} in {trees.name_of(path)!r}, where the first example has "
+            "None, nothing or something else. Give that feature one type in all examples, or leave "
+            "it out with map"
+        )
 
 
 class Slices(NamedTuple):

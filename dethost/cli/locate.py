@@ -12,10 +12,10 @@ from dethost.formats.shards import ShardMap
 from dethost.loader.loader import Loader, engine_of
 from dethost.planning.order import FILLER, Order
 from dethost.planning.plan import host_rows
-from dethost.sources.file_reader import keeping_inputs
+from dethost.sources.prepared_reader import keeping_inputs
 from dethost.sources.provenance import Holder, Origin, Search
 from dethost.sources.reader import Reader
-from dethost.storage.store import redact_url
+from dethost.storage.store import common_folder, redact_url
 from dethost.util.arguments import check_range, format_list
 
 # A line of the result, as `--json` prints it. What does not apply is None.
@@ -252,19 +252,11 @@ def _complete(found: _Entry, loader: Loader, host_count: int) -> _Entry:
 
 
 def _loader_table(entries: Sequence[_Entry]) -> str:
-    folder = _common_folder([entry["file"] for entry in entries if entry["file"]])
+    folder = common_folder([entry["file"] for entry in entries if entry["file"]])
     lines = [_loader_cells(entry, folder) for entry in entries]
     columns = [column for column in lines[0] if any(line[column] for line in lines)]
     table = output.table(columns, ([line[column] for column in columns] for line in lines))
     return f"{table}\n\nThe files lie in {folder}" if folder else table
-
-
-def _common_folder(paths: Sequence[str]) -> str:
-    """Unlike `os.path.commonpath`, this keeps the `//` of a URL."""
-    folder = paths[0] if paths else ""
-    while folder and not all(path.startswith(f"{folder}/") for path in paths):
-        folder = folder.rpartition("/")[0]
-    return folder
 
 
 def _loader_cells(entry: _Entry, folder: str) -> dict[str, str]:

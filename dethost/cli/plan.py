@@ -18,7 +18,7 @@ from dethost.planning.permutation import permute
 from dethost.planning.plan import host_rows
 from dethost.planning.shares import Part, describe
 from dethost.sources import scanning
-from dethost.sources.pack import PackedReader
+from dethost.sources.provenance import RowProvenance
 from dethost.sources.reader import Reader
 from dethost.util import arguments
 from dethost.verify.findings import format_ranges
@@ -235,9 +235,9 @@ def _source_lines(loader: Loader, step: int) -> Iterator[_SourceLine]:
 def _token_stats(reader: Reader) -> _TokenStats:
     if not len(reader):
         return _TokenStats()
-    if isinstance(reader, PackedReader):
-        tokens, capacity = reader.tokens_and_capacity
-        return _TokenStats(tokens / len(reader), tokens / capacity)
+    rows = reader.provenance
+    if isinstance(rows, RowProvenance):
+        return _TokenStats(rows.tokens / len(reader), rows.efficiency)
     with contextlib.suppress(Error):  # It is for `verify` to report damage.
         return _sample_token_stats(reader)
     return _TokenStats()

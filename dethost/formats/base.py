@@ -163,9 +163,12 @@ class ShardReader(abc.ABC):
         """Returns a context within which files may stay open between reads."""
         return self.files.ranges.kept_open()
 
+    def record_numbers(self, shard: int, records: Ints) -> Ints:
+        """Returns the numbers by which users know records, such as lines. They must ascend."""
+        return records
+
     def record_number(self, shard: int, record: int) -> int:
-        """Returns the number by which users know a record, such as its line. It must ascend."""
-        return record
+        return int(self.record_numbers(shard, np.array([record]))[0])
 
     def block_start(self, shard: int, record: int) -> int:
         """Returns the record from which decoding has to begin, to reach this one."""

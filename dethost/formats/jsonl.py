@@ -149,9 +149,10 @@ class LineReader(IndexedReader):
         self._is_compressed = np.array([_codec_of(shard) is not None for shard in files.shards])
         self._blocks = Blocks()
 
-    def record_number(self, shard: int, record: int) -> int:
-        entries, _ = self.entries.pairs(np.array([shard]), np.array([record]))
-        return int(record) + int(entries["blanks"][0]) + 1
+    def record_numbers(self, shard: int, records: Ints) -> Ints:
+        entries, _ = self.entries.pairs(np.full_like(records, shard), records)
+        lines: Ints = records + entries["blanks"] + 1
+        return lines
 
     def block_start(self, shard: int, record: int) -> int:
         return 0 if self._is_compressed[shard] else record

@@ -22,7 +22,7 @@ from dethost.batching.slices import (
     describe_unequal,
 )
 from dethost.batching.spec import ArraySpec, ExampleSpec
-from dethost.errors import ArgumentError, DataError, ExampleError
+from dethost.errors import DataError, ExampleError
 from dethost.formats import prepared_folder as stored
 from dethost.formats.base import Facts, Format, ShardFiles, ShardReader, ShardSet
 from dethost.formats.prepared_folder import CHECK_BYTES, Folder, Header, Summary
@@ -50,8 +50,8 @@ _MAX_SKIPPED_READS = 3
 _MAX_SKIPPED_BYTES = 512 << 10
 
 
-def open_prepared(folder: Folder, columns: tuple[str, ...] | None = None) -> ShardSet["PageReader"]:
-    """Opens a finished folder. Its manifest has listed and counted the shards."""
+def list_shards(folder: Folder) -> tuple[Header, list[Shard]]:
+    """Returns a finished folder's header, and its shards as the manifest has counted them."""
     header = folder.header()
     summaries = folder.manifest(header) if header else None
     if header is None or summaries is None:
@@ -59,27 +59,15 @@ def open_prepared(folder: Folder, columns: tuple[str, ...] | None = None) -> Sha
             f"{folder} is not finished, since it has no manifest. Call prepare again, which goes "
             "on where it was."
         )
-    features = tuple(header.schema().features)
-    of_outliers = [Feature.from_json(x) for summary in summaries for x in summary.outliers or ()]
-    widened = merge_features([*features, *of_outliers]) if of_outliers else None
-    names = columns_of(widened or features)
-    missing = [name for name in columns or () if name not in names]
-    if missing:
-        raise ArgumentError(f"{folder} has no column {missing[0]!r}. It has {names}.")
     paths = [folder.shard_path(header, number) for number in range(len(summaries))]
     shards = []
     for path, version, summary in zip(paths, folder.store.stat(paths), summaries, strict=True):
         summary.check_size(path, version.size, header.payload)
         shards.append(Shard(path, summary.examples, version, metadata=summary))
-    bounds = set(map(tuple, _dim_bounds(shards)))
-    uniform_dims = bounds.pop() if len(bounds) == 1 else None
-    format = Prepared(
-        features, widened, header.payload, uniform_dims, folder.place, header, columns=columns
-    )
     skipped = describe_skipped(summaries)
     if skipped:
         logging.warning("%s was prepared without %s.", folder, skipped)
-    return ShardSet(format, folder.store, shards)
+    return header, shards
 
 
 def describe_skipped(summaries: Sequence[Summary]) -> str:
@@ -116,6 +104,22 @@ class Prepared(Format["PageReader"]):
     uniform_dims: tuple[int, ...] | None
     place: str = dataclasses.field(compare=False)
     header: Header = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(
+        cls, place: str, header: Header, shards: Sequence[Shard], columns: tuple[str, ...] | None
+    ) -> "Prepared":
+        features = tuple(header.schema().features)
+        unusual = [Feature.from_json(x) for shard in shards for x in shard.metadata.outliers or ()]
+        widened = merge_features([*features, *unusual]) if unusual else None
+        bounds = set(map(tuple, _dim_bounds(shards)))
+        uniform_dims = bounds.pop() if len(bounds) == 1 else None
+        return cls(features, widened, header.payload, uniform_dims, place, header, columns=columns)
+
+    @property
+    def all_columns(self) -> list[Any]:
+        """The examples' top-level keys."""
+        return columns_of(self.widened or self.features)
 
     @functools.cached_property
     def schema(self) -> Schema:

@@ -35,7 +35,7 @@ CHECK_BYTES = 4
 START, INPUT, FIRST_DIM = range(3)
 OTHER_COLUMNS = 3
 
-_FIELDS_OF_VERSION_2 = frozenset(["pad_values", "outliers", "skipped"])
+_FIELDS_OF_VERSION_2 = frozenset(["pad_values", "outliers", "skipped", "rows"])
 _HEAD_UNIT = 1024
 _USUAL_PAYLOAD = 1020
 _MAX_PAYLOAD = 1 << 20
@@ -57,6 +57,7 @@ class Header:
         samples: For some inputs, the index and a digest of what the function makes of it.
         payload: How many bytes of the records a page holds.
         pad_values: Those of packed rows that JSON cannot hold in `source`, as MessagePack in hex.
+        rows: The layout of compact packed rows, if the records are such.
     """
 
     version: str | None
@@ -68,6 +69,7 @@ class Header:
     samples: list[list[Any]]
     payload: int
     pad_values: str | None = None
+    rows: dict[str, Any] | None = None
 
     def fields(self) -> dict[str, Any]:
         return _without_unused(vars(self))
@@ -101,6 +103,7 @@ class Summary(NamedTuple):
         most: The greatest.
         outliers: The features of its outliers, if it has any.
         skipped: The index and the name of each damaged input that was left out, if any was.
+        rows: For compact packed rows, the fields of a `RowSummary`.
     """
 
     examples: int
@@ -110,6 +113,7 @@ class Summary(NamedTuple):
     most: list[int]
     outliers: list[Any] | None = None
     skipped: list[Any] | None = None
+    rows: dict[str, Any] | None = None
 
     def fields(self) -> dict[str, Any]:
         return _without_unused(self._asdict())
@@ -117,7 +121,7 @@ class Summary(NamedTuple):
     @property
     def head_size(self) -> int:
         """The bytes before the first page."""
-        lists = [each for each in (self.outliers, self.skipped) if each]
+        lists = [each for each in (self.outliers, self.skipped, self.rows) if each]
         # In the head, they are JSON within a JSON string.
         return _head_size(len(self.least), sum(len(json.dumps(json.dumps(x))) for x in lists))
 
@@ -233,15 +237,14 @@ class ShardWriter:
 
     def add(self, input: int, dims: list[int], record: bytes) -> None:
         self._rows.fromlist([self._size, input, *dims])
-        self._size += len(record)
-        self._unwritten += record
+        self.append(record)
+
+    def append(self, content: bytes) -> None:
+        """Adds bytes to the pages. Those after the last record belong to none."""
+        self._size += len(content)
+        self._unwritten += content
         if len(self._unwritten) > _SPOOLED_AT_ONCE:
             self._flush()
-
-    @property
-    def inputs(self) -> Ints:
-        """The input of each record."""
-        return self._table()[:, INPUT]
 
     def summary(self) -> Summary:
         self._flush()

@@ -11,7 +11,15 @@ from typing import Any, NamedTuple, cast
 import msgpack
 import numpy as np
 
-from dethost.batching.columns import Column, Columns, Ragged, as_array, cast_lossless, rows_of
+from dethost.batching.columns import (
+    Column,
+    Columns,
+    Ragged,
+    as_array,
+    cast_lossless,
+    common_dtype,
+    rows_of,
+)
 from dethost.batching.processors import Processed, Processor, examples_of
 from dethost.batching.raw import RawRecords, size_of
 from dethost.batching.spec import TypeInference, TypePolicy
@@ -65,11 +73,9 @@ class Feature(NamedTuple):
         if self == other or UNTYPED in (self.kind, other.kind):
             return other if self.kind == UNTYPED else self
         if self.is_array and other.is_array and self.rank == other.rank:
-            dtypes = _dtype_named(self.kind), _dtype_named(other.kind)
-            if all(dtype.kind in "iu" for dtype in dtypes) and "uint64" in (self.kind, other.kind):
-                return self._replace(kind="uint64")  # Such as hashes, which a float would round.
+            dtypes = dtype_named(self.kind), dtype_named(other.kind)
             if all(dtype.kind in "iuf" for dtype in dtypes):
-                return self._replace(kind=np.result_type(*dtypes).name)
+                return self._replace(kind=common_dtype(*dtypes).name)
         return Feature(self.path, "value")
 
     @property
@@ -88,7 +94,7 @@ class Schema:
     def __init__(self, features: Sequence[Feature]) -> None:
         self.features = list(features)
         self.structure = trees.from_paths([feature.path for feature in features])
-        self.dtypes = [_dtype_named(x.kind if x.is_array else "uint8") for x in features]
+        self.dtypes = [dtype_named(x.kind if x.is_array else "uint8") for x in features]
         self._first_dims = np.cumsum([0, *(feature.width for feature in features)]).tolist()
         self.width: int = self._first_dims[-1]
 
@@ -370,7 +376,7 @@ class OutlierDecoder(Processor[RawRecords]):
         if path not in self._arrays or value is None:
             return value
         feature = self._arrays[path]
-        array = _as_feature(value, _dtype_named(feature.kind), feature.rank)
+        array = _as_feature(value, dtype_named(feature.kind), feature.rank)
         return value if array is None else array[()]
 
     def _with_keys(self, example: Tree) -> Tree:
@@ -390,7 +396,7 @@ def _is_storable(dtype: np.dtype[Any]) -> bool:
     return (dtype.kind in "biufcmM" and dtype.char not in "gG") or dtype.name == "bfloat16"
 
 
-def _dtype_named(name: str) -> np.dtype[Any]:
+def dtype_named(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes
 
@@ -425,7 +431,7 @@ def _to_msgpack(value: Any) -> Any:
         if array.dtype.kind in "OSUT":
             return msgpack.ExtType(_OBJECTS, pack_value([shape, array.ravel().tolist()]))
         if _is_storable(array.dtype):
-            content = array.astype(_dtype_named(array.dtype.name)).tobytes()
+            content = array.astype(dtype_named(array.dtype.name)).tobytes()
             code = _SCALAR if isinstance(value, np.generic) else _ARRAY
             return msgpack.ExtType(code, pack_value([array.dtype.name, shape, content]))
     raise TypeError(
@@ -453,5 +459,5 @@ def _from_extension(code: int, content: bytes) -> Any:
         shape, items = parts
         return objects(items).reshape(shape)
     dtype, shape, data = parts
-    array = np.frombuffer(data, _dtype_named(dtype)).reshape(shape).copy()
+    array = np.frombuffer(data, dtype_named(dtype)).reshape(shape).copy()
     return array[()] if code == _SCALAR else array

@@ -13,7 +13,7 @@ import numpy as np
 from absl import logging
 
 from dethost.errors import ArgumentError, DataError
-from dethost.formats import discovery
+from dethost.formats import discovery, prepared
 from dethost.formats.array_record import ArrayRecord
 from dethost.formats.base import Format, ShardSet
 from dethost.formats.discovery import File, abbreviate
@@ -21,7 +21,8 @@ from dethost.formats.index import IndexCache
 from dethost.formats.jsonl import JsonLines
 from dethost.formats.megatron import Megatron
 from dethost.formats.parquet import Parquet
-from dethost.formats.prepared_folder import HEADER
+from dethost.formats.prepared_folder import HEADER, Folder
+from dethost.formats.prepared_rows import PreparedRows
 from dethost.formats.shards import UNCOUNTED, Shard, ShardRange
 from dethost.formats.tfrecord import TfRecord
 from dethost.formats.tokens import DelimitedTokens, TokenRows
@@ -256,3 +257,14 @@ def open_tfds(
             "array_record or parquet."
         )
     return ShardSet(format, store, shards, index_dir, ranges)
+
+
+def open_prepared(folder: Folder, columns: tuple[str, ...] | None = None) -> ShardSet[Any]:
+    """Opens a finished folder of `prepare`."""
+    header, shards = prepared.list_shards(folder)
+    kind = prepared.Prepared if header.rows is None else PreparedRows
+    format = kind.of(folder.place, header, shards, columns)
+    missing = [name for name in columns or () if name not in format.all_columns]
+    if missing:
+        raise ArgumentError(f"{folder} has no column {missing[0]!r}. It has {format.all_columns}.")
+    return ShardSet(format, folder.store, shards)

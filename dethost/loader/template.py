@@ -14,10 +14,10 @@ from dethost.batching.failures import RowError
 from dethost.batching.layout import Layout, Leaf, layout_like, layout_of, merge_layouts
 from dethost.batching.padding import Padding, rules_for
 from dethost.batching.processors import Processor
+from dethost.batching.rows import MARKERS
 from dethost.errors import ArgumentError, DataError, ExampleError
 from dethost.planning.order import Order
 from dethost.sources.mixture import Member
-from dethost.sources.pack import MARKERS
 from dethost.sources.reader import is_damage, leading_indices, process_one
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints

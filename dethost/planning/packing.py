@@ -269,7 +269,7 @@ class PackPlan:
         self.overlong = Overlong()
         self._digests: list[str] = []
         extents = [0]
-        with progress("PackPlan", size, " examples") as bar:
+        with progress("Packing", size, " examples") as bar:
             for number in range(-(-size // GROUP)):
                 lengths = self._lengths(number)
                 kept = int(rules.kept(lengths).sum())

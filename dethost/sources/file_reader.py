@@ -2,10 +2,9 @@
 
 import bisect
 import contextlib
-import contextvars
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,17 +14,14 @@ from dethost.batching.processors import Processor
 from dethost.batching.raw import RawBatch
 from dethost.batching.slices import Slicer
 from dethost.formats.base import BYTES, ShardSet
-from dethost.formats.prepared import PageReader, Prepared
 from dethost.graphs.decoders import FeatureSpec, keys_in
 from dethost.graphs.processors import GraphProcessor
 from dethost.graphs.tracing import ProcessOptions
 from dethost.planning.packing import PackRules
-from dethost.sources.provenance import Depth, Holder, Origin, Provenance, Search
+from dethost.sources.provenance import Depth, FileRecords, Origin, Provenance, Search
 from dethost.sources.reader import Reader
-from dethost.storage.store import redact_url
-from dethost.util.vectors import Ints, objects
-
-_keeps_inputs = contextvars.ContextVar("keeps_inputs", default=False)
+from dethost.storage.store import common_folder, redact_url
+from dethost.util.vectors import Ints, grouped
 
 
 class ShardSetReader(Reader):
@@ -50,7 +46,7 @@ class ShardSetReader(Reader):
 
     @property
     def provenance(self) -> Provenance:
-        return _FileProvenance(self.dataset)
+        return FileProvenance(self.dataset)
 
     def kept_open(self) -> contextlib.AbstractContextManager[None]:
         context: contextlib.AbstractContextManager[None] = self.dataset.reader.kept_open()
@@ -126,34 +122,7 @@ class RecordReader(FileReader):
         return GraphProcessor(self._features or BYTES, options)
 
 
-@contextlib.contextmanager
-def keeping_inputs() -> Iterator[None]:
-    """Lets what `prepare` returns hold its input, to tell origins. A job frees that memory."""
-    token = _keeps_inputs.set(True)
-    try:
-        yield
-    finally:
-        _keeps_inputs.reset(token)
-
-
-class PreparedReader(FileReader):
-    """A prepared folder. Its examples come from the inputs that were prepared."""
-
-    def __init__(
-        self, dataset: ShardSet[PageReader], name: str = "", inputs: Reader | None = None
-    ) -> None:
-        super().__init__(dataset, name)
-        self._inputs = inputs if _keeps_inputs.get() else None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_inputs": None}
-
-    @property
-    def provenance(self) -> "_PreparedProvenance":
-        return _PreparedProvenance(self.dataset, self._inputs)
-
-
-class _FileProvenance(Provenance):
+class FileProvenance(Provenance):
     def __init__(self, dataset: ShardSet[Any]) -> None:
         super().__init__(len(dataset))
         self._dataset = dataset
@@ -180,11 +149,17 @@ class _FileProvenance(Provenance):
                 indices += self._dataset.shard_map.indices_of(shard, record)
         return indices
 
-    def files_of(self, indices: Ints) -> np.ndarray:
-        shards, _ = self._dataset.shard_map.locate(indices)
-        distinct, which = np.unique(shards, return_inverse=True)
-        names: np.ndarray = objects([str(self._dataset.files.shards[x]) for x in distinct])[which]
-        return names
+    def records(self, indices: Ints) -> list[FileRecords]:
+        dataset = self._dataset
+        paths = dataset.shard_map.paths
+        common = len(common_folder([redact_url(min(paths)), redact_url(max(paths))])) + 1
+        shards, records = dataset.shard_map.locate(indices)
+        found = []
+        for shard, rows in grouped(shards):
+            path = redact_url(paths[shard])
+            numbers = dataset.reader.record_numbers(shard, records[rows])
+            found.append(FileRecords(path, path[common:], dataset.format.unit, rows, numbers))
+        return found
 
     def depth(self, index: int) -> Depth:
         shard, record = self._dataset.shard_map.place_of(index)
@@ -192,42 +167,3 @@ class _FileProvenance(Provenance):
         file = self._dataset.files.shards[shard]
         example_bytes = self._dataset.format.facts(self._dataset.files.store, [file]).example_bytes
         return Depth(index - before, before * (example_bytes or 0))
-
-
-class _PreparedProvenance(_FileProvenance):
-    """Without the reader of the inputs, an example's origin is the number of its input."""
-
-    def __init__(self, dataset: ShardSet[PageReader], inputs: Reader | None) -> None:
-        super().__init__(dataset)
-        assert isinstance(dataset.format, Prepared)
-        self._format = dataset.format
-        self._inputs = inputs
-
-    def input_of(self, index: int) -> int:
-        return int(self._dataset.reader.input_of(*self._dataset.shard_map.place_of(index)))
-
-    def _input_origin(self, number: int) -> Origin:
-        return Origin(redact_url(self._format.place), "input", number)
-
-    def origins(self, index: int) -> list[Origin]:
-        if self._inputs is None:
-            return [self._input_origin(self.input_of(index))]
-        return self._inputs.provenance.origins(self.input_of(index))
-
-    def holders(self, search: Search) -> list[Holder]:
-        # Inputs ascend with the examples.
-        first_of = functools.partial(bisect.bisect_left, range(self._size), key=self.input_of)
-        return [
-            (index, origin)
-            for number, origin in self._input_holders(search)
-            for index in range(first_of(number), first_of(number + 1))
-        ]
-
-    def _input_holders(self, search: Search) -> list[Holder]:
-        if self._inputs is not None:
-            return self._inputs.provenance.holders(search)
-        is_meant = not search.file or search.names(self._format.place)
-        if not is_meant or search.number >= self._format.header.size:
-            return []
-        search.met.append(self._input_origin(search.number))
-        return [(search.number, search.met[-1])]

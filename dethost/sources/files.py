@@ -9,19 +9,19 @@ import numpy as np
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.formats import registry, tokens
 from dethost.formats.discovery import as_index_dir, places_of
-from dethost.formats.prepared import open_prepared
 from dethost.formats.prepared_folder import Folder, is_prepared
 from dethost.graphs.decoders import FeatureSpec
-from dethost.sources.file_reader import FileReader, PreparedReader, RecordReader
+from dethost.sources.file_reader import FileReader, RecordReader
+from dethost.sources.prepared_reader import PreparedReader
 from dethost.sources.reader import Reader
-from dethost.sources.source import BuiltInSource, as_name, checked_index
+from dethost.sources.source import BuiltInSource, PreparedSource, as_name
 from dethost.storage.store import redact_url
 from dethost.util import arguments
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
-class FileSource(BuiltInSource):
+class FileSource(PreparedSource):
     """The examples in Parquet, JSON Lines, TFRecord or ArrayRecord files, or in a prepared folder.
 
     >>> import pathlib, tempfile
@@ -59,13 +59,6 @@ class FileSource(BuiltInSource):
             places, format, _as_columns(columns), features, name, as_index_dir(index_dir)
         )
         super().__init__(reader, _describe(self, places))
-
-    def input_of(self, index: int) -> int:
-        """For a prepared folder, returns the index of the input that gave this example."""
-        reader = self._dethost_reader
-        if not isinstance(reader, PreparedReader):
-            raise ArgumentError(f"Only a prepared folder has inputs, and {self!r} is none.")
-        return reader.provenance.input_of(checked_index(index, len(self)))
 
 
 class TokenSource(BuiltInSource):
@@ -119,7 +112,7 @@ def _open(
 ) -> Reader:
     if len(places) == 1 and format is None and is_prepared(places[0]):
         _refuse("features", features, "a prepared folder", "Leave it out.")
-        return PreparedReader(open_prepared(Folder(places[0]), columns), name)
+        return PreparedReader(registry.open_prepared(Folder(places[0]), columns), name)
     listing = registry.find_files(places, format, columns)
     if listing.format.has_columns:
         _refuse(

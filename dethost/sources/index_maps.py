@@ -22,7 +22,7 @@ from dethost.formats.base import Facts
 from dethost.formats.shards import digest
 from dethost.graphs.tracing import ProcessOptions
 from dethost.planning.packing import PackRules
-from dethost.sources.provenance import Depth, Holder, Origin, Provenance, Search
+from dethost.sources.provenance import Depth, FileRecords, Holder, Origin, Provenance, Search
 from dethost.sources.reader import Fusing, Merging, Reader, processor_for, slicer_for
 from dethost.util import arguments, trees
 from dethost.util.vectors import Ints, UInt64s, concatenated_ranges, grouped, objects, starts_of
@@ -485,11 +485,12 @@ class _IndexMapProvenance(Provenance):
             for index in self._map.samples_of(number, part.provenance.part_samples())
         ]
 
-    def files_of(self, indices: Ints) -> np.ndarray:
-        files = np.empty(len(indices), object)
-        for part, rows, inner in self._map.split(indices):
-            files[rows] = self._reader.parts[part].provenance.files_of(inner)
-        return files
+    def records(self, indices: Ints) -> list[FileRecords]:
+        return [
+            records._replace(rows=rows[records.rows])
+            for part, rows, inner in self._map.split(indices)
+            for records in self._reader.parts[part].provenance.records(inner)
+        ]
 
     def depth(self, index: int) -> Depth:
         part, provenance, inner = self._locate(index)

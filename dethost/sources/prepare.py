@@ -30,7 +30,9 @@ from dethost.formats.prepared import describe_skipped
 from dethost.formats.prepared_folder import Folder, Header, Summary
 from dethost.formats.prepared_schema import Feature
 from dethost.sources.mapping import refuse_keyed
-from dethost.sources.prepare_recipe import Job, Recipe, Report
+from dethost.sources.prepare_recipe import Recipe
+from dethost.sources.prepare_rows import Packing
+from dethost.sources.prepare_shard import Job, Report
 from dethost.sources.reader import Reader
 from dethost.storage.local import PARTIAL
 from dethost.storage.store import MissingError
@@ -63,6 +65,7 @@ def prepare(
     *,
     version: Any,
     executor: Any,
+    pack: Any,
     max_bad_records: Any,
 ) -> Folder:
     """Writes whatever the folder lacks, and returns it finished."""
@@ -75,10 +78,12 @@ def prepare(
             f"executor must be a concurrent.futures.Executor, not {executor!r:.80}. For Dask, "
             "pass client.get_executor()."
         )
+    if not isinstance(pack, Packing | None):
+        raise ArgumentTypeError(f"pack must be like dethost.Packing(2048), not {pack!r:.80}.")
     folder = Folder(as_place("directory", directory))
     max_bad_records = arguments.integer("max_bad_records", max_bad_records)
     is_shared = isinstance(executor, futures.ThreadPoolExecutor)
-    recipe = Recipe(reader, function, max_bad_records, is_shared)
+    recipe = Recipe(reader, function, pack, max_bad_records, is_shared)
     header, is_first = _agree_on_header(folder, recipe, version)
     job = Job(recipe, folder, header)
     paths = [folder.shard_path(header, number) for number in range(header.shard_count)]
@@ -262,7 +267,7 @@ def _warn_of_repeated_decoding(job: Job, workers: int) -> None:
 
 def _write_shards(job: Job, slots: list[_Slot], missing: list[int], is_first: bool) -> None:
     differing = None
-    has_given: dict[str | None, bool] = {}
+    has_given: dict[str, bool] = {}
     try:
         with (
             progress("Preparing", job.header.size, " examples") as bar,
@@ -281,13 +286,13 @@ def _write_shards(job: Job, slots: list[_Slot], missing: list[int], is_first: bo
             "often means that memory ran out: pass an executor with fewer workers. Finished "
             "shards stay, so call prepare again."
         ) from death
-    barren = sorted(file for file, has_outputs in has_given.items() if file and not has_outputs)
+    barren = sorted(file for file, has_outputs in has_given.items() if not has_outputs)
     if barren:
         logging.warning(
             "prepare got no example from %d of %d files: %s. If that is not meant, see whether "
             "they have the columns that the function uses.",
             len(barren),
-            len(has_given.keys() - {None}),
+            len(has_given),
             abbreviate(barren),
         )
     if differing is not None:
@@ -356,6 +361,24 @@ def _finish(job: Job) -> None:
         job.header.size,
         folder,
     )
+    _warn_of_outliers(job, summaries)
+    _warn_of_lost_tokens(job, summaries)
+
+
+def _warn_of_lost_tokens(job: Job, summaries: list[Summary]) -> None:
+    counts = [summary.rows["tokens"] for summary in summaries if summary.rows]
+    lost = sum(lost for _, lost in counts)
+    if lost and job.recipe.packing:
+        logging.warning(
+            "Some examples are longer than length=%s, so overflow=%r leaves out %d of %d tokens.",
+            job.recipe.packing.length,
+            job.recipe.packing.overflow,
+            lost,
+            sum(map(sum, counts)),
+        )
+
+
+def _warn_of_outliers(job: Job, summaries: list[Summary]) -> None:
     unusual = [x for summary in summaries for x in summary.outliers or ()]
     unusual = [Feature.from_json(x) for x in unusual if x not in job.header.features]
     if any(summary.outliers for summary in summaries):
@@ -363,7 +386,7 @@ def _finish(job: Job) -> None:
             "Some examples in %s have other features or types than the sampled ones, as in %s. "
             "All are stored, but reading is slower, and pack scans the folder. That does not "
             "happen if the function gives each example the same features and dtypes.",
-            folder,
+            job.folder,
             sorted({trees.name_of(feature.path) for feature in unusual}) or "their values",
         )
 

@@ -1,16 +1,13 @@
-"""What `prepare` makes: a source and its function, the header that describes them, and a shard."""
+"""What `prepare` makes: a source and its function, and the header that describes them."""
 
 import collections
-import contextlib
 import hashlib
 import itertools
 import json
 import math
-import os
-import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 import google_crc32c
 import numpy as np
@@ -22,30 +19,25 @@ from dethost.errors import ArgumentError, DataError, ExampleError
 from dethost.formats.prepared_folder import (
     Folder,
     Header,
-    ShardWriter,
-    Summary,
     payload_for,
     seal_of,
 )
+from dethost.formats.prepared_rows import describe_layout, record_features
 from dethost.formats.prepared_schema import (
-    OUTLIER,
-    UNTYPED,
     SchemaLearner,
     pack_value,
-    unpack_value,
 )
 from dethost.planning.permutation import derive
 from dethost.planning.state import differences
 from dethost.sources import scanning
+from dethost.sources.pack import PackedReader
+from dethost.sources.prepare_rows import Packing, RowLearner, compared_packings
 from dethost.sources.provenance import Provenance
 from dethost.sources.reader import Reader
 from dethost.storage.files import StoreFile, store_for
-from dethost.storage.local import PARTIAL
-from dethost.storage.store import base_name, is_url, redact_url
-from dethost.util.processes import SentError
+from dethost.storage.store import is_url
 from dethost.util.progress import progress
 from dethost.util.trees import Tree
-from dethost.util.vectors import as_ints
 
 # The header keeps the results of this many inputs, and of the first of as many joined sources.
 _SAMPLES = 36
@@ -58,10 +50,12 @@ _MAX_UNTYPED = 1000
 _SHARD_BYTES = 128 << 20
 _GUESSED_EXAMPLE_BYTES = 4096
 _MIN_SHARDS = 32
+# A shard's documents are packed among themselves, which takes about so many rows to go well.
+_MIN_PACKED_ROWS = 1024
 _MAX_INPUTS_IN_SHARD = 2**20
 _MAX_COMPARED_BYTES = 256 << 20
 _END = object()
-_UNSTORABLE = (TypeError, ValueError, OverflowError, RecursionError)
+UNSTORABLE = (TypeError, ValueError, OverflowError, RecursionError)
 _KEEPS_STATE = (
     "prepare's function gave another result when it was called again. It is called more than once "
     "on some inputs, in any order and in several processes, so it must keep no state and seed "
@@ -73,15 +67,22 @@ class Recipe:
     """A source and the function that prepares it. An input gives any number of outputs.
 
     Attributes:
+        packing: How to pack the outputs, if at all.
         seconds: How long the function took on each sample.
     """
 
     def __init__(
-        self, reader: Reader, function: Function | None, max_bad_records: int, is_shared: bool
+        self,
+        reader: Reader,
+        function: Function | None,
+        packing: Packing | None,
+        max_bad_records: int,
+        is_shared: bool,
     ) -> None:
         """`is_shared` says that several threads call this very function."""
         self.reader = reader
         self.function = function
+        self.packing = packing
         self.max_bad_records = max_bad_records
         self._call: Function = copying_caller(code_of(function)).call if is_shared else invoke
         self.seconds: list[float] = []
@@ -109,7 +110,8 @@ class Recipe:
         for index, example in zip(indices, examples, strict=True):
             yield index, self._outputs_of(index, example, skipped)
 
-    def _skip(self, index: int, damage: Exception, skipped: list[int]) -> None:
+    def skip(self, index: int, damage: Exception, skipped: list[int]) -> None:
+        """Adds a damaged input to `skipped`, or raises if those are too many."""
         skipped.append(index)
         if len(skipped) > self.max_bad_records:
             raise DataError(
@@ -119,7 +121,7 @@ class Recipe:
 
     def _outputs_of(self, index: int, example: Tree, skipped: list[int]) -> Iterator[Tree]:
         if isinstance(example, DataError):
-            self._skip(index, example, skipped)
+            self.skip(index, example, skipped)
             return
         result = example
         try:
@@ -138,7 +140,7 @@ class Recipe:
             failure.__cause__ = error
             if not (isinstance(error, DataError) and self.max_bad_records):
                 raise failure from error
-            self._skip(index, failure, skipped)
+            self.skip(index, failure, skipped)
             return
         if self.function and _is_list_of_dicts(result):
             raise self.failure(
@@ -153,14 +155,13 @@ class Recipe:
         for output in outputs:
             try:
                 digest.update(pack_value(_with_sorted_keys(output)))
-            except _UNSTORABLE as error:
+            except UNSTORABLE as error:
                 raise self.unstorable(index, error) from None
             yield output
 
     def make_header(self, version: str | None) -> Header:
         """Runs the function on a sample, to learn the schema and to know the function again."""
-        size = len(self.reader)
-        learner = SchemaLearner()
+        learner = self._make_learner()
         indices = _sampled_inputs(self.reader)
         samples = self._sample(indices, learner)
         output_bytes = learner.total_bytes / max(len(indices), 1)
@@ -170,27 +171,65 @@ class Recipe:
                 raise self.failure(sample[0], _KEEPS_STATE)
         if not learner.is_complete:
             self._learn_more(learner)
-        input_bytes = self.reader.facts.example_bytes or _GUESSED_EXAMPLE_BYTES
-        example_bytes = max(input_bytes, output_bytes, 1)
-        run = min(int(_SHARD_BYTES / example_bytes), -(-size // _MIN_SHARDS), _MAX_INPUTS_IN_SHARD)
-        pad_values = self.reader.facts.pad_values
-        unusual = {k: x for k, x in (pad_values or {}).items() if x and not _is_plain_number(x)}
+        if isinstance(learner, RowLearner):
+            storage = self._storage_of_rows(learner, output_bytes)
+        else:
+            storage = self._storage_of_examples(learner, output_bytes)
         return Header(
             version=version,
             source=self._describe_source(),
-            size=size,
+            size=len(self.reader),
             files=[self._digest_of_versions(), self._checksum_of_files()],
-            run=max(run, 1),
-            features=[feature.as_json() for feature in learner.features()],
             samples=samples,
-            payload=payload_for(set() if pad_values is None else learner.record_sizes),
-            pad_values=pack_value(unusual).hex() if unusual else None,
+            **storage,
         )
+
+    def _make_learner(self) -> SchemaLearner | RowLearner:
+        if self.packing is not None:
+            return RowLearner(self.packing)
+        if isinstance(self.reader, PackedReader) and self.function is None:
+            return RowLearner(self.reader.layout)
+        return SchemaLearner()
+
+    def _storage_of_examples(self, learner: SchemaLearner, output_bytes: float) -> dict[str, Any]:
+        """Returns the header's fields that say how the outputs are stored."""
+        input_bytes = self.reader.facts.example_bytes or _GUESSED_EXAMPLE_BYTES
+        longest = int(_SHARD_BYTES / max(input_bytes, output_bytes, 1))
+        run = min(longest, -(-len(self.reader) // _MIN_SHARDS), _MAX_INPUTS_IN_SHARD)
+        pad_values = self.reader.facts.pad_values
+        unusual = {k: x for k, x in (pad_values or {}).items() if x and not _is_plain_number(x)}
+        return {
+            "run": max(run, 1),
+            "features": [feature.as_json() for feature in learner.features()],
+            "payload": payload_for(set() if pad_values is None else learner.record_sizes),
+            "pad_values": pack_value(unusual).hex() if unusual else None,
+        }
+
+    def _storage_of_rows(self, learner: RowLearner, output_bytes: float) -> dict[str, Any]:
+        layout = learner.checked_layout(self.reader.provenance)
+        rows = describe_layout(layout)
+        size = len(self.reader)
+        run = size / _MIN_SHARDS
+        if output_bytes:
+            run = min(run, _SHARD_BYTES / output_bytes)
+        if isinstance(self.reader, PackedReader) and self.packing is None:
+            rows["documents"] = len(self.reader.documents)
+        elif output_bytes:
+            run = max(run, _MIN_PACKED_ROWS * learner.row_bytes / output_bytes)
+        # Runs of one length, since a short last one would pack badly.
+        count = max(round(size / max(run, 1)), -(-size // _MAX_INPUTS_IN_SHARD), 1)
+        return {
+            "run": max(-(-size // count), 1),
+            "features": [feature.as_json() for feature in record_features(layout)],
+            "payload": payload_for(set()),
+            "rows": rows,
+        }
 
     def refuse_other(self, folder: Folder, header: Header, version: str | None) -> None:
         """Raises unless this would make the same shards, as far as can be told."""
         then = {"version": header.version, "size": header.size, "source": header.source}
         now = {"version": version, "size": len(self.reader), "source": self._describe_source()}
+        then["pack"], now["pack"] = compared_packings(header, self.packing)
         for key in then:
             for name, before, after in differences(key, then[key], now[key]):
                 raise _refusal(folder, f"with {name}={before:.200}, and now that is {after:.200}")
@@ -206,14 +245,17 @@ class Recipe:
             return
         if checksum is None:
             logging.warning(
-                "The source's files may have been copied or written again since %s was begun. Their sizes "
-                "and a sample are the same, so it is used. If they were edited, prepare anew.",
+                "The source's files may have been copied or written again since %s was begun. "
+                "Their sizes and a sample are the same, so it is used. If they were edited, "
+                "prepare anew.",
                 folder,
             )
         elif checksum != self._checksum_of_files():
             raise _refusal(folder, "from files that have been edited since")
 
-    def _sample(self, indices: list[int], learner: SchemaLearner | None = None) -> list[list[Any]]:
+    def _sample(
+        self, indices: list[int], learner: SchemaLearner | RowLearner | None = None
+    ) -> list[list[Any]]:
         """Returns each input's index with a digest of its outputs."""
         samples = []
         for index, outputs in self.outputs(indices):
@@ -221,17 +263,17 @@ class Recipe:
             started = time.monotonic()
             for output in self.digested(index, outputs, digest):
                 if learner is not None:
-                    learner.add(output)
-            samples.append([index, _short(digest)])
+                    _learn(learner, index, output)
+            samples.append([index, short_digest(digest)])
             self.seconds.append(time.monotonic() - started)
         return samples
 
-    def _learn_more(self, learner: SchemaLearner) -> None:
+    def _learn_more(self, learner: SchemaLearner | RowLearner) -> None:
         seen = 0
         with progress("Looking for a first example", len(self.reader), " examples") as bar:
-            for _, outputs in self.outputs(range(len(self.reader))):
+            for index, outputs in self.outputs(range(len(self.reader))):
                 for output in outputs:
-                    learner.add(output)
+                    _learn(learner, index, output)
                     seen += 1
                 if learner.is_complete or seen >= _MAX_UNTYPED:
                     return
@@ -261,6 +303,13 @@ class Recipe:
             while content := opened.read(opened.read_size):
                 checksum = google_crc32c.extend(checksum, content)
         return f"{checksum:08x}"
+
+
+def _learn(learner: SchemaLearner | RowLearner, index: int, output: Tree) -> None:
+    if isinstance(learner, RowLearner):
+        learner.add(index, output)
+    else:
+        learner.add(output)
 
 
 def _sampled_inputs(reader: Reader) -> list[int]:
@@ -297,124 +346,7 @@ def _within_reach(provenance: Provenance, indices: list[int]) -> set[int]:
     return moved
 
 
-class Report(NamedTuple):
-    """What became of one shard.
-
-    Attributes:
-        has_written: False if another caller was there first.
-        differing: An input for which this caller got another result than the header has.
-        files: For each file that its inputs lie in, whether any of them gave an output.
-    """
-
-    has_written: bool = False
-    differing: int | None = None
-    files: Mapping[str | None, bool] = {}
-    error: SentError = SentError([])
-
-
-class Job(NamedTuple):
-    """Writes the shards of a folder, in whichever thread, process or machine."""
-
-    recipe: Recipe
-    folder: Folder
-    header: Header
-
-    def write(self, number: int) -> Report:
-        folder = self.folder
-        path = folder.shard_path(self.header, number)
-        if folder.store.stat_if_exists([path]) != [None]:
-            return Report()
-        self._check_folder()
-        try:
-            with _spool(folder) as spool:
-                writer = ShardWriter(spool, self.header.schema().width)
-                summary, report = self._fill(writer, number)
-                self._check_folder()
-                if folder.store.create(path, writer.chunks(self.header, number, summary)):
-                    return report
-        except OSError as error:
-            is_remote = folder.store.is_remote
-            where = f" in {tempfile.gettempdir()}, which TMPDIR sets" if is_remote else ""
-            raise DataError(f"{redact_url(path)} cannot be written{where}: {error}") from error
-        if folder.read_summaries(self.header, [number]) != [summary]:
-            raise self.not_repeatable(number)
-        return Report()
-
-    def not_repeatable(self, number: int) -> DataError:
-        """Returns the error for a shard that two callers have made differently."""
-        path = redact_url(self.folder.shard_path(self.header, number))
-        inputs = self.header.inputs(number)
-        return DataError(
-            f"{path} came out in two ways, from the inputs {inputs[0]} to {inputs[-1]}. The "
-            "function must give the same result each time, on every machine: seed whatever it "
-            "draws by the example. Then delete the folder, and prepare again."
-        )
-
-    def _check_folder(self) -> None:
-        if self.folder.header() != self.header:
-            raise ArgumentError(
-                f"A worker does not find the header that this call found in {self.folder}. Either "
-                "the folder was deleted meanwhile, or the machines do not share it: then prepare "
-                "into a bucket or onto a network disk."
-            )
-
-    def _fill(self, writer: ShardWriter, number: int) -> tuple[Summary, Report]:
-        """Adds a shard's records."""
-        schema = self.header.schema()
-        inputs = self.header.inputs(number)
-        samples = dict(map(tuple, self.header.samples))
-        differing = None
-        skipped: list[int] = []
-        outliers = None
-        for index, outputs in self.recipe.outputs(inputs, skipped):
-            if index in samples:
-                digest = hashlib.sha256()
-                outputs = self.recipe.digested(index, outputs, digest)
-            for output in outputs:
-                try:
-                    dims, record = schema.encode(output)
-                except _UNSTORABLE as error:
-                    raise self.recipe.unstorable(index, error) from None
-                if dims[0] <= OUTLIER:
-                    outliers = outliers or SchemaLearner()
-                    outliers.add(unpack_value(record))
-                writer.add(index, dims, record)
-            if index in samples and _short(digest) != samples[index]:
-                differing = index
-        of_outliers = outliers.features(UNTYPED) if outliers else []
-        summary = writer.summary()._replace(
-            outliers=[feature.as_json() for feature in of_outliers] or None,
-            skipped=[[index, self._portable_name(index)] for index in skipped] or None,
-        )
-        files_of = self.recipe.reader.provenance.files_of
-        files = dict.fromkeys(files_of(as_ints(inputs)), False)
-        files.update(dict.fromkeys(files_of(writer.inputs), True))
-        return summary, Report(True, differing, files)
-
-    def _portable_name(self, index: int) -> str:
-        """Names an input without its folder, which may differ between machines."""
-        origins = self.recipe.reader.provenance.origins(index)
-        return ", ".join(str(x._replace(file=x.file and base_name(x.file))) for x in origins)
-
-
-@contextlib.contextmanager
-def _spool(folder: Folder) -> Iterator[IO[bytes]]:
-    """Yields a temporary file. For a folder on a disk it lies there, where there must be room."""
-    if folder.store.is_remote:
-        with tempfile.TemporaryFile() as file:
-            yield file
-        return
-    # It keeps its name while it is open, since a mounted bucket has no nameless files.
-    descriptor, path = tempfile.mkstemp(PARTIAL, "shard-", folder.place)
-    try:
-        with open(descriptor, "w+b") as file:
-            yield file
-    finally:
-        with contextlib.suppress(OSError):
-            os.remove(path)
-
-
-def _short(digest: Any) -> str:
+def short_digest(digest: Any) -> str:
     return str(digest.hexdigest()[:16])
 
 

@@ -1,13 +1,14 @@
 """Where an example came from, before it was selected, prepared or packed."""
 
+import abc
 import dataclasses
 import os
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from dethost.storage.store import is_url, redact_url
 from dethost.util.vectors import Ints
+
+_MAX_NAMED_DOCUMENTS = 4
 
 
 class Origin(NamedTuple):
@@ -57,6 +58,22 @@ class Search:
         return f"/{redact_url(path)}".endswith(f"/{self.file.rstrip('/')}")
 
 
+class FileRecords(NamedTuple):
+    """Those of some examples that lie in one file.
+
+    Attributes:
+        name: The end of the path, which tells the source's files apart and stays when they move.
+        rows: The examples' places among those that were asked for.
+        numbers: Their records, counted in the `unit`.
+    """
+
+    path: str
+    name: str
+    unit: str
+    rows: Ints
+    numbers: Ints
+
+
 class Depth(NamedTuple):
     """An example's place in a block that can only be decoded from its start.
 
@@ -82,7 +99,7 @@ class Provenance:
     """
 
     def __init__(self, size: int) -> None:
-        self._size = size
+        self.size = size
 
     def describe(self, index: int) -> str:
         """Names an example in a message."""
@@ -100,16 +117,65 @@ class Provenance:
 
     def indices_for(self, search: Search) -> list[int]:
         """Returns the indices of the examples that are the stored one itself."""
-        return [search.number] if search.file is None and search.number < self._size else []
+        return [search.number] if search.file is None and search.number < self.size else []
 
     def part_samples(self) -> list[int]:
         """Returns an index from each of the sources that were joined into this one, if it can."""
-        return [0] if self._size else []
+        return [0] if self.size else []
 
-    def files_of(self, indices: Ints) -> np.ndarray:
-        """Returns the name of the file that each example lies in, or None for it."""
-        return np.full(len(indices), None)
+    def records(self, indices: Ints) -> list[FileRecords]:
+        """Says for many examples at once where they are stored, if each is a record of a file."""
+        return []
 
     def depth(self, index: int) -> Depth:
         """Says how far into a compressed file or row group an example lies."""
         return Depth(index, 0)
+
+
+class RowProvenance(Provenance, abc.ABC):
+    """Leads from packed rows to the examples that they hold, their *documents*, and back.
+
+    Attributes:
+        tokens: The real tokens in all rows.
+        capacity: The tokens that fit one row.
+    """
+
+    def __init__(self, size: int, documents: Provenance, tokens: int, capacity: int) -> None:
+        super().__init__(size)
+        self.documents = documents
+        self.tokens = tokens
+        self.capacity = capacity
+
+    @abc.abstractmethod
+    def pieces(self, row: int) -> list[tuple[int, int, int]]:
+        """Returns the document, the start and the stop of each piece in a row."""
+
+    @abc.abstractmethod
+    def rows_of(self, document: int) -> list[int]:
+        """Returns the row of each of a document's pieces."""
+
+    @property
+    def efficiency(self) -> float:
+        return self.tokens / (self.size * self.capacity) if self.size else 1.0
+
+    def describe(self, index: int) -> str:
+        documents = [document for document, _, _ in self.pieces(index)]
+        named = documents[:_MAX_NAMED_DOCUMENTS]
+        more = f" and {len(documents) - len(named)} more" if named != documents else ""
+        return f"index {index} (a packed row of the examples {named}{more})"
+
+    def origins(self, index: int) -> list[Origin]:
+        return [
+            origin.as_piece(document, start, stop)
+            for document, start, stop in self.pieces(index)
+            for origin in self.documents.origins(document)
+        ]
+
+    def holders(self, search: Search) -> list[Holder]:
+        return [
+            (row, origin.as_piece(document, start, stop))
+            for document, origin in self.documents.holders(search)
+            for row in dict.fromkeys(self.rows_of(document))
+            for held, start, stop in self.pieces(row)
+            if held == document
+        ]

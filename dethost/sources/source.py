@@ -3,7 +3,7 @@
 import abc
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
@@ -11,15 +11,17 @@ import numpy as np
 
 from dethost.batching.user_functions import Function
 from dethost.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
-from dethost.formats.prepared import open_prepared
+from dethost.formats.registry import open_prepared
 from dethost.planning.packing import PackRules
 from dethost.sources import index_maps, scanning
 from dethost.sources.examples import CustomReader, ExampleReader, declared_facts, declared_identity
-from dethost.sources.file_reader import PreparedReader
 from dethost.sources.index_maps import Concatenation, IndexMapReader, Prefix
 from dethost.sources.mapping import MappedReader
-from dethost.sources.pack import PackedReader, pack, warn_of_other_pad_values
+from dethost.sources.pack import pack, warn_of_other_pad_values
 from dethost.sources.prepare import prepare
+from dethost.sources.prepare_rows import Packing
+from dethost.sources.prepared_reader import PreparedReader
+from dethost.sources.provenance import RowProvenance
 from dethost.sources.reader import Reader
 from dethost.util import arguments
 from dethost.util.trees import Tree
@@ -110,6 +112,7 @@ class Source(abc.ABC):
         *,
         version: str | None = None,
         executor: Executor | None = None,
+        pack: Packing | None = None,
         max_bad_records: int = 0,
     ) -> "PreparedSource":
         """Stores what `function` makes of each example, once, and returns that as a source.
@@ -129,6 +132,7 @@ class Source(abc.ABC):
             version: Any string. Change it with the function, which is compared only on a sample.
             executor: Runs the work, as Dask's `client.get_executor()` does. By default, a large job
                 runs on local worker processes.
+            pack: Packs the results in the same pass. The source then holds rows, as from `pack`.
             max_bad_records: How many damaged inputs may be left out, in all. An input also counts
                 as damaged if the function raises a `DataError`. Opening the folder names them.
         """
@@ -139,6 +143,7 @@ class Source(abc.ABC):
             function,
             version=version,
             executor=executor,
+            pack=pack,
             max_bad_records=max_bad_records,
         )
         reader = PreparedReader(open_prepared(folder), inputs=inputs)
@@ -221,38 +226,67 @@ class BuiltInSource(Source):
         return self._dethost_description or super().__repr__()
 
 
-class PreparedSource(BuiltInSource):
-    """What `prepare` returns."""
-
-    _dethost_reader: PreparedReader
-
-    def input_of(self, index: int) -> int:
-        """Returns the index, in the source that was prepared, of the example that gave this one."""
-        return self._dethost_reader.provenance.input_of(checked_index(index, len(self)))
-
-
 class PackedSource(BuiltInSource):
-    """What `pack` returns: a source whose examples are rows."""
+    """What `pack` returns: a source whose examples are rows.
 
-    _dethost_reader: PackedReader
+    A prepared folder of packed rows has these members too. There, an example's index is that of
+    the input which it was made from.
+    """
+
+    @property
+    def _rows(self) -> RowProvenance:
+        rows = self._dethost_reader.provenance
+        assert isinstance(rows, RowProvenance)
+        return rows
 
     @property
     def efficiency(self) -> float:
         """The real tokens as a share of all tokens in the rows."""
-        tokens, room = self._dethost_reader.tokens_and_capacity
-        return tokens / room if room else 1.0
+        return self._rows.efficiency
 
     def segments(self, row: int) -> list[tuple[int, int, int]]:
         """Returns `(index, start, stop)` for each piece of an example in a row, in the row's order.
 
         With a dict of lengths, `stop` is that of the feature of which the row holds most.
         """
-        return self._dethost_reader.provenance.pieces(checked_index(row, len(self)))
+        return self._rows.pieces(checked_index(row, len(self)))
 
     def rows_of(self, index: int) -> list[int]:
         """Returns the rows that hold an example's pieces, in their order. An empty one has none."""
+        rows = self._rows
+        return rows.rows_of(checked_index(index, rows.documents.size))
+
+
+class PreparedSource(BuiltInSource):
+    """What `prepare` returns. If it holds packed rows, it has the members of a `PackedSource`."""
+
+    def input_of(self, index: int) -> int:
+        """For a prepared folder, returns the index of the input that gave this example.
+
+        For a row of `prepare(pack=...)`, that is the input of its first segment.
+        """
         reader = self._dethost_reader
-        return reader.plan.rows_of(checked_index(index, len(reader.documents)))
+        if not isinstance(reader, PreparedReader):
+            raise ArgumentError(f"Only a prepared folder has inputs, and {self!r} is none.")
+        return reader.input_of(checked_index(index, len(self)))
+
+    # As properties, these are absent where there are no rows, and a subclass can assign them.
+    @functools.cached_property
+    def efficiency(self) -> float:
+        return self._as_packed().efficiency
+
+    @functools.cached_property
+    def segments(self) -> Callable[[int], list[tuple[int, int, int]]]:
+        return self._as_packed().segments
+
+    @functools.cached_property
+    def rows_of(self) -> Callable[[int], list[int]]:
+        return self._as_packed().rows_of
+
+    def _as_packed(self) -> PackedSource:
+        if not isinstance(self._dethost_reader.provenance, RowProvenance):
+            raise AttributeError(f"{self!r} lists no segments, as prepare(pack=...) would.")
+        return PackedSource(self._dethost_reader)
 
 
 def concatenate(sources: Iterable[Source]) -> Source:

@@ -143,6 +143,14 @@ def base_name(path: str) -> str:
     return os.path.basename(without_query(path))
 
 
+def common_folder(paths: Sequence[str]) -> str:
+    """Returns the folder of all paths. Unlike `os.path.commonpath`, it keeps a URL's `//`."""
+    folder = paths[0] if paths else ""
+    while folder and not all(path.startswith(f"{folder}/") for path in paths):
+        folder = folder.rpartition("/")[0]
+    return folder
+
+
 def unreadable(path: str, error: BaseException) -> DataError:
     """Translates the error of a failed read to a `DataError` that names the file."""
     if isinstance(error, FileNotFoundError | NotADirectoryError):

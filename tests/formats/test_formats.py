@@ -164,14 +164,6 @@ def test_a_prepared_folder_of_version_1_opens_and_goes_on(tmp_path):
         assert (folder / path.name).read_bytes() == path.read_bytes()
 
 
-def test_packed_rows_of_version_1_open_and_are_written_alike(tmp_path):
-    rows = dethost.SequenceSource([{"tokens": np.arange(1, n, dtype=np.int32)} for n in (70, 9)])
-    stored = dethost.FileSource(FORMATS / "prepared-rows-1")
-    assert_identical(list(stored), list(rows.pack(100).prepare(tmp_path)))
-    for path in (FORMATS / "prepared-rows-1").iterdir():
-        assert (tmp_path / path.name).read_bytes() == path.read_bytes()
-
-
 def test_checkpoints_of_the_first_stages_open(monkeypatch):
     import stages
 

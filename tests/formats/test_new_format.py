@@ -63,8 +63,8 @@ def scan(store, shard):
 
 
 class LineReader(IndexedReader):
-    def record_number(self, shard, record):
-        return record + 2
+    def record_numbers(self, shard, records):
+        return records + 2
 
 
 class LineDecoder(Processor):

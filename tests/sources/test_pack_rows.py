@@ -5,10 +5,10 @@ from helpers import assert_identical, examples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dethost.batching.rows import RowLayout
 from dethost.batching.slices import PackedFeatures
 from dethost.batching.spec import ArraySpec
 from dethost.planning.packing import PackRules, Segments
-from dethost.sources.pack import RowLayout
 
 
 @settings(max_examples=examples(200), deadline=None, derandomize=True)
@@ -20,7 +20,7 @@ def test_rows_equal_those_that_are_written_piece_by_piece(length, tail, data):
     owners, lengths = np.arange(len(rows)).repeat(list(map(len, rows))), np.concatenate(rows)
     flat = np.random.default_rng(0).integers(1, 999, (lengths.sum(), *tail), np.uint16)
     chosen = PackedFeatures({("x",): ArraySpec((None, *tail), np.dtype(np.int32))}, [])
-    form = RowLayout(chosen, PackRules.of(length, "best_fit", "error", None), -1)
+    form = RowLayout.of(chosen, PackRules.of(length, "best_fit", "error", None), -1)
     plain = [np.full((len(rows), length, *tail), -1, np.int32)]
     plain += [np.zeros((len(rows), length), np.int32) for _ in range(2)]
     pieces = iter(np.split(flat, lengths.cumsum()))

@@ -283,7 +283,7 @@ def test_an_edit_that_no_sample_meets(tmp_path, monkeypatch, warnings_logged, is
         return source.prepare(tmp_path / "out")
 
     monkeypatch.setattr(prepare_recipe, "_MAX_COMPARED_BYTES", 0 if is_large else 1 << 30)
-    np.save(path := tmp_path / "a.npy", tokens := np.ones((5000, 16), np.int32))
+    np.save(path := tmp_path / "a.npy", tokens := np.full((5000, 16), 7, np.int32))
     prepare(), prepare()
     assert not warnings_logged()
     os.utime(path, (1, 1))

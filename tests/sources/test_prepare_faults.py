@@ -17,7 +17,7 @@ import dethost
 from dethost import DataError, FileSource
 from dethost.errors import ArgumentError, ExampleError, WorkerError
 from dethost.sources import prepare
-from dethost.sources.prepare_recipe import Report
+from dethost.sources.prepare_shard import Report
 
 FUNCTION = """
 import numpy as np
