@@ -16,6 +16,7 @@ from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.formats.shards import UNCOUNTED, Shard
 from dethost.storage.files import refuse_chain, store_for
 from dethost.storage.store import (
+    FOLDER,
     FileVersion,
     MissingError,
     Store,
@@ -379,7 +380,8 @@ class Lister:
         if folder not in self._listings:
             children = {}
             with contextlib.suppress(MissingError):
-                children = self._store.children(folder)
+                listing = self._store.children(folder)
+                children = {name: version == FOLDER for name, version in listing.items()}
             if not is_url(folder):  # The store does not follow links, which may lead to files.
                 children = {
                     name: may_be_folder and os.path.isdir(os.path.join(folder, name))

@@ -10,7 +10,7 @@ import os
 import pathlib
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from absl import logging
@@ -21,7 +21,9 @@ from dethost.formats.shards import ShardRange
 from dethost.planning.shares import Part
 from dethost.storage.files import store_for
 from dethost.storage.store import (
+    FOLDER,
     ForbiddenError,
+    Listing,
     MissingError,
     OnForbidden,
     Store,
@@ -169,7 +171,7 @@ def _find_latest(store: Store, folder: str) -> str:
     return f"{folder}/{found[0]}"
 
 
-def _find_datasets(store: Store, folder: str, children: Mapping[str, bool]) -> Iterator[str]:
+def _find_datasets(store: Store, folder: str, children: Listing) -> Iterator[str]:
     """Yields the latest version in a folder and in each of its subfolders, as relative paths."""
     top_version = _latest_version(store, folder, children)
     if top_version:
@@ -188,7 +190,7 @@ def _find_datasets(store: Store, folder: str, children: Mapping[str, bool]) -> I
             yield f"{name}/{version}"
 
 
-def _latest_version(store: Store, folder: str, children: Mapping[str, bool]) -> str | None:
+def _latest_version(store: Store, folder: str, children: Listing) -> str | None:
     versions = [name for name in _subfolders(children) if _VERSION.fullmatch(name)]
     versions.sort(key=lambda name: [int(number) for number in name.split(".")], reverse=True)
     for version in versions:
@@ -200,8 +202,8 @@ def _latest_version(store: Store, folder: str, children: Mapping[str, bool]) -> 
     return None
 
 
-def _subfolders(children: Mapping[str, bool]) -> list[str]:
-    return sorted(name for name in children if children[name] and not name.startswith("."))
+def _subfolders(children: Listing) -> list[str]:
+    return sorted(name for name in children if children[name] == FOLDER and name[0] != ".")
 
 
 def _make_builder(directory: str, origin: str, name_parts: list[str]) -> Any:
@@ -306,7 +308,8 @@ def _files_beside_shards(store: Store, folder: str, dataset: str) -> list[str]:
     except (MissingError, ForbiddenError) as error:
         _warn_of_absence(error)
         return []
-    return [name for name in children if not children[name] and not name.startswith(f"{dataset}-")]
+    files = [name for name, version in children.items() if version != FOLDER]
+    return [name for name in files if not name.startswith(f"{dataset}-")]
 
 
 def _warn_of_absence(error: DataError) -> None:

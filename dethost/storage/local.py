@@ -13,8 +13,10 @@ import numpy as np
 from dethost.errors import DataError
 from dethost.storage import linux_aio
 from dethost.storage.store import (
+    FOLDER,
     FileVersion,
     ForbiddenError,
+    Listing,
     MissingError,
     OnForbidden,
     Ranges,
@@ -139,14 +141,17 @@ class LocalStore:
     ) -> list[bytes | None]:
         return [_read_optional(path, on_forbidden) for path in paths]
 
-    def children(self, folder: str) -> dict[str, bool]:
+    def children(self, folder: str) -> Listing:
         try:
             with os.scandir(folder) as entries:
-                return {entry.name: entry.is_symlink() or entry.is_dir() for entry in entries}
+                return {entry.name: FOLDER if _may_be_folder(entry) else None for entry in entries}
         except NotADirectoryError:
             return {}
         except OSError as error:
             raise unreadable(folder, error) from error
+
+    def descendants(self, folder: str) -> None:
+        return None
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
         with _partial_path(path) as partial:
@@ -183,6 +188,10 @@ def _partial_path(path: str) -> Iterator[str]:
     finally:
         with contextlib.suppress(OSError):
             os.remove(partial)
+
+
+def _may_be_folder(entry: os.DirEntry[str]) -> bool:
+    return not os.path.isfile(entry.path) if entry.is_symlink() else entry.is_dir()
 
 
 def _stat(path: str) -> FileVersion:

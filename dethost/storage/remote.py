@@ -1,6 +1,8 @@
 """The store for fsspec URLs: concurrent ranged requests, with retries and deadlines."""
 
 import asyncio
+import bisect
+import collections
 import contextlib
 import email.utils
 import errno
@@ -13,7 +15,7 @@ import random
 import re
 import time
 import urllib.parse
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import fsspec
@@ -24,8 +26,10 @@ from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
 from dethost.errors import ArgumentError, DataError
 from dethost.storage.store import (
+    FOLDER,
     FileVersion,
     ForbiddenError,
+    Listing,
     MissingError,
     OnForbidden,
     Ranges,
@@ -42,6 +46,8 @@ T = TypeVar("T")
 REQUESTS_AT_ONCE = 32
 
 _MIN_BYTES_PER_SECOND = 500_000
+# A page of a listing is worth this many requests for single files.
+_FILES_PER_PAGE = 16
 # Any other protocol is a service of its own name.
 _SERVICES = {"s3a": "s3", "gs": "gcs", "https": "http"}
 # The first of these that a server reports is a file's version. GCS's etag also changes with an
@@ -78,10 +84,30 @@ class _ShortBodyError(OSError):
     """A server sent another number of bytes than were asked for."""
 
 
-class _Page(NamedTuple):
-    """A part of a folder's listing: fsspec's info by name, and the token of the next part."""
+class _DeadlineError(DataError):
+    """A request has kept failing for as long as it may."""
 
-    entries: list[tuple[str, Mapping[str, Any]]]
+
+class _Query(NamedTuple):
+    """What to list. Only a bucket takes more than the folder.
+
+    Attributes:
+        folder: Its URL, up to the slash before the names.
+        prefix: What the names begin with.
+        after: A name up to which entries may be left out.
+        is_deep: Whether to list the files of subfolders, in place of the subfolders.
+    """
+
+    folder: str
+    prefix: str = ""
+    after: str = ""
+    is_deep: bool = False
+
+
+class _Page(NamedTuple):
+    """A part of a listing, and the token of the next part. A folder's name ends with a slash."""
+
+    entries: Listing
     next_token: str | None = None
 
 
@@ -158,7 +184,7 @@ class _Client:
                 raise cause from None
             raise
         if info.get("type") == "directory" or _is_index_page(path, info):
-            return FileVersion(0, 0, is_folder=True)
+            return FOLDER
         if info["size"] is None:
             raise OSError("the server does not tell its size (Content-Length)")
         return _version_of(info)
@@ -183,40 +209,50 @@ class _Client:
             file.seek(start)
             return file.read(length)
 
-    async def list_page(self, folder: str, token: str | None) -> _Page:
-        """Only S3 is asked page by page. The other clients retry a page by themselves."""
+    async def list_page(self, query: _Query, token: str | None) -> _Page:
+        """Only a bucket is asked page by page. The other clients retry a page by themselves."""
+        if self.is_bucket:
+            return await self._list_bucket_page(query, token)
         if self.service == "http":
-            address = folder.rstrip("/") + "/"
+            address = f"{query.folder}/"
             page = await self.files._cat_file(address)
             return _Page(_linked_entries(address, page.decode(errors="ignore")))
-        root = self._unwrapped._strip_protocol(folder).strip("/")
-        if self.service == "s3":
-            infos, token = await self._list_s3_page(root, token)
-        else:
-            # Not `_find` or `_walk`, which take a folder that fails for an empty one.
-            infos = await self.files._ls(folder, detail=True)
-        entries = []
-        for info in infos:
+        root = self._unwrapped._strip_protocol(query.folder).strip("/")
+        entries: Listing = {}
+        # Not `_find` or `_walk`, which take a folder that fails for an empty one.
+        for info in await self.files._ls(query.folder, detail=True):
             parent, _, name = info["name"].strip("/").rpartition("/")
             if parent == root:
-                entries.append((name, info))
-        return _Page(entries, token)
+                entries[f"{name}/" if info["type"] == "directory" else name] = None
+        return _Page(entries)
 
-    async def _list_s3_page(self, root: str, token: str | None) -> tuple[list[Any], str | None]:
-        bucket, _, prefix = f"{root}/".partition("/")
-        options = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", **self.files.req_kw}
-        if token:
-            options["ContinuationToken"] = token
-        answer = await self.files._call_s3("list_objects_v2", **options)
-        infos = [
-            {**file, "name": f"{bucket}/{file['Key']}", "type": "file", "size": file["Size"]}
-            for file in answer.get("Contents", [])
-        ]
-        for folder in answer.get("CommonPrefixes", []):
-            infos.append({"name": f"{bucket}/{folder['Prefix']}", "type": "directory"})
-        if prefix and not (infos or token or answer.get("IsTruncated")):
-            raise FileNotFoundError(root)
-        return infos, answer["NextContinuationToken"] if answer.get("IsTruncated") else None
+    async def _list_bucket_page(self, query: _Query, token: str | None) -> _Page:
+        # Without a name after them, the clients drop the last slashes.
+        bucket, key, _ = self.files.split_path(f"{query.folder}/x")
+        root = key.removesuffix("x")
+        prefix = root + query.prefix
+        after = root + query.after if query.after else None
+        delimiter = None if query.is_deep else "/"
+        if self.service == "s3":
+            options = {"StartAfter": after, "Delimiter": delimiter, "ContinuationToken": token}
+            options = {name: value for name, value in options.items() if value}
+            answer = await self.files._call_s3(
+                "list_objects_v2", Bucket=bucket, Prefix=prefix, **options, **self.files.req_kw
+            )
+            files = {x["Key"]: {**x, "size": x["Size"]} for x in answer.get("Contents", [])}
+            folders = [folder["Prefix"] for folder in answer.get("CommonPrefixes", [])]
+            token = answer["NextContinuationToken"] if answer.get("IsTruncated") else None
+        else:
+            options = {"startOffset": after, "delimiter": delimiter, "pageToken": token}
+            answer = await self.files._call(
+                "GET", "b/{}/o", bucket, prefix=prefix, json_out=True, **options
+            )
+            files = {file["name"]: file for file in answer.get("items", [])}
+            folders = answer.get("prefixes", [])
+            token = answer.get("nextPageToken")
+        entries: Listing = {key[len(root) :]: _version_of(info) for key, info in files.items()}
+        entries.update((folder[len(root) :], None) for folder in folders)
+        return _Page(entries, token)
 
     async def write(self, path: str, content: bytes) -> None:
         if not self.is_bucket:
@@ -260,7 +296,7 @@ def _is_index_page(path: str, info: Mapping[str, Any]) -> bool:
     return info.get("mimetype") == "text/html" and str(info.get("url", path)).endswith("/")
 
 
-def _linked_entries(address: str, page: str) -> list[tuple[str, Mapping[str, Any]]]:
+def _linked_entries(address: str, page: str) -> Listing:
     """Returns what a folder's web page links to in that folder. fsspec misses some spellings."""
     folder = urllib.parse.urlsplit(address)
     entries = {}
@@ -274,10 +310,9 @@ def _linked_entries(address: str, page: str) -> list[tuple[str, Mapping[str, Any
             # A page may link to a file twice, as once more with "?download".
             is_new = key not in entries or not url.query
             if name and url.hostname == folder.hostname and is_inside and is_new:
-                info = {"type": "directory" if url.path.endswith("/") else "file"}
-                is_signed = url.query and info["type"] == "file"
-                entries[key] = f"{name}?{url.query}" if is_signed else name, info
-    return list(entries.values())
+                query = f"?{url.query}" if url.query else ""
+                entries[key] = f"{name}/" if url.path.endswith("/") else name + query
+    return dict.fromkeys(entries.values())
 
 
 def _s3_response(error: BaseException) -> Mapping[str, Any]:
@@ -323,6 +358,7 @@ class RemoteStore:
         self._clients: list[_Client] = []
         self._connect(settings or Settings())
         self.can_create = self._client.is_bucket
+        self._lists_versions: bool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteStore, (self._url, self._client.settings, self._deadline)
@@ -334,9 +370,13 @@ class RemoteStore:
         self._process = os.getpid()
 
     def stat(self, paths: Sequence[str]) -> list[FileVersion]:
+        listed = self._look_up(paths)
+        # A file that is not listed is asked for too, which gives its error.
+        unknown = [path for path in paths if not listed.get(path)]
         if self._client.service != "hf":  # Its `stat` asks anew, and its reads would list again.
             self._client.forget_listings()
-        return self._run_all(self._stat, paths)
+        asked = iter(self._run_all(self._stat, unknown))
+        return [listed.get(path) or next(asked) for path in paths]
 
     def stat_if_exists(self, paths: Sequence[str]) -> list[FileVersion | None]:
         async def stat(path: str) -> FileVersion | None:
@@ -344,8 +384,52 @@ class RemoteStore:
                 return await self._stat(path)
             return None
 
+        listed = self._look_up(paths)
         self._client.forget_listings()
-        return self._run_all(stat, paths)
+        asked = iter(self._run_all(stat, [path for path in paths if path not in listed]))
+        return [listed[path] if path in listed else next(asked) for path in paths]
+
+    def _look_up(self, paths: Sequence[str]) -> dict[str, FileVersion | None]:
+        """Returns what listings say of paths that share a folder, with None for the absent."""
+        by_folder = collections.defaultdict(list)
+        for path in paths if self._client.is_bucket else ():
+            folder, _, name = path.rpartition("/")
+            # After a question mark, s3fs takes the id of an old version.
+            if name and "?" not in name and folder.count("/") >= 2:
+                by_folder[folder].append(name)
+        versions = {}
+        for folder, names in by_folder.items():
+            if len(names) < _FILES_PER_PAGE:
+                continue
+            try:
+                for name, version in self._look_up_in(folder, sorted(names)):
+                    versions[f"{folder}/{name}"] = version
+            except _DeadlineError:
+                raise
+            except DataError:
+                pass  # As without the right to list.
+        return versions
+
+    def _look_up_in(
+        self, folder: str, names: list[str]
+    ) -> Iterator[tuple[str, FileVersion | None]]:
+        """Lists the stretch of a folder that has these sorted names, as long as that pays."""
+        query = _Query(folder, os.path.commonprefix(names), after=names[0][:-1])
+        entries: Listing = {}
+        for pages, page in enumerate(self._pages(query), 1):
+            entries.update(page.entries)
+            last = max(page.entries, default="")
+            if page.next_token is None or last > f"{names[-1]}/":
+                break
+            if bisect.bisect(names, last) < pages * _FILES_PER_PAGE:
+                break
+        for name in names:
+            if entries.get(name):
+                yield name, entries[name]
+            elif name not in entries and f"{name}/" in entries:
+                yield name, FOLDER
+            elif name not in entries and (page.next_token is None or f"{name}/" < last):
+                yield name, None
 
     async def _stat(self, path: str) -> FileVersion:
         return await self._retry(path, lambda: self._client.stat(path))
@@ -383,17 +467,46 @@ class RemoteStore:
         self._client.forget_listings()
         return self._run_all(read, paths)
 
-    def children(self, folder: str) -> dict[str, bool]:
+    def children(self, folder: str) -> Listing:
+        entries = self._list(_Query(folder.rstrip("/")))
+        files = {name: version for name, version in entries.items() if not name.endswith("/")}
+        children = files | {name[:-1]: FOLDER for name in entries if name.endswith("/")}
+        children.pop("", None)  # The folder's own marker, or a doubled slash.
+        return children
+
+    def descendants(self, folder: str) -> Listing | None:
+        if not self._client.is_bucket:
+            return None
+        entries = self._list(_Query(folder.rstrip("/"), is_deep=True))
+        return {path: version for path, version in entries.items() if "" not in path.split("/")}
+
+    def _list(self, query: _Query) -> Listing:
         self._client.forget_listings()
-        children: dict[str, bool] = {}
+        entries: Listing = {}
+        for page in self._pages(query):
+            entries.update(page.entries)
+        if self._client.is_bucket and not entries and query.folder.count("/") > 2:
+            raise unreadable(query.folder, FileNotFoundError())
+        return entries
+
+    def _pages(self, query: _Query) -> Iterator[_Page]:
         token = None
         while True:
-            attempt = functools.partial(self._client.list_page, folder, token)
-            entries, token = self._run_one(folder, attempt)
-            for name, info in entries:
-                children[name] = children.get(name) or info["type"] == "directory"
+            attempt = functools.partial(self._client.list_page, query, token)
+            page = self._run_one(query.folder, attempt)
+            if self._lists_versions is None:
+                self._compare_versions(query.folder, page.entries)
+            token = page.next_token
+            yield page if self._lists_versions else _Page(dict.fromkeys(page.entries), token)
             if token is None:
-                return children
+                return
+
+    def _compare_versions(self, folder: str, entries: Listing) -> None:
+        """Tries one listed file, since some servers list another ETag than they give for it."""
+        name = next((x for x in entries if entries[x] and x and not x.endswith("/")), None)
+        if name:
+            (version,) = self.stat_if_exists([f"{folder}/{name}"])
+            self._lists_versions = None if version is None else version == entries[name]
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
         self._upload(_Client.write, path, b"".join(chunks))
@@ -451,7 +564,7 @@ class RemoteStore:
                         failing_since = max(started, now - self._client.stall_seconds)
                         give_up_at = failing_since + self._deadline
                     if now + 2 * pause > give_up_at:
-                        raise DataError(
+                        raise _DeadlineError(
                             f"{unreadable(path, error)} (still failing after {self._deadline} s, "
                             "which DETHOST_REMOTE_DEADLINE sets)"
                         ) from None
@@ -467,12 +580,19 @@ class RemoteStore:
         return result
 
     def _run_all(self, request: Callable[[Any], Awaitable[T]], items: Sequence[Any]) -> list[T]:
-        """Makes a request for each item, all at once, and gives up on the rest when one fails."""
+        """Makes a request for each item, many at once, and gives up on the rest when one fails."""
+        results: list[Any] = [None] * len(items)
+        remaining = enumerate(items)
+
+        async def work() -> None:
+            for number, item in remaining:
+                results[number] = await request(item)
 
         async def gather() -> list[T]:
-            tasks = [asyncio.ensure_future(request(item)) for item in items]
+            tasks = [asyncio.ensure_future(work()) for _ in items[:REQUESTS_AT_ONCE]]
             try:
-                return await asyncio.gather(*tasks)
+                await asyncio.gather(*tasks)
+                return results
             finally:
                 for task in tasks:
                     task.cancel()

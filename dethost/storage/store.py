@@ -42,6 +42,11 @@ class FileVersion(NamedTuple):
     is_folder: bool = False
 
 
+FOLDER = FileVersion(0, 0, is_folder=True)
+# By name, each entry's version as `stat` gives it, or None for a file whose listing tells none.
+Listing = dict[str, FileVersion | None]
+
+
 class Ranges(NamedTuple):
     """Byte ranges of some files. The ranges of one file are adjacent in the arrays.
 
@@ -93,7 +98,7 @@ class Store(RangeReader, Protocol):
         """Whether the store supports `create`."""
 
     def stat(self, paths: Sequence[str]) -> list[FileVersion]:
-        """Returns the current version of each file."""
+        """Returns the current version of each file. A bucket lists many that share a folder."""
 
     def stat_if_exists(self, paths: Sequence[str]) -> list[FileVersion | None]:
         """Like `stat`, with None for the files that are missing or forbidden."""
@@ -115,8 +120,14 @@ class Store(RangeReader, Protocol):
     def create(self, path: str, chunks: Iterable[bytes]) -> bool:
         """Writes a new file atomically and durably. If it exists, leaves it and returns False."""
 
-    def children(self, folder: str) -> dict[str, bool]:
-        """Returns all names in a folder, and whether each may be a folder itself."""
+    def children(self, folder: str) -> Listing:
+        """Lists a folder. Its folders are `FOLDER`, and so is a link that leads nowhere."""
+
+    def descendants(self, folder: str) -> Listing | None:
+        """Lists the files at any depth below a bucket's folder, by their paths from there.
+
+        Any other store returns None, and has to be asked for each subfolder.
+        """
 
 
 def is_url(path: str) -> bool:

@@ -107,7 +107,10 @@ def test_a_fault_in_a_listing_costs_one_page(s3, monkeypatch):
         s3.put(f"/pages/data/{name}", b"")
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
     store = store_for("s3://pages")
-    expected = {**{f"{n:02}.jsonl": False for n in range(22)}, "sub": True}
+    expected = [*(f"{n:02}.jsonl" for n in range(22)), "sub"]
+    expected = {name: store.stat([f"s3://pages/data/{name}"])[0] for name in expected}
+    assert store.children("s3://pages/data") == expected
+    s3.reset()
     assert store.children("s3://pages/data") == expected
     pages = len(s3.log)
     s3.reset()
