@@ -32,6 +32,8 @@ from dethost.storage.files import store_for
 from dethost.storage.store import Store, base_name
 from dethost.util.vectors import Ints, UInt64s, objects
 
+# At how many boundaries of joined sources the Loader looks at an example.
+MAX_BOUNDARIES = 32
 # An example that is one record's bytes.
 BYTES = ExampleSpec(0, [ArraySpec((), np.dtype(object))])
 

@@ -16,14 +16,12 @@ from dethost.batching.padding import Padding, rules_for
 from dethost.batching.processors import Processor
 from dethost.batching.rows import MARKERS
 from dethost.errors import ArgumentError, DataError, ExampleError
+from dethost.formats.base import MAX_BOUNDARIES
 from dethost.planning.order import Order
 from dethost.sources.mixture import Member
 from dethost.sources.reader import is_damage, leading_indices, process_one
 from dethost.util.trees import Tree
 from dethost.util.vectors import Ints
-
-# At how many boundaries of joined sources to look at an example.
-_MAX_BOUNDARIES = 32
 
 
 class RowTemplate:
@@ -187,7 +185,7 @@ class RowTemplate:
             for source, member in enumerate(self._members)
             for index in member.reader.facts.part_boundaries
         )
-        for source, index in itertools.islice(boundaries, _MAX_BOUNDARIES):
+        for source, index in itertools.islice(boundaries, MAX_BOUNDARIES):
             excluded = self._excluded[source]
             if excluded is not None and index in excluded:
                 continue

@@ -3,7 +3,6 @@
 The interleaving, which says from which source each position draws, is a stored format.
 """
 
-import contextlib
 import copy
 import difflib
 import heapq
@@ -95,7 +94,10 @@ def _ratios(stage: Mapping[Any, Any], when: str, names: Collection[str] | None) 
                 f"weights names {name!r}{when}, which is not among the sources. Add that source, "
                 f"or use one of their names, such as {arguments.join_with_or(map(repr, near))}."
             )
-    exact = {name: _as_fraction(weight, f"{name!r}{when}") for name, weight in stage.items()}
+    exact = {
+        name: arguments.fraction(f"The weight of {name!r}{when}", weight)
+        for name, weight in stage.items()
+    }
     if not any(exact.values()):
         raise ArgumentError(
             f"The weights{when} are {dict(stage)!r:.200}, so nothing can be drawn. At least one "
@@ -109,22 +111,6 @@ def _ratios(stage: Mapping[Any, Any], when: str, names: Collection[str] | None) 
     if any(max(weight.as_integer_ratio()) >= _TOO_LONG for weight in relative.values()):
         raise ArgumentError(f"The weights{when} have too many digits for a state. Pass floats.")
     return relative
-
-
-def _as_fraction(weight: Any, whose: str) -> Fraction:
-    """Takes a float for the decimal that it prints as, so that 0.7 : 0.3 is 7 : 3."""
-    if isinstance(weight, bool) or not hasattr(weight, "__float__"):
-        raise ArgumentTypeError(
-            f"The weight of {whose} must be a number, not the {type(weight).__name__} "
-            f"{weight!r:.80}."
-        )
-    with contextlib.suppress(ValueError):
-        exact = weight if isinstance(weight, Fraction) else Fraction(str(weight))
-        if exact >= 0:
-            return exact
-    raise ArgumentError(
-        f"The weight of {whose} is {weight!r:.80}. It must be a finite number, 0 or above."
-    )
 
 
 class MixturePlan(Order):

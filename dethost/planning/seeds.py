@@ -61,6 +61,8 @@ class Purpose(enum.IntEnum):
     EXAMPLES = 1
     BLOCKS = 2
     SOURCES = 3
+    SPLIT = 16
+    SHUFFLE = 17
 
 
 def epoch_keys(seed: Any, purpose: Purpose, epochs: Any) -> UInt64s:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from dethost.errors import ArgumentError, FormatError
+from dethost.planning.subsets import is_digest_of
 
 State: TypeAlias = dict[str, Any]
 
@@ -85,7 +86,7 @@ def differences(name: str, saved: Any, current: Any) -> Iterator[tuple[str, str,
     >>> list(differences("x", {"a": [1, 2]}, {"a": [1, 3], "b": 0}))
     [('x/a/1', '2', '3'), ('x/b', 'absent', '0')]
     """
-    if saved == current:
+    if saved == current or is_digest_of(saved, current) or is_digest_of(current, saved):
         return
     if isinstance(saved, list) and isinstance(current, list):
         saved = dict(enumerate(saved))

@@ -1,10 +1,9 @@
-"""Readers that only renumber others: `select`, `concatenate`, and a mixture's merged reads."""
+"""Readers that only renumber others, as for `concatenate` and a mixture's merged reads."""
 
 import abc
 import bisect
 import contextlib
 import dataclasses
-import functools
 import json
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -17,11 +16,11 @@ from dethost.batching.failures import RowError, in_row_order
 from dethost.batching.processors import Processed, Processor, examples_of
 from dethost.batching.raw import RawBatch, RawParts
 from dethost.batching.slices import PackedFeatures, Slicer, Slices
-from dethost.errors import ArgumentTypeError, OutOfRangeError
 from dethost.formats.base import Facts
 from dethost.formats.shards import digest
 from dethost.graphs.tracing import ProcessOptions
 from dethost.planning.packing import PackRules
+from dethost.planning.subsets import names_a_range
 from dethost.sources.provenance import Depth, FileRecords, Holder, Origin, Provenance, Search
 from dethost.sources.reader import Fusing, Merging, Reader, processor_for, slicer_for
 from dethost.util import arguments, trees
@@ -84,44 +83,6 @@ class IndexMap(abc.ABC):
         return parts[0].fingerprint
 
 
-class Selection(IndexMap):
-    """The examples of one part that an array lists."""
-
-    def __init__(self, indices: Ints) -> None:
-        self.indices = indices
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    @functools.cached_property
-    def keeps_order(self) -> bool:
-        return bool((self.indices[1:] >= self.indices[:-1]).all())
-
-    def split(self, indices: Ints) -> list[Share]:
-        return [Share(0, np.arange(len(indices)), self.indices[indices])]
-
-    def indices_of(self, part: int, inner: int) -> list[int]:
-        return list(np.flatnonzero(self.indices == inner).tolist())
-
-    def samples_of(self, part: int, inner: list[int]) -> list[int]:
-        # An example mostly comes from the same source as the sample before it.
-        sources = np.searchsorted(sorted(inner), self.indices, "right")
-        return list(np.unique(sources, return_index=True)[1].tolist())
-
-    def label(self, part: int) -> str:
-        return "before selection"
-
-    def facts(self, parts: Sequence[Reader]) -> Facts:
-        return dataclasses.replace(parts[0].facts, part_boundaries=())
-
-    def identity(self, parts: Sequence[Reader]) -> dict[str, Any]:
-        return {**parts[0].identity, "selection": f"{len(self)} of {len(parts[0])}, {self._digest}"}
-
-    @functools.cached_property
-    def _digest(self) -> str:
-        return digest(self.indices.astype("<i8", copy=False))
-
-
 class Concatenation(IndexMap):
     """Parts of these sizes, end to end."""
 
@@ -149,7 +110,7 @@ class Concatenation(IndexMap):
 
     def identity(self, parts: Sequence[Reader]) -> dict[str, Any]:
         joined = [{**part.identity, "size": len(part)} for part in parts]
-        is_short = len(parts) <= _MAX_NAMED_PARTS
+        is_short = len(parts) <= _MAX_NAMED_PARTS or names_a_range(joined)
         return {"dataset": {"joined": joined if is_short else _digest_of(joined)}}
 
     def fingerprint(self, parts: Sequence[Reader]) -> dict[str, Any]:
@@ -307,26 +268,6 @@ class IndexMapReader(Reader):
         assert isinstance(raw, RawParts)
         part = int(raw.parts[row])
         return self.parts[part].is_damaged(raw.batches[part], int(raw.places[row]))
-
-
-def select(reader: Reader, indices: Any) -> Reader:
-    """Returns a reader of the examples at a user's indices."""
-    array = np.array(list(indices) if isinstance(indices, Iterator) else indices)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise ArgumentTypeError(
-            f"select needs a flat sequence of integers, not {array.dtype} values of shape "
-            f"{array.shape}. For a boolean mask, pass np.flatnonzero(mask)."
-        )
-    outside = array[(array < 0) | (array >= len(reader))]
-    if len(outside):
-        raise OutOfRangeError(
-            f"select got the index {outside[0]}, but the source has {len(reader)} examples, "
-            "numbered from 0."
-        )
-    array = array.astype(np.int64)
-    if isinstance(reader, IndexMapReader) and isinstance(reader.index_map, Selection):
-        return IndexMapReader(reader.parts, Selection(reader.index_map.indices[array]))
-    return IndexMapReader([reader], Selection(array))
 
 
 def merge_key(reader: Reader) -> Hashable | None:

@@ -13,7 +13,8 @@ from dethost.batching.user_functions import Function
 from dethost.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from dethost.formats.registry import open_prepared
 from dethost.planning.packing import PackRules
-from dethost.sources import index_maps, scanning
+from dethost.planning.seeds import Seed
+from dethost.sources import scanning, subsets
 from dethost.sources.examples import CustomReader, ExampleReader, declared_facts, declared_identity
 from dethost.sources.index_maps import Concatenation, IndexMapReader, Prefix
 from dethost.sources.mapping import MappedReader
@@ -70,8 +71,38 @@ class Source(abc.ABC):
         >>> import dethost
         >>> len(dethost.ArraySource(np.arange(10)).select([7, 2, 2]))
         3
+
+        Args:
+            indices: Integers. A `range` of any length takes no time or memory.
         """
-        return BuiltInSource(index_maps.select(reader_of(self), indices))
+        return BuiltInSource(subsets.select(reader_of(self), indices))
+
+    def split(self, shares: Mapping[str, float], *, seed: Seed = 0) -> dict[str, "Source"]:
+        """Divides the examples among sources that are disjoint, and together hold them all.
+
+        Each part has its share to within one example, is spread over all of the data, and keeps
+        its order. That takes no time or memory. Which examples a part holds depends on the seed,
+        on all shares and on the source's length.
+
+        >>> import dethost
+        >>> parts = dethost.SequenceSource(range(10)).split({"train": 4, "val": 1})
+        >>> list(parts["train"]), list(parts["val"])
+        ([0, 1, 3, 4, 5, 7, 8, 9], [2, 6])
+
+        Args:
+            shares: A number for each part, by name. Only their ratios count.
+            seed: An integer or a JAX key, the same on every host.
+        """
+        parts = subsets.split(reader_of(self), shares, seed)
+        return {name: BuiltInSource(part) for name, part in parts.items()}
+
+    def shuffle(self, seed: Seed) -> "Source":
+        """Returns the same examples in one fixed other order, at no cost in time or memory.
+
+        A Loader shuffles each epoch by itself. This is for a random sample, as in
+        `source.shuffle(0).select(range(1000))`, or for mixing documents before `pack`.
+        """
+        return BuiltInSource(subsets.shuffle(reader_of(self), seed))
 
     def find(self, predicate: Function) -> Ints:
         """Returns the indices of the examples for which `predicate` is true.

@@ -4,11 +4,13 @@ A check takes the argument's name and value. It returns the value in a plain for
 error that names the argument.
 """
 
+import contextlib
 import math
 import numbers
 import operator
 import os
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,19 @@ def optional_integer(
 ) -> int | None:
     """Like `integer`, but lets None through."""
     return None if value is None else integer(name, value, least=least, most=most)
+
+
+def fraction(name: str, value: Any) -> Fraction:
+    """Takes a float for the decimal that it prints as, so that 0.7 : 0.3 is 7 : 3."""
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise ArgumentTypeError(
+            f"{name} must be a number, not the {type(value).__name__} {value!r:.80}."
+        )
+    with contextlib.suppress(ValueError):
+        exact = value if isinstance(value, Fraction) else Fraction(str(value))
+        if exact >= 0:
+            return exact
+    raise ArgumentError(f"{name} is {value!r:.80}. It must be a finite number, 0 or above.")
 
 
 def choice(name: str, value: Any, choices: Sequence[str]) -> str:
