@@ -51,7 +51,7 @@ _SHARD_BYTES = 128 << 20
 _GUESSED_EXAMPLE_BYTES = 4096
 _MIN_SHARDS = 32
 # A shard's documents are packed among themselves, which takes about so many rows to go well.
-_MIN_PACKED_ROWS = 1024
+_MIN_PACKED_ROWS = 512
 _MAX_INPUTS_IN_SHARD = 2**20
 _MAX_COMPARED_BYTES = 256 << 20
 _END = object()

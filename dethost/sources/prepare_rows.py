@@ -36,6 +36,7 @@ from dethost.formats.prepared_rows import (
 from dethost.planning.packing import PackPlan, PackRules, Segments
 from dethost.sources.pack import PackedReader, overflow_hint, warn_of_features
 from dethost.sources.provenance import Provenance
+from dethost.storage.local import read_each
 from dethost.util import trees
 from dethost.util.trees import Path, Tree
 from dethost.util.vectors import Ints, as_ints, concatenated_ranges, objects, starts_of
@@ -235,8 +236,9 @@ class _SliceSpool:
         for stored in set(self._dtypes[feature]):
             is_stored_so = np.array([each == stored for each in self._dtypes[feature]])[parts]
             item_bytes = self._item_bytes(feature, stored)
-            ranges = np.column_stack([starts + skipped * item_bytes, counts * item_bytes])
-            content = b"".join(map(self._read, ranges[is_stored_so].tolist()))
+            begins = (starts + skipped * item_bytes)[is_stored_so]
+            sizes = counts[is_stored_so] * item_bytes
+            content = b"".join(read_each(self._file.fileno(), begins, sizes))
             shape = counts[is_stored_so].sum(), *slices.shape[1:]
             values = cast_lossless(np.frombuffer(content, stored).reshape(shape), dtype)
             if values is None:
@@ -245,11 +247,6 @@ class _SliceSpool:
                 return values
             slices[is_stored_so.repeat(counts)] = values
         return slices
-
-    def _read(self, stretch: list[int]) -> bytes:
-        start, size = stretch
-        self._file.seek(start)
-        return self._file.read(size)
 
 
 class DocumentPacker:

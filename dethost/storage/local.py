@@ -230,8 +230,7 @@ def _pread_each(path: str, size: int, starts: Ints, lengths: Ints) -> list[bytes
     """Reads ranges of one file with a system call each, and checks that it still has its size."""
     descriptor = _open(path)
     try:
-        pread = getattr(os, "pread", _seek_and_read)  # Windows has no `pread`.
-        parts = list(map(pread, [descriptor] * len(starts), lengths.tolist(), starts.tolist()))
+        parts = read_each(descriptor, starts, lengths)
         size_now = os.lseek(descriptor, 0, os.SEEK_END)
     except OSError as error:
         raise unreadable(path, error) from error
@@ -240,6 +239,12 @@ def _pread_each(path: str, size: int, starts: Ints, lengths: Ints) -> list[bytes
     if size_now != size or sum(map(len, parts)) != lengths.sum():
         raise changed(path)
     return parts
+
+
+def read_each(descriptor: int, starts: Ints, lengths: Ints) -> list[bytes]:
+    """Reads ranges of an open file. It may move the file's position."""
+    pread = getattr(os, "pread", _seek_and_read)  # Windows has no `pread`.
+    return list(map(pread, [descriptor] * len(starts), lengths.tolist(), starts.tolist()))
 
 
 def _seek_and_read(descriptor: int, length: int, start: int) -> bytes:

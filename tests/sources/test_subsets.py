@@ -172,7 +172,7 @@ def test_a_state_is_refused_on_another_subset():
 
 
 def test_subsets_of_joined_sources_widen_and_pack(tmp_path):
-    joined = concatenate([SequenceSource([np.int8(1)] * 50), SequenceSource([1000] * 50)])
+    joined = concatenate([SequenceSource([x] * 50) for x in (np.int8(1), np.int64(1000))])
     for source in (joined.split({"a": 1, "b": 1})["a"], joined.shuffle(1), joined.shuffle(2)):
         assert Loader(source, global_batch_size=50, seed=0).batch(0).dtype == np.int64
     np.save(tmp_path / "a.npy", np.arange(2, 402, dtype=np.int32).reshape(100, 4))
