@@ -59,7 +59,7 @@ class Leaf(NamedTuple):
         if cast is None:
             raise ValueError(
                 f"it has the dtype {given.dtype}, and that of index 0 {self.dtype}. Give all "
-                "examples one type, with a dethost.numpy_fn or with prepare"
+                "examples one type, as a dethost.numpy_fn can"
             )
         if cast.ndim != len(self.shape):
             raise ValueError(f"it has the shape {cast.shape}, where {self.shape} is expected")

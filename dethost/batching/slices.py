@@ -118,8 +118,9 @@ def packed_features(specs: FeatureSpecs, rules: PackRules) -> PackedFeatures:
     lacking = features.lacking(rules)
     if lacking:
         raise ArgumentError(
-            f"pack finds {lacking} among the features {list(map(trees.name_of, specs))}. Text "
-            "must be turned into tokens first, with prepare or map."
+            f"pack finds {lacking} among the features {list(map(trees.name_of, specs))} of the "
+            "first example. Text must be turned into tokens first, with prepare or map. Filter "
+            "out examples that have None."
         )
     return features
 

@@ -201,12 +201,15 @@ class _PreparedTypes(TypePolicy[Feature]):
         return (list(enumerate(value)) or None) if type(value) is tuple else None
 
     def is_untyped(self, value: Any, *, is_first: bool = False) -> bool:
-        return value is None or (isinstance(value, list) and not value)
+        # `np.array([])` is float64, whatever the other examples hold.
+        is_empty = isinstance(value, np.ndarray) and value.shape == (0,) and value.dtype == float
+        return value is None or is_empty or (isinstance(value, list) and not value)
 
     def type_of(self, path: Path, value: Any) -> Feature:
         if isinstance(value, str | bytes):
             return Feature(path, "text" if isinstance(value, str) else "bytes")
-        if not self.is_untyped(value) and not isinstance(value, Mapping | tuple | bytearray):
+        is_typed = isinstance(value, np.ndarray) or not self.is_untyped(value)
+        if is_typed and not isinstance(value, Mapping | tuple | bytearray):
             with contextlib.suppress(ValueError, TypeError):
                 array = as_array(value)
                 if _is_storable(array.dtype):
@@ -239,16 +242,23 @@ class SchemaLearner:
         self.record_sizes: set[int] = set()
         self.total_bytes = 0
         self._policy = _PreparedTypes()
+        self._settled: Schema | None = None
         # For each key of the examples, or under None if the first is no dict.
         self._inferences: dict[str | None, TypeInference[Feature]] = {}
 
+    def settle(self) -> None:
+        """From here on, only an example that would be an outlier changes the schema."""
+        self._settled = Schema(self.features())
+
     def add(self, example: Tree) -> None:
         values = [value for _, value in self._policy.features(example)]
+        self.total_bytes += sum(map(size_of, values))
+        if self._settled is not None and self._settled.encode(example)[0][0] > OUTLIER:
+            return
         are_arrays = all(
             isinstance(value, np.ndarray | np.generic) and value.dtype != object for value in values
         )
         self.record_sizes.add(sum(value.nbytes for value in values) if are_arrays else 0)
-        self.total_bytes += sum(map(size_of, values))
         parts: dict[str | None, Tree] = {}
         if _has_named_features(example) and None not in self._inferences:
             parts = {key: {key: value} for key, value in example.items()}
@@ -259,20 +269,22 @@ class SchemaLearner:
                 self._inferences[key].add(part)
             else:
                 self._inferences[key] = TypeInference(self._policy, part)
+        if self._settled is not None:
+            self.settle()
 
     @property
     def is_complete(self) -> bool:
         """Whether there is a feature, and each has had a typed value."""
         return bool(self._inferences) and all(x.is_complete for x in self._inferences.values())
 
-    def features(self, untyped: str = "value") -> list[Feature]:
-        """Returns the features, with the kind `untyped` for those that have had no typed value."""
-        found = [
-            inference.types.get(path, Feature(path, untyped))
-            for inference in self._inferences.values()
-            for path in inference.first
-        ]
-        return found or [Feature((), untyped)]
+    def features(self, *, marks_untyped: bool = False) -> list[Feature]:
+        """Returns the features. One without a typed value may get the kind `UNTYPED`."""
+        found = []
+        for inference in self._inferences.values():
+            for path, feature in inference.result().items():
+                is_marked = marks_untyped and path not in inference.types
+                found.append(Feature(path, UNTYPED) if is_marked else feature)
+        return found or [Feature((), UNTYPED if marks_untyped else "value")]
 
 
 def merge_features(features: Iterable[Feature]) -> tuple[Feature, ...]:

@@ -161,6 +161,9 @@ class FileProvenance(Provenance):
             found.append(FileRecords(path, path[common:], dataset.format.unit, rows, numbers))
         return found
 
+    def block_start(self, index: int) -> int:
+        return self.depth(index).first or 0
+
     def depth(self, index: int) -> Depth:
         shard, record = self._dataset.shard_map.place_of(index)
         before = record - int(self._dataset.reader.block_start(shard, record))

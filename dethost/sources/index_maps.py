@@ -45,9 +45,11 @@ class IndexMap(abc.ABC):
 
     Attributes:
         joins_parts: Whether it may have several parts, whose rows are decoded in different ways.
+        keeps_runs: Whether neighbouring indices in a part stay neighbours.
     """
 
     joins_parts = False
+    keeps_runs = False
 
     @property
     def keeps_order(self) -> bool:
@@ -87,6 +89,7 @@ class Concatenation(IndexMap):
     """Parts of these sizes, end to end."""
 
     joins_parts = True
+    keeps_runs = True
 
     def __init__(self, sizes: Sequence[int]) -> None:
         arguments.integer("the sources' size", sum(sizes), most=arguments.MAX_SIZE)
@@ -128,6 +131,8 @@ def _digest_of(value: Any) -> str:
 
 class Prefix(IndexMap):
     """The first examples of one part, under other facts and another identity."""
+
+    keeps_runs = True
 
     def __init__(self, size: int, facts: Facts, identity: dict[str, Any]) -> None:
         self._size = size
@@ -432,6 +437,12 @@ class _IndexMapProvenance(Provenance):
             for part, rows, inner in self._map.split(indices)
             for records in self._reader.parts[part].provenance.records(inner)
         ]
+
+    def block_start(self, index: int) -> int:
+        if not self._map.keeps_runs:
+            return 0 if self._reader.facts.block_stats else index
+        _, provenance, inner = self._locate(index)
+        return index - inner + provenance.block_start(inner)
 
     def depth(self, index: int) -> Depth:
         part, provenance, inner = self._locate(index)

@@ -286,6 +286,19 @@ def _write_shards(job: Job, slots: list[_Slot], missing: list[int], is_first: bo
             "often means that memory ran out: pass an executor with fewer workers. Finished "
             "shards stay, so call prepare again."
         ) from death
+    finally:  # Also after an error, since the next call does not see these files.
+        _warn_of_barren_files(has_given)
+    if differing is not None:
+        logging.warning(
+            "prepare's function gave two different results for %s, so %s cannot be made again, and "
+            "a later call may refuse it. A worker imports modules anew, and has its own hash() "
+            "and random state.",
+            job.recipe.reader.provenance.describe(differing),
+            job.folder,
+        )
+
+
+def _warn_of_barren_files(has_given: dict[str, bool]) -> None:
     barren = sorted(file for file, has_outputs in has_given.items() if not has_outputs)
     if barren:
         logging.warning(
@@ -294,14 +307,6 @@ def _write_shards(job: Job, slots: list[_Slot], missing: list[int], is_first: bo
             len(barren),
             len(has_given),
             abbreviate(barren),
-        )
-    if differing is not None:
-        logging.warning(
-            "prepare's function gave two different results for %s, so %s cannot be made again, and "
-            "a later call may refuse it. A worker imports modules anew, and has its own hash() "
-            "and random state.",
-            job.recipe.reader.provenance.describe(differing),
-            job.folder,
         )
 
 

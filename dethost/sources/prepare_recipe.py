@@ -41,6 +41,7 @@ from dethost.util.trees import Tree
 
 # The header keeps the results of this many inputs, and of the first of as many joined sources.
 _SAMPLES = 36
+_TYPED_RUNS = 3
 # How much of compressed files and row groups may be decoded to reach those.
 _MAX_SAMPLED_BYTES = 256 << 20
 # How many inputs are run twice, to notice a function that keeps state.
@@ -163,14 +164,20 @@ class Recipe:
         """Runs the function on a sample, to learn the schema and to know the function again."""
         learner = self._make_learner()
         indices = _sampled_inputs(self.reader)
-        samples = self._sample(indices, learner)
-        output_bytes = learner.total_bytes / max(len(indices), 1)
-        repeated = self._sample(indices[:_REPEATED_SAMPLES])
-        for sample, again in zip(samples, repeated, strict=False):
-            if sample != again:
-                raise self.failure(sample[0], _KEEPS_STATE)
+        # Types go by fixed inputs first, since a folder's identity and dtypes depend on those.
+        typed = _typed_inputs(self.reader) if isinstance(learner, SchemaLearner) else indices
+        digests = self._sample(typed, learner)
+        typed_bytes = learner.total_bytes
+        for index, again in self._sample(typed[:_REPEATED_SAMPLES]).items():
+            if digests[index] != again:
+                raise self.failure(index, _KEEPS_STATE)
         if not learner.is_complete:
             self._learn_more(learner)
+        if isinstance(learner, SchemaLearner):
+            learner.settle()
+        bytes_before = learner.total_bytes
+        digests |= self._sample([index for index in indices if index not in digests], learner)
+        output_bytes = (typed_bytes + learner.total_bytes - bytes_before) / max(len(digests), 1)
         if isinstance(learner, RowLearner):
             storage = self._storage_of_rows(learner, output_bytes)
         else:
@@ -180,7 +187,7 @@ class Recipe:
             source=self._describe_source(),
             size=len(self.reader),
             files=[self._digest_of_versions(), self._checksum_of_files()],
-            samples=samples,
+            samples=[[index, digests[index]] for index in indices],
             **storage,
         )
 
@@ -233,10 +240,10 @@ class Recipe:
         for key in then:
             for name, before, after in differences(key, then[key], now[key]):
                 raise _refusal(folder, f"with {name}={before:.200}, and now that is {after:.200}")
-        samples = self._sample([index for index, _ in header.samples])
-        for sample, stored in zip(samples, header.samples, strict=True):
-            if sample != stored:
-                example = self.reader.provenance.describe(sample[0])
+        digests = self._sample([index for index, _ in header.samples])
+        for index, stored in header.samples:
+            if digests[index] != stored:
+                example = self.reader.provenance.describe(index)
                 cause = f"by another function or from other data: {example}"
                 raise _refusal(folder, f"{cause} now gives another result")
         versions, checksum = header.files
@@ -255,18 +262,18 @@ class Recipe:
 
     def _sample(
         self, indices: list[int], learner: SchemaLearner | RowLearner | None = None
-    ) -> list[list[Any]]:
-        """Returns each input's index with a digest of its outputs."""
-        samples = []
+    ) -> dict[int, str]:
+        """Returns a digest of each input's outputs."""
+        digests = {}
         for index, outputs in self.outputs(indices):
             digest = hashlib.sha256()
             started = time.monotonic()
             for output in self.digested(index, outputs, digest):
                 if learner is not None:
                     _learn(learner, index, output)
-            samples.append([index, short_digest(digest)])
+            digests[index] = short_digest(digest)
             self.seconds.append(time.monotonic() - started)
-        return samples
+        return digests
 
     def _learn_more(self, learner: SchemaLearner | RowLearner) -> None:
         seen = 0
@@ -310,6 +317,15 @@ def _learn(learner: SchemaLearner | RowLearner, index: int, output: Tree) -> Non
         learner.add(index, output)
     else:
         learner.add(output)
+
+
+def _typed_inputs(reader: Reader) -> list[int]:
+    """Returns runs of inputs from a few places that are cheap to reach."""
+    size = len(reader)
+    places = {size * number // _TYPED_RUNS for number in range(_TYPED_RUNS if size else 0)}
+    starts = set(map(reader.provenance.block_start, places))
+    runs = (range(start, min(start + _SAMPLES // len(starts), size)) for start in starts)
+    return sorted({index for run in runs for index in run})
 
 
 def _sampled_inputs(reader: Reader) -> list[int]:

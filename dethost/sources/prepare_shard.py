@@ -12,7 +12,7 @@ import numpy as np
 from dethost.errors import ArgumentError, DataError
 from dethost.formats.prepared_folder import Folder, Header, ShardWriter, Summary
 from dethost.formats.prepared_rows import layout_of
-from dethost.formats.prepared_schema import OUTLIER, UNTYPED, SchemaLearner, unpack_value
+from dethost.formats.prepared_schema import OUTLIER, SchemaLearner, unpack_value
 from dethost.sources.pack import PackedReader
 from dethost.sources.prepare_recipe import UNSTORABLE, Recipe, short_digest
 from dethost.sources.prepare_rows import DocumentPacker, store_packed
@@ -150,7 +150,7 @@ class Job(NamedTuple):
                 outliers = outliers or SchemaLearner()
                 outliers.add(unpack_value(record))
             writer.add(index, dims, record)
-        return outliers and [feature.as_json() for feature in outliers.features(UNTYPED)]
+        return outliers and [feature.as_json() for feature in outliers.features(marks_untyped=True)]
 
     def _add_rows(self, writer: ShardWriter, run: _Run, spool: IO[bytes]) -> Any:
         """Adds a record for each packed row, and returns the fields of their summary."""

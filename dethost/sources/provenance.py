@@ -127,6 +127,10 @@ class Provenance:
         """Says for many examples at once where they are stored, if each is a record of a file."""
         return []
 
+    def block_start(self, index: int) -> int:
+        """Returns an index at or before this one that is cheap to reach. `prepare` types by it."""
+        return index
+
     def depth(self, index: int) -> Depth:
         """Says how far into a compressed file or row group an example lies."""
         return Depth(index, 0)

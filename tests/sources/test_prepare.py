@@ -491,3 +491,28 @@ def test_repeated_decoding_draws_a_warning(tmp_path, monkeypatch, warnings_logge
     many.select(range(1599, 0, -7)).prepare(tmp_path / "d")
     from_start, shuffled = warnings_logged()
     assert "decompress them first" in from_start and "select from the result" in shuffled
+
+
+@pytest.mark.parametrize("place", [0, 41, 61, 119])
+def test_an_empty_array_decides_no_dtype(tmp_path, place):
+    texts = SequenceSource([[] if n == place else [n, 1] for n in range(120)])
+    for folder, packing in {"a": None, "b": dethost.Packing(2)}.items():
+        stored = texts.prepare(tmp_path / folder, lambda x: {"t": np.array(x)}, pack=packing)
+        assert {example["t"].dtype.name for example in stored} == {"int64"}
+
+
+def test_the_dtypes_and_the_identity_do_not_follow_the_sample_of_results(tmp_path):
+    rows = [{"t": np.array([n], "i4" if n == 119 else "u2")} for n in range(120)]
+    stored = SequenceSource(rows).prepare(tmp_path)
+    assert stored[119]["t"].dtype == np.uint16
+    assert stored.identity["dataset"]["content"] == "f4d7c85961f574e1e00501d2ca9451ac"
+
+
+def test_a_job_that_fails_later_still_names_a_file_that_gave_nothing(tmp_path, warnings_logged):
+    write_lines(tmp_path / "a.jsonl", [{"content": 1}] * 160)
+    write_lines(tmp_path / "b.jsonl", [{"id": n} for n in range(160)])
+    with pytest.raises(ExampleError):
+        FileSource(tmp_path).prepare(
+            tmp_path / "out", lambda e: e.get("id") and 1 / (e["id"] - 158)
+        )
+    assert "a.jsonl" in warnings_logged()[0]
