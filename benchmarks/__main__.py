@@ -20,6 +20,7 @@ from benchmarks import (
     packing,
     remote,
     scale,
+    stored_rows,
     throughput,
 )
 
@@ -30,6 +31,7 @@ SECTIONS = {
     **{name: partial(throughput.run, name) for name in throughput.WORKLOADS},
     **behaviour.SECTIONS,
     **files.SECTIONS,
+    **stored_rows.SECTIONS,
     **lookahead.SECTIONS,
     **scale.SECTIONS,
     "endurance": endurance.run,

@@ -168,6 +168,10 @@ def _preparing_seconds(count: int) -> float:
 
 
 def _preparing_megabytes(count: int) -> float:
+    return megabytes_with_workers(partial(_prepare, count, tokenizes=False))
+
+
+def megabytes_with_workers(function: Callable[[], Any]) -> float:
     """Returns the peak of what this process gains, and what its workers hold."""
 
     def held(process: psutil.Process) -> int:
@@ -178,7 +182,7 @@ def _preparing_megabytes(count: int) -> float:
 
     before = peak = held(own := psutil.Process())
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(_prepare, count, tokenizes=False)
+        running = pool.submit(function)
         while not running.done():
             peak = max(peak, sum(map(held, [own, *own.children()])))
             time.sleep(0.02)

@@ -37,6 +37,8 @@ OTHER_COLUMNS = 3
 
 _FIELDS_OF_VERSION_2 = frozenset(["pad_values", "outliers", "skipped", "rows"])
 _HEAD_UNIT = 1024
+# The most that the numbers of a `RowSummary` take there.
+_ROW_SUMMARY_BYTES = 160
 _USUAL_PAYLOAD = 1020
 _MAX_PAYLOAD = 1 << 20
 _BYTES_AT_ONCE = 1 << 20
@@ -103,7 +105,7 @@ class Summary(NamedTuple):
         most: The greatest.
         outliers: The features of its outliers, if it has any.
         skipped: The index and the name of each damaged input that was left out, if any was.
-        rows: For compact packed rows, the fields of a `RowSummary`.
+        rows: For compact packed rows, a `RowSummary`.
     """
 
     examples: int
@@ -113,7 +115,7 @@ class Summary(NamedTuple):
     most: list[int]
     outliers: list[Any] | None = None
     skipped: list[Any] | None = None
-    rows: dict[str, Any] | None = None
+    rows: list[Any] | None = None
 
     def fields(self) -> dict[str, Any]:
         return _without_unused(self._asdict())
@@ -121,9 +123,10 @@ class Summary(NamedTuple):
     @property
     def head_size(self) -> int:
         """The bytes before the first page."""
-        lists = [each for each in (self.outliers, self.skipped, self.rows) if each]
-        # In the head, they are JSON within a JSON string.
-        return _head_size(len(self.least), sum(len(json.dumps(json.dumps(x))) for x in lists))
+        list_bytes = len(self.rows[0]) + _ROW_SUMMARY_BYTES if self.rows else 0
+        if self.outliers or self.skipped:  # In the head, they are JSON within a JSON string.
+            list_bytes += len(json.dumps(json.dumps([self.outliers, self.skipped])))
+        return _head_size(len(self.least), list_bytes)
 
     @property
     def salt(self) -> int:
@@ -165,7 +168,7 @@ class Folder:
         return os.path.join(self.place, name)
 
     def shard_path(self, header: Header, number: int) -> str:
-        return self.path(f"shard-{number:05}-of-{header.shard_count:05}.safetensors")
+        return f"{self.place}/shard-{number:05}-of-{header.shard_count:05}.safetensors"
 
     def header(self) -> Header | None:
         fields = self._read(HEADER)

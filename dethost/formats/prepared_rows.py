@@ -43,16 +43,25 @@ class RowSummary(NamedTuple):
     """What a shard's head and the manifest say of its rows.
 
     Attributes:
-        dtypes: For each packed feature, the dtype of its values and the one that stores them.
-        tokens: The real tokens, and those that `overflow` has left out.
-        documents: The least and the greatest index of a document that has a piece here.
-        trailer: The bytes of the pieces, and of the names of the files.
+        dtypes: For each packed feature, the dtype of its values and the one that stores them, as
+            in "int32:uint16 bool:bool".
+        lost_tokens: The tokens that `overflow` has left out.
+        least_document: The least index of a document that has a piece here.
+        pieces_bytes: The size of its `Pieces`, which follow the rows.
+        names_bytes: The size of the names of its files, which come last.
     """
 
-    dtypes: list[list[str]]
-    tokens: list[int]
-    documents: list[int]
-    trailer: list[int]
+    dtypes: str
+    tokens: int
+    lost_tokens: int
+    least_document: int
+    greatest_document: int
+    pieces_bytes: int
+    names_bytes: int
+
+
+def _dtype_pairs(dtypes: str) -> list[list[str]]:
+    return [pair.split(":") for pair in dtypes.split()]
 
 
 class Pieces(NamedTuple):
@@ -191,11 +200,12 @@ class PreparedRows(Prepared):
     ) -> "PreparedRows":
         assert header.rows is not None
         layout = layout_of(header.rows)
+        variants = sorted({RowSummary(*shard.metadata.rows).dtypes for shard in shards})
         dtypes = []
         raw_dtypes = []
         for feature, spec in enumerate(layout.features.specs.values()):
-            pairs = {tuple(shard.metadata.rows["dtypes"][feature]) for shard in shards}
-            dtype, raw_dtype = _common_dtypes(spec.dtype, sorted(pairs))
+            pairs = [_dtype_pairs(variant)[feature] for variant in variants]
+            dtype, raw_dtype = _common_dtypes(spec.dtype, pairs)
             dtypes.append(dtype)
             raw_dtypes.append(raw_dtype)
         layout = layout.with_dtypes(dtypes)
@@ -247,7 +257,7 @@ class PreparedRows(Prepared):
 
 
 def _common_dtypes(
-    sampled: np.dtype[Any], of_shards: Sequence[tuple[str, ...]]
+    sampled: np.dtype[Any], of_shards: Sequence[list[str]]
 ) -> tuple[np.dtype[Any], np.dtype[Any]]:
     """Returns the dtype of a feature's values, and a narrower one if that holds all stored ones."""
     features = [Feature((), name) for name, _ in of_shards]
@@ -274,10 +284,10 @@ class RowReader(PageReader):
         self._dtypes = [*format.raw_dtypes, *self._bitmap_dtypes]
         self._shapes: list[Any] = [x.shape for x in format.layout.spec.specs]
         self._shapes[len(format.raw_dtypes) :] = [(_bitmap_bytes(rules, x),) for x in columns]
-        self._summaries = [RowSummary(**shard.metadata.rows) for shard in files.shards]
-        self.tokens = sum(summary.tokens[0] for summary in self._summaries)
+        self._summaries = [RowSummary(*shard.metadata.rows) for shard in files.shards]
+        self.tokens = sum(summary.tokens for summary in self._summaries)
         # Each shard's stored dtypes, as a place in a list of the distinct ones.
-        stored = [tuple(name for _, name in summary.dtypes) for summary in self._summaries]
+        stored = [summary.dtypes for summary in self._summaries]
         self._variants = list(dict.fromkeys(stored))
         self._variant_of = np.array(list(map(self._variants.index, stored)), np.int64)
         self._trailers = Blocks()
@@ -306,7 +316,8 @@ class RowReader(PageReader):
         self, content: np.ndarray, starts: Ints, variant: int, arrays: list[np.ndarray], rows: Ints
     ) -> None:
         """Copies records that begin at `starts` into these rows of the arrays."""
-        dtypes = [*map(dtype_named, self._variants[variant]), *self._bitmap_dtypes]
+        dtypes = [dtype_named(name) for _, name in _dtype_pairs(self._variants[variant])]
+        dtypes += self._bitmap_dtypes
         for array, dtype in zip(arrays, dtypes, strict=True):
             if dtype.hasobject:
                 continue
@@ -329,7 +340,8 @@ class RowReader(PageReader):
 
     @functools.cached_property
     def _document_bounds(self) -> Ints:
-        return np.reshape([summary.documents for summary in self._summaries], (-1, 2)).T
+        bounds = [(x.least_document, x.greatest_document) for x in self._summaries]
+        return np.reshape(bounds, (-1, 2)).T
 
     def pieces(self, shard: int) -> Pieces:
         return Pieces(*self._trailer(shard, 0))
@@ -340,7 +352,8 @@ class RowReader(PageReader):
 
     def _trailer(self, shard: int, part: int) -> Any:
         file = self.files.shards[shard]
-        sizes = self._summaries[shard].trailer
+        summary = self._summaries[shard]
+        sizes = summary.pieces_bytes, summary.names_bytes
 
         def decode() -> Iterator[Piece]:
             start = file.metadata.size - sum(sizes[part:])

@@ -28,6 +28,7 @@ from dethost.formats import block_cache
 from dethost.formats.discovery import abbreviate, as_place
 from dethost.formats.prepared import describe_skipped
 from dethost.formats.prepared_folder import Folder, Header, Summary
+from dethost.formats.prepared_rows import RowSummary
 from dethost.formats.prepared_schema import Feature
 from dethost.sources.mapping import refuse_keyed
 from dethost.sources.prepare_recipe import Recipe
@@ -46,6 +47,7 @@ _LARGE_INPUTS = 10_000
 _LARGE_BYTES = 32 << 20
 _LARGE_SECONDS = 10
 _MAX_WORKERS = 32
+_SHARDS_IN_LISTING = 1000
 # An executor does not tell how many workers it has, and each task for it carries the job.
 _MIN_SUBMITTED = 32
 _MAX_SUBMITTED = 4096
@@ -86,18 +88,16 @@ def prepare(
     recipe = Recipe(reader, function, pack, max_bad_records, is_shared)
     header, is_first = _agree_on_header(folder, recipe, version)
     job = Job(recipe, folder, header)
-    paths = [folder.shard_path(header, number) for number in range(header.shard_count)]
-    missing = [n for n, found in enumerate(folder.store.stat_if_exists(paths)) if found is None]
+    missing = job.missing(range(header.shard_count))
+    written = []
     if missing:
         _refuse_store(folder)
         with _slots(job, executor, missing) as slots:
             _warn_of_repeated_decoding(job, min(len(slots), len(missing)))
-            _write_shards(job, slots, missing, is_first)
-    summaries = None if missing else folder.manifest(header)
-    if summaries is None:
-        _finish(job)
-    else:
-        _refuse_damage(job, summaries)
+            written = _write_shards(job, slots, missing, is_first)
+    summaries = _finish(job, written)
+    if written:
+        _report(job, summaries)
     if not folder.store.is_remote:
         _remove_partial(folder)
     return folder
@@ -265,17 +265,22 @@ def _warn_of_repeated_decoding(job: Job, workers: int) -> None:
         )
 
 
-def _write_shards(job: Job, slots: list[_Slot], missing: list[int], is_first: bool) -> None:
+def _write_shards(job: Job, slots: list[_Slot], missing: list[int], is_first: bool) -> list[int]:
+    """Returns when all shards are there, with those that this call has written."""
+    written = []
     differing = None
     has_given: dict[str, bool] = {}
+    reports = _schedule(slots[: len(missing)], missing, is_first, job.missing)
     try:
         with (
             progress("Preparing", job.header.size, " examples") as bar,
-            contextlib.closing(_schedule(slots[: len(missing)], missing, is_first)) as reports,
+            contextlib.closing(reports),
         ):
             bar.update(job.header.size - sum(len(job.header.inputs(each)) for each in missing))
             for number, report in reports:
                 bar.update(len(job.header.inputs(number)))
+                if report.has_written:
+                    written.append(number)
                 if differing is None:
                     differing = report.differing
                 for file, has_outputs in report.files.items():
@@ -296,6 +301,7 @@ def _write_shards(job: Job, slots: list[_Slot], missing: list[int], is_first: bo
             job.recipe.reader.provenance.describe(differing),
             job.folder,
         )
+    return written
 
 
 def _warn_of_barren_files(has_given: dict[str, bool]) -> None:
@@ -311,7 +317,10 @@ def _warn_of_barren_files(has_given: dict[str, bool]) -> None:
 
 
 def _schedule(
-    slots: list[_Slot], missing: list[int], is_first: bool
+    slots: list[_Slot],
+    missing: list[int],
+    is_first: bool,
+    still_missing: Callable[[list[int]], list[int]],
 ) -> Generator[tuple[int, Report], None, None]:
     """Has each missing shard written, and yields its report.
 
@@ -319,6 +328,7 @@ def _schedule(
     """
     chance = random.SystemRandom()
     waiting = list(missing)
+    met = 0
     running: dict[futures.Future[Report], tuple[int, _Slot]] = {}
     done: queue.SimpleQueue[futures.Future[Report]] = queue.SimpleQueue()
 
@@ -340,6 +350,12 @@ def _schedule(
             if error is not None:
                 raise error
             yield number, report
+            met += not report.has_written
+            if met * _SHARDS_IN_LISTING > len(waiting):  # A listing now costs less than asking.
+                met = 0
+                left = still_missing(waiting)
+                yield from ((other, Report()) for other in set(waiting) - set(left))
+                waiting[:] = left
             place = bisect.bisect_left(waiting, number)
             if report.has_written and waiting[place : place + 1] == [number + 1]:
                 start(slot, number + 1)
@@ -350,36 +366,43 @@ def _schedule(
             future.cancel()
 
 
-def _finish(job: Job) -> None:
-    """Writes the manifest, and says what the folder holds."""
+def _finish(job: Job, written: list[int]) -> list[Summary]:
+    """Writes the manifest, or else checks that it lists the shards as this call has made them."""
     folder = job.folder
-    summaries = folder.read_summaries(job.header, range(job.header.shard_count))
+    summaries = folder.manifest(job.header)
+    if summaries is None:
+        summaries = folder.read_summaries(job.header, range(job.header.shard_count))
+        _refuse_damage(job, summaries)
+        return summaries if folder.finish(job.header, summaries) else _finish(job, written)
+    for number, summary in zip(written, folder.read_summaries(job.header, written), strict=True):
+        if summary != summaries[number]:
+            raise job.not_repeatable(number)
     _refuse_damage(job, summaries)
-    if not folder.finish(job.header, summaries):
-        for number, listed in enumerate(folder.manifest(job.header) or []):
-            if listed != summaries[number]:
-                raise job.not_repeatable(number)
+    return summaries
+
+
+def _report(job: Job, summaries: list[Summary]) -> None:
     logging.info(
         "prepare made %d examples of %.1f MB from %d inputs, in %s.",
         sum(summary.examples for summary in summaries),
         sum(summary.size for summary in summaries) / 1e6,
         job.header.size,
-        folder,
+        job.folder,
     )
     _warn_of_outliers(job, summaries)
     _warn_of_lost_tokens(job, summaries)
 
 
 def _warn_of_lost_tokens(job: Job, summaries: list[Summary]) -> None:
-    counts = [summary.rows["tokens"] for summary in summaries if summary.rows]
-    lost = sum(lost for _, lost in counts)
+    of_rows = [RowSummary(*summary.rows) for summary in summaries if summary.rows]
+    lost = sum(summary.lost_tokens for summary in of_rows)
     if lost and job.recipe.packing:
         logging.warning(
             "Some examples are longer than length=%s, so overflow=%r leaves out %d of %d tokens.",
             job.recipe.packing.length,
             job.recipe.packing.overflow,
             lost,
-            sum(map(sum, counts)),
+            lost + sum(summary.tokens for summary in of_rows),
         )
 
 

@@ -409,14 +409,17 @@ def _write(
         records = encode_rows(stored, len(inputs), segments, slices)
         for input, (dims, record) in zip(inputs, records, strict=True):
             writer.add(input, dims, record)
-    trailer = encode_trailer(*_list_pieces(rows, documents))
-    writer.append(b"".join(trailer))
-    has_pieces = len(rows.documents) > 0
+    pieces, names = encode_trailer(*_list_pieces(rows, documents))
+    writer.append(pieces + names)
+    pairs = zip(layout.fills, dtypes, strict=True)
     return RowSummary(
-        dtypes=[[x.dtype.name, y.name] for x, y in zip(layout.fills, dtypes, strict=True)],
-        tokens=[int(rows.segments.lengths.sum()), lost_tokens],
-        documents=[int(rows.documents.min()), int(rows.documents.max())] if has_pieces else [0, -1],
-        trailer=list(map(len, trailer)),
+        dtypes=" ".join(f"{fill.dtype.name}:{dtype.name}" for fill, dtype in pairs),
+        tokens=int(rows.segments.lengths.sum()),
+        lost_tokens=lost_tokens,
+        least_document=int(rows.documents.min()) if len(rows.documents) else 0,
+        greatest_document=int(rows.documents.max(initial=-1)),
+        pieces_bytes=len(pieces),
+        names_bytes=len(names),
     )
 
 

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -89,10 +89,16 @@ class Job(NamedTuple):
     folder: Folder
     header: Header
 
+    def missing(self, numbers: Sequence[int]) -> list[int]:
+        """Returns those of these shards that nobody has written yet."""
+        paths = [self.folder.shard_path(self.header, number) for number in numbers]
+        versions = self.folder.store.stat_if_exists(paths)
+        return [number for number, found in zip(numbers, versions, strict=True) if found is None]
+
     def write(self, number: int) -> Report:
         folder = self.folder
         path = folder.shard_path(self.header, number)
-        if folder.store.stat_if_exists([path]) != [None]:
+        if not self.missing([number]):
             return Report()
         self._check_folder()
         run = _Run(self.recipe, self.header, number)
@@ -153,7 +159,7 @@ class Job(NamedTuple):
         return outliers and [feature.as_json() for feature in outliers.features(marks_untyped=True)]
 
     def _add_rows(self, writer: ShardWriter, run: _Run, spool: IO[bytes]) -> Any:
-        """Adds a record for each packed row, and returns the fields of their summary."""
+        """Adds a record for each packed row, and returns their summary."""
         assert self.header.rows is not None
         reader = self.recipe.reader
         if self.recipe.packing is None:
@@ -162,11 +168,11 @@ class Job(NamedTuple):
             def skip(index: int, damage: Exception) -> None:
                 self.recipe.skip(index, damage, run.skipped)
 
-            return store_packed(writer, reader, run.inputs, spool, skip)._asdict()
+            return list(store_packed(writer, reader, run.inputs, spool, skip))
         packer = DocumentPacker(layout_of(self.header.rows), spool, reader.provenance)
         for index, output in run:
             packer.add(index, output)
-        return packer.write(writer)._asdict()
+        return list(packer.write(writer))
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from dethost import DataError, FileSource
 from dethost.errors import ArgumentError, ExampleError, WorkerError
 from dethost.sources import prepare
 from dethost.sources.prepare_shard import Report
+from dethost.util.threads import ThreadPool
 
 FUNCTION = """
 import numpy as np
@@ -251,9 +252,19 @@ def test_scheduling_looks_at_each_future_a_few_times(shards):
 
     futures, looks = {}, []
     slot(0).set_result(Report(True))
-    for number, _ in prepare._schedule([slot] * shards, list(range(shards)), is_first=True):
+    for number, _ in prepare._schedule([slot] * shards, list(range(shards)), True, list):
         slot(number + 1).set_result(Report(True))
     assert len(futures) == shards + 1 and len(looks) < 30 * shards
+
+
+def test_a_caller_lists_what_others_have_written_rather_than_ask_for_each():
+    def slot(number):
+        asked.append(number)
+        return ThreadPool(0).submit(Report)
+
+    asked = []
+    reports = prepare._schedule([slot], list(range(50_000)), False, lambda _: [])
+    assert sorted(number for number, _ in reports) == list(range(50_000)) and len(asked) <= 50
 
 
 @pytest.mark.parametrize("limit", [100, 3000, 6000, 5 << 20])
