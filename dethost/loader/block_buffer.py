@@ -2,45 +2,81 @@
 
 import collections
 import functools
+import math
 from concurrent.futures import Future
-from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from dethost.batching.raw import RawBatch
 from dethost.errors import ArgumentError
 from dethost.loader.engine import Engine, Input, Task
 from dethost.loader.reading import Reading
 from dethost.loader.views import View
 from dethost.planning.order import FILLER, Draws, WindowKey, Windows
 from dethost.util.threads import ThreadPool, result_of
-from dethost.util.vectors import Ints
+from dethost.util.vectors import Ints, concatenated_ranges, grouped
 
 # The window in use, and the next one.
 _WINDOWS_HELD = 2
 # A suggested shuffle leaves room, since some windows hold larger records than the average.
 _SUGGESTED_FILL = 0.8
+# How many remote sources that cannot be merged are read at a time.
+_REMOTE_SOURCES_AT_ONCE = 32
 
 
-class _Examples(NamedTuple):
-    """A source's ascending indices, and what was read for each."""
+class _Window:
+    """What was read for some draws.
 
-    indices: Ints
-    raw: RawBatch
+    A row is found by its key, which tells an example's epochs apart. So no two rows get the same
+    object, which a user's function may change.
+    """
+
+    def __init__(self, draws: Draws, readings: list[Reading]) -> None:
+        self._readings = readings
+        counts = np.array([len(reading.rows) for reading in readings], np.int64)
+        rows = np.concatenate([counts[:0], *(reading.rows for reading in readings)])
+        by_key = draws.keys[rows].argsort()
+        # For each row, by ascending key: its draw, its reading, and its place in that.
+        self._draws = _draws_at(draws, rows[by_key])
+        self._numbers = np.arange(len(readings)).repeat(counts)[by_key]
+        self._places = concatenated_ranges(counts)[by_key]
+
+    def take(self, draws: Draws, rows: Ints) -> list[Reading]:
+        """Returns those of a task's rows that this window holds."""
+        if not self._readings:
+            return []
+        wanted = _draws_at(draws, rows)
+        found = np.searchsorted(self._draws.keys[:-1], wanted.keys)
+        is_held = np.all(list(map(np.equal, _draws_at(self._draws, found), wanted)), axis=0)
+        rows = rows[is_held]
+        found = found[is_held]
+        taken = []
+        for number, among in grouped(self._numbers[found]):
+            source, _, raw = self._readings[number]
+            assert raw is not None
+            taken.append(Reading(source, rows[among], raw.take(self._places[found[among]])))
+        return taken
 
 
-# By the number of the source.
-_Window: TypeAlias = dict[int, _Examples]
+def _draws_at(draws: Draws, rows: Ints) -> Draws:
+    return Draws(draws.sources[rows], draws.indices[rows], draws.keys[rows])
 
 
 class WindowBuffer:
-    """Holds a host's current window and the next. Tasks must come in the order of their steps."""
+    """Holds a host's current window and the next. Tasks must come in the order of their steps.
+
+    Attributes:
+        unbuffered: The sources without `example_bytes`, whose rows each task reads by itself.
+    """
 
     def __init__(self, engine: Engine, windows: Windows) -> None:
         self._engine = engine
         self._windows = windows
         self._held: dict[WindowKey, Future[_Window]] = {}
-        example_bytes = max(reader.facts.example_bytes or 0 for reader in engine.readers)
+        facts = [reader.facts for reader in engine.readers]
+        self._is_buffered = np.array([each.example_bytes is not None for each in facts])
+        self.unbuffered = [engine.readers[n] for n in np.flatnonzero(~self._is_buffered)]
+        self._at_once = _REMOTE_SOURCES_AT_ONCE if any(each.is_remote for each in facts) else 1
+        example_bytes = windows.mean_bytes([each.example_bytes or 0 for each in facts])
         self._check_fits(windows.size, example_bytes)
 
     def _check_fits(self, examples: float, example_bytes: float) -> None:
@@ -57,7 +93,7 @@ class WindowBuffer:
         )
 
     def read(self, task: Task, fetcher: ThreadPool) -> Input:
-        """Reads a task's real rows. If `fetcher` has a thread, that reads the next window."""
+        """Reads a task's buffered rows. If `fetcher` has a thread, that reads the next window."""
         draws = self._engine.draws(task.step, task.count, task.rows)
         real = np.flatnonzero(draws.indices != FILLER)
         if not len(real):
@@ -73,7 +109,7 @@ class WindowBuffer:
                 for other, window in self._held.items()
                 if other >= key or other in in_last_step
             }
-            pieces += self._take(key, draws, rows)
+            pieces += result_of(self._fetch(key, ThreadPool(0))).take(draws, rows)
             if rows[-1] >= last_step_start:
                 in_last_step.append(key)
         # After a resume, the first window may be the only one that is ever needed.
@@ -83,36 +119,23 @@ class WindowBuffer:
                 self._fetch(following, fetcher)
         return Input(draws, _join_by_source(pieces))
 
-    def _take(self, key: WindowKey, draws: Draws, rows: Ints) -> list[Reading]:
-        """Returns what these rows draw from one window."""
-        window = result_of(self._fetch(key, ThreadPool(0)))
-        readings = []
-        for source, examples in window.items():
-            of_source = rows[draws.sources[rows] == source]
-            if len(of_source):
-                found = np.searchsorted(examples.indices, draws.indices[of_source])
-                readings.append(Reading(source, of_source, examples.raw.take(found)))
-        return readings
-
     def _fetch(self, key: WindowKey, threads: ThreadPool) -> Future[_Window]:
         if key not in self._held:
             self._held[key] = threads.submit(functools.partial(self._load, key))
         return self._held[key]
 
     def _load(self, key: WindowKey) -> _Window:
-        readers = self._engine.readers
-        exclusion = self._engine.exclusion
-        wanted = {
-            source: indices if exclusion is None else indices[~exclusion.holds(source, indices)]
-            for source, indices in self._windows.contents(key).items()
-        }
-        count = sum(map(len, wanted.values()))
-        nbytes = sum(readers[source].stored_bytes(indices) for source, indices in wanted.items())
-        self._check_fits(count, nbytes / max(count, 1))
-        return {
-            source: _Examples(indices, readers[source].read(indices))
-            for source, indices in wanted.items()
-        }
+        engine = self._engine
+        cells = self._windows.contents(key)
+        draws = Draws(cells.sources, cells.indices, engine.order.keys(cells))
+        if engine.exclusion is not None:
+            draws = engine.exclusion.applied(draws)
+        wanted = np.flatnonzero(self._is_buffered[draws.sources] & (draws.indices != FILLER))
+        in_stored_order = np.lexsort([draws.indices[wanted], draws.sources[wanted]])
+        draws = _draws_at(draws, wanted[in_stored_order])
+        nbytes = engine.task_reader.stored_bytes(draws, self._at_once)
+        self._check_fits(len(wanted), nbytes / max(len(wanted), 1))
+        return _Window(draws, engine.task_reader.read(draws, math.inf, self._at_once))
 
 
 def _join_by_source(pieces: list[Reading]) -> list[Reading]:
@@ -122,6 +145,9 @@ def _join_by_source(pieces: list[Reading]) -> list[Reading]:
         by_source[piece.source].append(piece)
     readings = []
     for source, parts in sorted(by_source.items()):
+        if len(parts) == 1:
+            readings += parts
+            continue
         rows = np.concatenate([part.rows for part in parts])
         first, *others = (part.raw for part in parts if part.raw is not None)
         raw = first.followed_by(others)
@@ -132,7 +158,7 @@ def _join_by_source(pieces: list[Reading]) -> list[Reading]:
 
 def window_buffer(engine: Engine, view: View, step: int) -> WindowBuffer | None:
     """Returns a buffer where the order has windows, and refuses those that are too large."""
-    if any(reader.facts.example_bytes is None for reader in engine.readers):
+    if all(reader.facts.example_bytes is None for reader in engine.readers):
         return None
     rows = view.rows(engine.order.batch_size(step))
     windows = engine.order.windows(rows, view.microbatches)

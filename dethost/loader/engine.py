@@ -142,7 +142,7 @@ class Engine:
         return Finisher(self.template, self.mask_key, self.index_key, self._batch_function)
 
     @functools.cached_property
-    def _task_reader(self) -> TaskReader:
+    def task_reader(self) -> TaskReader:
         processes_alike = self.preprocess_fn is None and self.members[0].source_key is None
         return TaskReader(self.readers, processes_alike=processes_alike)
 
@@ -178,7 +178,7 @@ class Engine:
 
     def kept_open(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context within which the sources' files may stay open between tasks."""
-        return self._task_reader.kept_open()
+        return self.task_reader.kept_open()
 
     def draws(self, step: int, count: int, rows: Ints) -> Draws:
         """Returns the order's draws, with filler in the place of excluded examples."""
@@ -196,7 +196,7 @@ class Engine:
         """Finishes as many of the steps as can be, so that an error comes at its own step."""
         outcome = Outcome()
         try:
-            given = given or self._read(task)
+            given = self._read(task, given)
             meter = _MemoryMeter(given.readings, task.max_bytes)
             for batch in self._batches(task, given, meter):
                 outcome.batches.append(batch)
@@ -207,9 +207,13 @@ class Engine:
             outcome.error = error
         return outcome
 
-    def _read(self, task: Task) -> Input:
-        draws = self.draws(task.step, task.count, task.rows)
-        return Input(draws, self._task_reader.read(draws, task.max_bytes))
+    def _read(self, task: Task, given: Input | None) -> Input:
+        """Reads all rows that have not been read yet."""
+        draws, readings = given or Input(self.draws(task.step, task.count, task.rows), [])
+        unread = draws._replace(indices=draws.indices.copy())
+        for reading in readings:
+            unread.indices[reading.rows] = FILLER
+        return Input(draws, [*readings, *self.task_reader.read(unread, task.max_bytes)])
 
     def _batches(self, task: Task, given: Input, meter: "_MemoryMeter") -> Iterator[Batch]:
         """Yields the task's batches, until one fails or the meter is full."""

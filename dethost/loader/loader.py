@@ -251,8 +251,9 @@ def _warn_of_many_requests(sources: Sequence[Facts], order: Order) -> None:
     remote = [facts for facts in sources if facts.is_remote and facts.block_stats is None]
     if any(facts.is_scattered for facts in remote):
         logging.warning(
-            "A packed row of remote data takes a request for each of its examples. After "
-            "source.pack(...).prepare(directory), it takes one."
+            "A packed row of remote data takes a request for each of its examples. Store the rows "
+            "with source.prepare(directory, function, pack=Packing(...)). A row then takes one "
+            "request, and under shuffle=BlockShuffle() many rows share one."
         )
     elif remote and order.shuffle is True and order.allows_blocks:
         logging.warning(
@@ -292,8 +293,8 @@ def _warn_of_planning_twice(sources: Sequence[Reader], order: Order) -> None:
     if sizes and order.shuffle:
         logging.warning(
             "To shuffle rows that are packed from %d examples, each host and worker plans them "
-            "again in its first steps, and holds the whole plan. source.pack(...).prepare("
-            "directory) stores the rows once, so that no job has to plan them.",
+            "again in its first steps, and holds the whole plan. source.prepare(directory, "
+            "function, pack=Packing(...)) stores rows once, and never holds a plan of them all.",
             sum(sizes),
         )
 

@@ -46,8 +46,9 @@ class Executor:
         self._buffer = window_buffer(engine, view, step)
         # The first step that the buffer has not passed yet.
         self._buffer_step = 0
-        is_remote = any(reader.facts.is_remote for reader in engine.readers)
-        self.has_slow_rows = engine.runs_python or (is_remote and not self._buffer)
+        unbuffered = self._buffer.unbuffered if self._buffer else engine.readers
+        is_remote = any(reader.facts.is_remote for reader in unbuffered)
+        self.has_slow_rows = engine.runs_python or is_remote
         self.capacity = _tasks_at_once(engine) + 1
         count = thread_count(engine)
         # On closing, all threads are asked to stop, the workers end, and then the threads do.

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,7 +14,10 @@ from dethost.errors import Error
 from dethost.planning.order import FILLER, Draws
 from dethost.sources import index_maps
 from dethost.sources.reader import Reader
+from dethost.util.threads import ThreadPool, result_of
 from dethost.util.vectors import Ints, grouped
+
+T = TypeVar("T")
 
 
 class Reading(NamedTuple):
@@ -40,11 +45,12 @@ class TaskReader:
 
     def __init__(self, readers: Sequence[Reader], *, processes_alike: bool) -> None:
         """`processes_alike` says that no function or label tells the sources' rows apart."""
-        self._readers = readers
+        self._source_count = len(readers)
+        # The sources' readers, and then the merged ones.
+        self._readers = list(readers)
         self._processes_alike = processes_alike
-        self._merged: list[Reader] = []
-        # By source, its merged reader's place in that list, and its first index there.
-        self._groups = np.full(len(readers), -1)
+        # By source, the place in that list of the reader to use, and its first index there.
+        self._groups = np.arange(len(readers))
         self._offsets = np.zeros(len(readers), np.int64)
         by_key: dict[Hashable, list[int]] = collections.defaultdict(list)
         for source, reader in enumerate(readers):
@@ -58,33 +64,59 @@ class TaskReader:
         readers = [self._readers[source] for source in sources]
         merged = index_maps.merge(readers)
         if merged is not None:
-            self._groups[sources] = len(self._merged)
+            self._groups[sources] = len(self._readers)
             self._offsets[sources] = np.cumsum([0, *map(len, readers[:-1])])
-            self._merged.append(merged)
+            self._readers.append(merged)
 
     @contextlib.contextmanager
     def kept_open(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for reader in (*self._readers, *self._merged):
+            for reader in self._readers:
                 stack.enter_context(reader.kept_open())
             yield
 
-    def read(self, draws: Draws, max_bytes: float) -> list[Reading]:
+    def stored_bytes(self, draws: Draws, at_once: int = 1) -> float:
+        """Returns about how much memory `read` would take."""
+        calls = [
+            functools.partial(self._readers[group].stored_bytes, self._indices(draws, rows))
+            for group, rows in self._rows_by_group(draws)
+        ]
+        return sum(_call_all(calls, at_once))
+
+    def read(self, draws: Draws, max_bytes: float, at_once: int = 1) -> list[Reading]:
+        """Reads the rows that are no filler, from up to `at_once` readers at a time."""
+        row_bytes = max_bytes / max(int(np.count_nonzero(draws.indices != FILLER)), 1)
+        calls = [
+            functools.partial(self._read_group, group, draws, rows, row_bytes, at_once)
+            for group, rows in self._rows_by_group(draws)
+        ]
+        return list(itertools.chain.from_iterable(_call_all(calls, at_once)))
+
+    def _rows_by_group(self, draws: Draws) -> list[tuple[int, Ints]]:
         real = np.flatnonzero(draws.indices != FILLER)
-        row_bytes = max_bytes / max(len(real), 1)
-        readings = []
-        for group, places in grouped(self._groups[draws.sources[real]]):
-            rows = real[places]
-            raw = None if group < 0 else self._read_merged(group, draws, rows, row_bytes)
-            if raw is not None and self._processes_alike:
-                readings.append(Reading(int(draws.sources[rows].min()), rows, raw))
-                continue
-            for source, among in grouped(draws.sources[rows]):
-                if raw is None:
-                    readings.append(self._read_alone(source, draws, rows[among], row_bytes))
-                else:
-                    readings.append(Reading(source, rows[among], raw.take(among)))
-        return readings
+        groups = self._groups[draws.sources[real]]
+        return [(group, real[places]) for group, places in grouped(groups)]
+
+    def _indices(self, draws: Draws, rows: Ints) -> Ints:
+        """Returns these rows' indices in the reader of their group."""
+        return draws.indices[rows] + self._offsets[draws.sources[rows]]
+
+    def _read_group(
+        self, group: int, draws: Draws, rows: Ints, row_bytes: float, at_once: int
+    ) -> list[Reading]:
+        if group < self._source_count:
+            return [self._read_alone(group, draws, rows, row_bytes)]
+        raw = self._read_merged(group, draws, rows, row_bytes)
+        if raw is not None and self._processes_alike:
+            return [Reading(int(draws.sources[rows].min()), rows, raw)]
+        by_source = grouped(draws.sources[rows])
+        if raw is not None:
+            return [Reading(source, rows[among], raw.take(among)) for source, among in by_source]
+        calls = [
+            functools.partial(self._read_alone, source, draws, rows[among], row_bytes)
+            for source, among in by_source
+        ]
+        return _call_all(calls, at_once)
 
     def _read_alone(self, source: int, draws: Draws, rows: Ints, row_bytes: float) -> Reading:
         try:
@@ -97,9 +129,22 @@ class TaskReader:
         self, group: int, draws: Draws, rows: Ints, row_bytes: float
     ) -> RawBatch | None:
         """Returns None if anything fails. The sources themselves then tell why."""
-        indices = draws.indices[rows] + self._offsets[draws.sources[rows]]
         try:
-            raw = self._merged[group].read(indices, row_bytes * len(rows))
+            raw = self._readers[group].read(self._indices(draws, rows), row_bytes * len(rows))
         except (Error, OverBudget):
             return None
         return None if raw.failures else raw
+
+
+def _call_all(calls: Sequence[Callable[[], T]], at_once: int) -> list[T]:
+    """Returns the results in order, or raises the error of the first call that has one."""
+    count = min(len(calls), at_once)
+    if count <= 1:
+        return [call() for call in calls]
+    threads = ThreadPool(count)
+    try:
+        futures = [threads.submit(call) for call in calls]
+        return [result_of(future) for future in futures]
+    finally:
+        threads.stop()
+        threads.join()

@@ -26,6 +26,9 @@ class BlockShuffle:
     of rows in every batch, from a window of its blocks at a time. The batches are still the
     same on any number of hosts.
 
+    In a `Mixture`, a lane's window of about `block_size * window` examples has its share of every
+    source. The steps that take one window are a *round*, and weights change only between rounds.
+
     >>> BlockShuffle().resolved(256)
     BlockShuffle(block_size=128, window=4, lanes=64)
 
@@ -60,6 +63,39 @@ class BlockShuffle:
             )
         window = self.window or max(_MIN_WINDOW, -(-_BLOCKS_MIXED // lanes))
         return BlockShuffle(self.block_size or _BLOCK_SIZE, window, lanes)
+
+
+class HostLanes:
+    """What a host that makes some rows reads of a resolved shuffle's lanes.
+
+    Attributes:
+        numbers: The lanes in which it has rows.
+        is_whole: Whether it reads all of those. Microbatches can give every host a part of every
+            lane, and it then reads only that part.
+        rows: The rows whose examples it reads.
+        count: How many lanes those rows amount to.
+    """
+
+    def __init__(
+        self, shuffle: BlockShuffle, batch_size: int, rows: Ints, microbatches: int | None
+    ) -> None:
+        assert shuffle.block_size and shuffle.lanes
+        self._block_size = shuffle.block_size
+        self._lane_count = shuffle.lanes
+        width = batch_size // shuffle.lanes
+        self.numbers = np.unique(rows // width)
+        of_lanes = (self.numbers[:, np.newaxis] * width + np.arange(width)).ravel()
+        self.rows = rows if microbatches else of_lanes
+        self.is_whole = len(self.rows) == len(of_lanes)
+        self.count = len(self.rows) / width
+
+    def fitting_shuffle(self, max_size: float) -> BlockShuffle | None:
+        """Suggests a shuffle under which these lanes' windows hold at most so many examples."""
+        in_a_lane = int(max_size / self.count)
+        if not in_a_lane:
+            return None
+        block_size = min(self._block_size, in_a_lane)
+        return BlockShuffle(block_size, in_a_lane // block_size, self._lane_count)
 
 
 class BlockEpoch:

@@ -17,7 +17,15 @@ from absl import logging
 
 from dethost.errors import ArgumentError, ArgumentTypeError, Error, FormatError
 from dethost.planning import state
-from dethost.planning.order import MAX_POSITIONS, Cells, Described, Order, OrderSettings, StateCodec
+from dethost.planning.order import (
+    MAX_POSITIONS,
+    Cells,
+    Described,
+    Order,
+    OrderSettings,
+    StateCodec,
+    loader_settings,
+)
 from dethost.planning.permutation import permute, permute_each
 from dethost.planning.schedule import StepFunction, step_number
 from dethost.planning.seeds import Purpose, epoch_keys
@@ -127,9 +135,11 @@ class MixturePlan(Order):
 
     Attributes:
         num_steps: None, since a mixture has no end.
+        steps_per_round: Only under a `BlockShuffle`. The weights may change at its multiples.
     """
 
     kind = state.MIXTURE
+    allows_blocks = True  # `RoundPlan` is that order.
     allows_schedule = True
 
     def __init__(
@@ -186,16 +196,12 @@ class MixturePlan(Order):
 
     def cells(self, step: int, count: int, rows: Ints) -> Cells:
         sources, counts = self._interleave(step, count, rows)
-        sizes = self._sizes[sources]
-        epochs, indices = np.divmod(counts, sizes)
-        if self.shuffle:
-            keys = epoch_keys(self.source_seeds[sources], Purpose.ORDER, epochs)
-            indices = permute_each(indices, sizes, keys)
-        return Cells(indices, epochs, sources)
+        epochs, offsets = np.divmod(counts, self._sizes[sources])
+        return Cells(self._indices_at(sources, epochs, offsets), epochs, sources)
 
     def _interleave(self, step: int, count: int, rows: Ints) -> tuple[Ints, Ints]:
         """Returns each row's source, and how many examples that source has given before."""
-        positions = self.positions(step, count, rows).reshape(count, len(rows))
+        positions = self._interleaved_positions(step, count, rows).reshape(count, len(rows))
         stages = np.searchsorted(self.stages.steps, step + np.arange(count), "right") - 1
         all_sources = []
         all_counts = []
@@ -212,25 +218,47 @@ class MixturePlan(Order):
         return list((self._before[stage] + in_stage).tolist())
 
     def place_of(self, source: int, index: int, epoch: int) -> tuple[int, int] | None:
-        size = int(self._sizes[source])
-        offset = index
-        if self.shuffle:
-            key = epoch_keys(self.source_seeds[source], Purpose.ORDER, epoch)
-            offset = int(permute(np.array([index]), size, key, inverse=True)[0])
-        count = epoch * size + offset
+        count = epoch * int(self._sizes[source]) + self._offset_of(source, epoch, index)
         before_stages = self._before[:, source].tolist()
         for stage, (first, stop) in enumerate(itertools.pairwise(before_stages)):
             if count < stop:
                 position = self._trees[stage].position(source, count - first)
-                return self.schedule.place(self._starts[stage] + position)
+                return self._place_of_position(self._starts[stage] + position)
         return None
+
+    # What another shuffle overrides: two maps with their inverses, and where stages may begin.
+
+    def _interleaved_positions(self, step: int, count: int, rows: Ints) -> Ints:
+        """Returns each row's position in the interleaving, which lies in the stage of its step."""
+        return self.positions(step, count, rows)
+
+    def _place_of_position(self, position: int) -> tuple[int, int]:
+        return self.schedule.place(position)
+
+    def _indices_at(self, sources: Ints, epochs: Ints, offsets: Ints) -> Ints:
+        """Returns the example at each offset of a source's epoch."""
+        if not self.shuffle:
+            return offsets
+        assert self.shuffle is True
+        keys = epoch_keys(self.source_seeds[sources], Purpose.ORDER, epochs)
+        return permute_each(offsets, self._sizes[sources], keys)
+
+    def _offset_of(self, source: int, epoch: int, index: int) -> int:
+        if not self.shuffle:
+            return index
+        key = epoch_keys(self.source_seeds[source], Purpose.ORDER, epoch)
+        return int(permute(np.array([index]), int(self._sizes[source]), key, inverse=True)[0])
+
+    def next_stage_start(self, step: int) -> int:
+        """Returns the first step from this one on at which the weights may change."""
+        return step
 
     @property
     def stage_steps(self) -> list[int]:
         return self.stages.steps
 
     def state_codec(self, sources: Sequence[Described]) -> StateCodec:
-        return _MixtureCodec(self, sources)
+        return MixtureCodec(self, sources)
 
     def __repr__(self) -> str:
         return (
@@ -239,7 +267,7 @@ class MixturePlan(Order):
         )
 
 
-class _MixtureCodec(StateCodec):
+class MixtureCodec(StateCodec):
     """A mixture's states record only the past, so later weights and sources may change."""
 
     order: MixturePlan
@@ -258,7 +286,7 @@ class _MixtureCodec(StateCodec):
             "sources": {name: self._identity_of(name) for name in plan.stages.names(before)},
             "source_order": list(plan.sizes) if plan.is_labelled else None,
             "seed": plan.seed,
-            "shuffle": plan.shuffle,
+            "shuffle": loader_settings(plan)["shuffle"],
             "global_batch_size": plan.schedule.as_json(),
         }
 
@@ -294,14 +322,16 @@ class _MixtureCodec(StateCodec):
         past = saved.changes(before=step)
         if past == stages.changes(before=step):
             return
-        future = {at: ratios for at, ratios in stages.changes().items() if at > step}
-        onward = Stages({**past, step: stages.values[stages.number_at(step)], **future})
+        start = self.order.next_stage_start(step)
+        future = {at: ratios for at, ratios in stages.changes().items() if at > start}
+        onward = Stages({**past, start: stages.values[stages.number_at(start)], **future})
+        in_round = f"Its round must end as it began, at step {start}. " if start > step else ""
         missing = [name for name in saved.names(step) if name not in self.order.sizes]
         keep = f"keep {missing} among the sources, and " if missing else ""
         raise ArgumentError(
             f"The state was saved at step {step}, and this mixture has other weights before that, "
-            "so its sources would not be where they were. To go on with no example skipped or "
-            f"repeated, {keep}use weights={onward.value}."
+            f"so its sources would not be where they were. {in_round}To go on with no example "
+            f"skipped or repeated, {keep}use weights={onward.value}."
         )
 
     @staticmethod

@@ -82,6 +82,9 @@ class Windows(Protocol):
     def size(self) -> float:
         """About how many examples the largest window holds."""
 
+    def mean_bytes(self, example_bytes: Sequence[float]) -> float:
+        """Returns the average example's size in a window, given that of each source by number."""
+
     def group(self, step: int, count: int, places: Ints) -> Iterator[tuple[WindowKey, Ints]]:
         """Yields, by ascending key, each window with those of `places` that draw from it.
 
@@ -89,8 +92,8 @@ class Windows(Protocol):
         them is filler.
         """
 
-    def contents(self, key: WindowKey) -> Mapping[int, Ints]:
-        """Returns a window's ascending indices, by the number of their source."""
+    def contents(self, key: WindowKey) -> Cells:
+        """Returns a window's examples, in any order. One may be there for several epochs."""
 
     def after(self, key: WindowKey) -> WindowKey | None:
         """Returns the next window, or None after the last."""
@@ -179,16 +182,17 @@ class Order(abc.ABC):
                 "example once, give the Loader dethost.concatenate(sources), or each source in "
                 "turn."
             )
-        if not self.allows_blocks and isinstance(shuffle, BlockShuffle):
+        is_in_blocks = isinstance(shuffle, BlockShuffle)
+        if not self.allows_blocks and is_in_blocks:
             raise ArgumentError(
                 f"A {self.kind} cannot use BlockShuffle, whose lanes are fixed rows. Use "
-                "shuffle=True. For data in a bucket, source.pack(...).prepare(directory) makes a "
-                "row one request."
+                "shuffle=True."
             )
         if not self.allows_schedule and len(self.schedule.sizes) > 1:
+            why = " under BlockShuffle, whose lanes are fixed rows" if is_in_blocks else ""
             raise ArgumentError(
-                f"A {self.kind} cannot use the schedule global_batch_size={self.schedule.value}. "
-                "Use one batch size."
+                f"A {self.kind} cannot use the schedule global_batch_size={self.schedule.value}"
+                f"{why}. Use one batch size."
             )
 
     # What a subclass writes. The arguments have been checked.

@@ -8,7 +8,7 @@ import numpy as np
 
 from dethost.errors import ArgumentError
 from dethost.planning import state
-from dethost.planning.block_shuffle import BlockEpoch, BlockShuffle
+from dethost.planning.block_shuffle import BlockEpoch, BlockShuffle, HostLanes
 from dethost.planning.order import (
     FILLER,
     ONLY,
@@ -200,7 +200,7 @@ class Plan(Order):
 
 def _one_if_equal(ascending: Ints) -> Ints:
     """Most tasks lie within one epoch, and one epoch's key is derived faster than many."""
-    return ascending[:1] if ascending[0] == ascending[-1] else ascending
+    return ascending[:1] if len(ascending) and ascending[0] == ascending[-1] else ascending
 
 
 class _LaneWindows:
@@ -212,14 +212,12 @@ class _LaneWindows:
         assert shuffle.block_size and shuffle.window and shuffle.lanes
         self._plan = plan
         self._rows = rows
-        self._block_size = shuffle.block_size
-        self._lane_count = shuffle.lanes
-        lane_width = plan.batch_size(0) // shuffle.lanes
-        self._lanes = np.unique(rows // lane_width)
-        # Microbatches can give every host a part of every lane, and it then reads only that part.
-        self._lanes_held = len(rows) / lane_width if microbatches else len(self._lanes)
+        self._lanes = HostLanes(shuffle, plan.batch_size(0), rows, microbatches)
         longest_lane = -(-plan.size // shuffle.lanes)
-        self.size = self._lanes_held * min(shuffle.block_size * shuffle.window, longest_lane)
+        self.size = self._lanes.count * min(shuffle.block_size * shuffle.window, longest_lane)
+
+    def mean_bytes(self, example_bytes: Sequence[float]) -> float:
+        return example_bytes[0]
 
     def group(self, step: int, count: int, places: Ints) -> Iterator[tuple[WindowKey, Ints]]:
         epochs, offsets = self._plan.epochs_and_offsets(step, count, self._rows)
@@ -229,12 +227,14 @@ class _LaneWindows:
             for number in np.unique(numbers).tolist():
                 yield (epoch, number), in_epoch[numbers == number]
 
-    def contents(self, key: WindowKey) -> dict[int, Ints]:
+    def contents(self, key: WindowKey) -> Cells:
         epoch, number = key
         block_epoch = self._plan.block_epoch(epoch)
-        if self._lanes_held < len(self._lanes):
-            return {0: block_epoch.window_indices_of_rows(self._rows, number)}
-        return {0: block_epoch.window_indices(self._lanes, number)}
+        if self._lanes.is_whole:
+            indices = block_epoch.window_indices(self._lanes.numbers, number)
+        else:
+            indices = block_epoch.window_indices_of_rows(self._rows, number)
+        return Cells(indices, np.full_like(indices, epoch), np.zeros_like(indices))
 
     def after(self, key: WindowKey) -> WindowKey | None:
         epoch, number = key
@@ -243,11 +243,7 @@ class _LaneWindows:
         return None if epoch + 1 == self._plan.num_epochs else (epoch + 1, 0)
 
     def fitting_shuffle(self, max_size: float) -> BlockShuffle | None:
-        in_a_lane = int(max_size / self._lanes_held)
-        if not in_a_lane:
-            return None
-        block_size = min(self._block_size, in_a_lane)
-        return BlockShuffle(block_size, in_a_lane // block_size, self._lane_count)
+        return self._lanes.fitting_shuffle(max_size)
 
 
 class _PlanCodec(StateCodec):

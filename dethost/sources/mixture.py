@@ -20,9 +20,11 @@ from dethost.batching.spec import ArraySpec, ExampleSpec
 from dethost.batching.user_functions import Function, Preprocess, invoke, is_numpy_fn
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.graphs.tracing import ProcessOptions
+from dethost.planning.block_shuffle import BlockShuffle
 from dethost.planning.mixture import MixturePlan, Stages
 from dethost.planning.order import ONLY, Order, OrderSettings
 from dethost.planning.plan import Plan
+from dethost.planning.rounds import RoundPlan
 from dethost.sources.pack import warn_of_other_pad_values
 from dethost.sources.reader import Reader, processor_for
 from dethost.sources.source import Source, reader_of
@@ -78,7 +80,8 @@ class Mixture(SourceGroup):
     """Sources that a `Loader` draws from by weight, without end.
 
     Each source passes through its own epochs, in an order that depends only on the seed and its
-    name. Within a stage, every source's count stays within 2 of its exact share.
+    name. Within a stage, every source's count stays within 2 of its exact share. Under a
+    `BlockShuffle` that holds at the end of each round, and a stage must begin with a round.
 
     >>> import dethost, numpy as np
     >>> sources = {"low": dethost.ArraySource(np.arange(9)), "high": dethost.SequenceSource([99])}
@@ -120,7 +123,8 @@ class Mixture(SourceGroup):
 
     def make_order(self, settings: OrderSettings) -> Order:
         is_labelled = self.source_key is not None
-        return MixturePlan(self.sizes, self._stages, is_labelled=is_labelled, **settings)
+        plan = RoundPlan if isinstance(settings.get("shuffle"), BlockShuffle) else MixturePlan
+        return plan(self.sizes, self._stages, is_labelled=is_labelled, **settings)
 
     def __repr__(self) -> str:
         return f"Mixture({list(self._sources)!r:.200}, weights={self._stages.value!r:.300})"

@@ -205,7 +205,6 @@ def test_bad_weights_are_refused_by_name(weights, message):
     [
         (lambda: mixed(num_epochs=1), "num_epochs=1 does not apply.*concatenate"),
         (lambda: mixed(last_batch="pad"), "last_batch='pad' does not apply"),
-        (lambda: mixed(shuffle=dethost.BlockShuffle()), "cannot use BlockShuffle.*prepare"),
         (lambda: mixed(seed=None), "needs a seed"),
         (lambda: len(mixed()), "has no length. Count steps"),
         (lambda: Mixture(list(sources().values())), "needs sources by name"),
@@ -363,11 +362,21 @@ def test_packed_rows_in_a_bucket(tmp_path, warnings_logged):
         url = server.upload_tree(tmp_path, "mixed")
         assert_identical(on_hosts(loader_of(url), 2, 3), expected)
         (advice,) = warnings_logged()
-        assert "pack(...).prepare(directory)" in advice
-        loader_of(tmp_path, lambda rows, name: rows.prepare(f"s3://mixed/rows/{name}"))
-        stored = Mixture({x: dethost.FileSource(f"s3://mixed/rows/{x}") for x in ("web", "code")})
-        assert_identical(on_hosts(Loader(stored, global_batch_size=8, seed=0), 2, 3), expected)
-        assert warnings_logged() == [advice]
+        assert "pack=Packing(...)" in advice
+        loader_of(tmp_path, lambda rows, name: rows.prepare(f"s3://mixed/same/{name}"))
+        same = Mixture({x: dethost.FileSource(f"s3://mixed/same/{x}") for x in ("web", "code")})
+        assert_identical(on_hosts(Loader(same, global_batch_size=8, seed=0), 2, 3), expected)
+        assert "shuffle=BlockShuffle() is the faster" in warnings_logged()[1]
+        given = {
+            "code": dethost.TokenSource(tmp_path / "code"),
+            "web": dethost.FileSource(tmp_path / "web"),
+        }
+        stored = Mixture(
+            {x: given[x].prepare(f"s3://mixed/rows/{x}", pack=dethost.Packing(40)) for x in given}
+        )
+        loader = Loader(stored, global_batch_size=8, seed=0, shuffle=dethost.BlockShuffle())
+        assert_identical(on_hosts(loader, 2, 3), list(map(loader.batch, range(3))))
+        assert len(warnings_logged()) == 3
 
 
 def test_filler_has_no_source():

@@ -70,6 +70,7 @@ ORDERS = {
     "padded": (SOURCES["a"], {"num_epochs": 2, "last_batch": "pad"}),
     "blocks": (SOURCES["a"], {"shuffle": BlockShuffle(2, 2, 2)}),
     "mixture": (Mixture(SOURCES), {}),
+    "rounds": (Mixture(SOURCES), {"shuffle": BlockShuffle(2, 4, 2)}),
     "chain": (Chain(SOURCES), {}),
 }
 

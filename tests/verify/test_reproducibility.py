@@ -321,6 +321,10 @@ VALID = {
     "one short step": lambda: loader(numbers().select([4]), num_epochs=1),
     "a schedule": lambda: loader(global_batch_size={0: 4, 2: 16, 100: 8}),
     "blocks": lambda: loader(shuffle=dethost.BlockShuffle(4, 2, 4), last_batch="pad", num_epochs=2),
+    "rounds": lambda: loader(
+        Mixture({"a": numbers(), "b": numbers().select([1, 2])}, {0: {"a": 1}, 8: {"b": 1}}),
+        shuffle=dethost.BlockShuffle(4, 2, 4),
+    ),
     "repeated filler": lambda: loader(num_epochs=1, padding=Padding(filler="repeat")),
     "exclusions": lambda: loader(exclude=range(0, 50, 2), index_key="index"),
     "masked damage": lambda: loader(Damaged(), options=LoaderOptions(max_bad_records=50)),
