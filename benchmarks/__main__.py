@@ -19,6 +19,7 @@ from benchmarks import (
     mixing,
     packing,
     remote,
+    rounds,
     scale,
     stored_rows,
     throughput,
@@ -36,6 +37,7 @@ SECTIONS = {
     **scale.SECTIONS,
     "endurance": endurance.run,
     "remote": remote.run,
+    "rounds": rounds.run,
     "mixing": mixing.run,
     "packing": packing.run,
 }

@@ -78,6 +78,9 @@ class RoundPlan(MixturePlan):
                     f"stage must begin with a round. Use step {before} or {before + length}."
                 )
 
+    def describe_sources(self) -> str:
+        return f"{super().describe_sources()}, in rounds of {self.steps_per_round:,} steps"
+
     def next_stage_start(self, step: int) -> int:
         return -(-step // self.steps_per_round) * self.steps_per_round
 
@@ -115,33 +118,39 @@ class RoundPlan(MixturePlan):
             counts += np.bincount(sources, minlength=len(counts))
         return list(counts.tolist())
 
-    # A source's epoch: its whole blocks in a permuted order, and then the rest.
+    # A source's epoch: its whole blocks in a permuted order and then the rest, from some slot on.
 
     def _indices_at(self, sources: Ints, epochs: Ints, offsets: Ints) -> Ints:
         sizes = self._sizes[sources]
         block_sizes = self._block_sizes[sources]
-        keys, rotations = self._keys_and_rotations(sources, epochs)
         block_counts = sizes // block_sizes
-        blocks, within = np.divmod(offsets, block_sizes)
+        keys, first_indices, first_slots = self._epoch_draws(sources, epochs)
+        blocks, within = np.divmod((offsets + first_slots) % sizes, block_sizes)
         is_whole = blocks < block_counts
         blocks[is_whole] = permute_each(blocks[is_whole], block_counts[is_whole], keys[is_whole])
-        indices: Ints = (blocks * block_sizes + within + rotations) % sizes
+        indices: Ints = (blocks * block_sizes + within + first_indices) % sizes
         return indices
 
     def _offset_of(self, source: int, epoch: int, index: int) -> int:
         size = int(self._sizes[source])
         block_size = int(self._block_sizes[source])
-        key, rotation = self._keys_and_rotations(np.array([source]), np.array([epoch]))
-        block, within = divmod((index - int(rotation[0])) % size, block_size)
+        key, first_index, first_slot = self._epoch_draws(np.array([source]), np.array([epoch]))
+        block, within = divmod((index - int(first_index[0])) % size, block_size)
         if block < size // block_size:
             (block,) = permute(np.array([block]), size // block_size, key, inverse=True).tolist()
-        return block * block_size + within
+        return (block * block_size + within - int(first_slot[0])) % size
 
-    def _keys_and_rotations(self, sources: Ints, epochs: Ints) -> tuple[UInt64s, Ints]:
-        """Returns the key that permutes an epoch's blocks, and the index at which they begin."""
+    def _epoch_draws(self, sources: Ints, epochs: Ints) -> tuple[UInt64s, Ints, Ints]:
+        """Returns the key that permutes an epoch's blocks, their first index, and the first slot.
+
+        From slot 0 on, sources of equal weight would all begin their blocks in the same lane, whose
+        host would make twice the requests.
+        """
         keys = epoch_keys(self.source_seeds[sources], Purpose.BLOCKS, epochs)
-        rotations = derive(keys, 1) % self._sizes[sources].astype(np.uint64)
-        return derive(keys, 0), rotations.astype(np.int64)
+        sizes = self._sizes[sources].astype(np.uint64)
+        first_indices = (derive(keys, 1) % sizes).astype(np.int64)
+        first_slots = (derive(keys, 2) % sizes).astype(np.int64)
+        return derive(keys, 0), first_indices, first_slots
 
     def windows(self, rows: Ints, microbatches: int | None) -> Windows:
         assert isinstance(self.shuffle, BlockShuffle)

@@ -372,6 +372,30 @@ def test_a_job_does_not_hold_what_it_has_prepared(tmp_path):
     )
 
 
+ROUNDS = """
+import numpy as np, dethost
+
+def train():
+    sources = {name: dethost.ArraySource({"x": np.arange(90.0)}) for name in "ab"}
+    mixture = dethost.Mixture(sources, {0: {"a": 3, "b": 1}, 8: {"b": 1}})
+    shuffle = dethost.BlockShuffle(4, 2, 2)
+    return dethost.Loader(mixture, global_batch_size=4, seed=0, shuffle=shuffle)
+"""
+
+
+def test_the_commands_take_a_mixture_in_blocks(as_json, command, job):
+    as_json("verify", job(ROUNDS), "--hosts", "1,2,4", "--write-lock", "data.lock")
+    assert as_json("verify", job(ROUNDS), "--lock", "data.lock")["ok"]
+    as_json("verify", job(ROUNDS.replace("4, 2, 2", "2, 4, 2")), "--lock", "data.lock", status=1)
+    rows = [x for step in range(3) for x in as_json("locate", job(ROUNDS), "--step", step)["rows"]]
+    for line in as_json("plan", job(ROUNDS), "--step", 3)["sources"]:
+        assert line["drawn"] == sum(row["source"] == line["source"] for row in rows)
+    by_index = ["--index", rows[5]["index"], "--source", rows[5]["source"]]
+    assert as_json("locate", job(ROUNDS), *by_index)["rows"] == [rows[5]]
+    status, out, _ = command("plan", job(ROUNDS), "--plot", "plan.png")
+    assert status == 0 and "in rounds of 4 steps" in out
+
+
 NEW_ORDER = """
 import numpy as np, dethost
 from dethost.planning.order import Cells, Order

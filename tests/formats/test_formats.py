@@ -96,6 +96,20 @@ def test_a_mixtures_pinned_order_and_its_state_of_version_1():
     assert (iterator.step, next(iterator)["tokens"][:, 0].tolist()) == (100, [368, 282, 194, 165])
 
 
+def test_a_mixtures_pinned_order_in_blocks_and_its_state_of_version_1():
+    sizes = {"web": 100_003, "code": 50}
+    sources = {name: dethost.ArraySource(np.arange(n), name=name) for name, n in sizes.items()}
+    weights = {0: {"web": 0.7, "code": 0.3}, 128: {"web": 1, "code": 1}}
+    mixture = dethost.Mixture(sources, weights)
+    loader = dethost.Loader(mixture, global_batch_size=256, seed=7, shuffle=BlockShuffle())
+    plan, iterator = loader.plan, alone(loader)
+    assert plan.sources(10**9)[::50].tolist() == ["web", "web", "web", "web", "code", "web"]
+    assert plan.indices(10**9)[::50].tolist() == [12838, 62908, 52029, 94880, 46, 78830]
+    assert plan.drawn(10**9 + 9) == {"web": 128000007703, "code": 127999994601}
+    iterator.set_state((FORMATS / "rounds-state-1.json").read_text())
+    assert (iterator.step, next(iterator)[:4].tolist()) == (200, [41589, 92284, 47000, 5])
+
+
 def numbers_loader():
     source = dethost.ArraySource(np.arange(1003), name="numbers")
     return dethost.Loader(source, global_batch_size={0: 8, 5: 16}, seed=7)

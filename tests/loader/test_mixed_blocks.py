@@ -155,13 +155,9 @@ def test_damage_in_a_merged_window_comes_at_its_own_step(tmp_path):
 
 @pytest.fixture(scope="module")
 def stored_rows(tmp_path_factory):
-    """A folder of 8,192 stored rows, under 100 names."""
     root = tmp_path_factory.mktemp("rows")
-    np.save(root / "tokens", np.random.default_rng(0).integers(1, 60_000, (8192, 512), np.uint16))
-    tokens = dethost.TokenSource(root / "tokens.npy")
-    tokens.prepare(root / "0", pack=dethost.Packing(512))
-    for name in range(1, 100):
-        (root / str(name)).symlink_to(root / "0")
+    np.save(root / "tokens", np.full((100 * 2048, 32), 60_000, np.uint16))
+    dethost.TokenSource(root / "tokens.npy").prepare(root / "rows", pack=dethost.Packing(32))
     return root
 
 
@@ -176,10 +172,10 @@ def test_what_a_host_fetches_and_holds(stored_rows, count, rows_a_request, monke
         return window
 
     monkeypatch.setattr(block_buffer.WindowBuffer, "_load", load_and_measure)
-    row_bytes = dethost.FileSource(stored_rows / "0").example_bytes
     with s3_server.serve_files(stored_rows) as server:
-        server.answers = {}
-        sources = {str(n): dethost.FileSource(f"{server.url}/{n}/") for n in range(count)}
+        whole = dethost.FileSource(f"{server.url}/rows/")
+        size = len(whole) // count
+        sources = {str(n): whole.select(range(n * size, (n + 1) * size)) for n in range(count)}
         options = {"shuffle": BlockShuffle(), "options": LoaderOptions(prefetch=0)}
         loader = mixed(None, sources, global_batch_size=256, **options)
         server.log.clear()
@@ -187,9 +183,11 @@ def test_what_a_host_fetches_and_holds(stored_rows, count, rows_a_request, monke
         for batch in islice(loader.iterate(host_id=3, host_count=8), loader.plan.steps_per_round):
             rows += len(batch["tokens"])
     assert rows / len(server.log) >= rows_a_request
-    # These rows are a quarter of 2,048 long, so the pages at a run's ends weigh four times as much.
-    assert 1 <= sum(request["bytes"] for request in server.log) / (rows * row_bytes) <= 1.05
-    assert held == [[4096 * (2 * 512 + 512 // 8)]]
+    used = rows * (2 * 32 + 32 // 8)
+    assert held == [[used]]
+    # Whole pages are fetched, which adds as much to a request of long rows as to these.
+    excess = sum(request["bytes"] for request in server.log) - used
+    assert 0 <= excess / (rows * 2 * 2048) <= 0.02
 
 
 def state_of(loader, step):

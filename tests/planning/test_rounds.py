@@ -121,7 +121,7 @@ def test_drawn_counts_and_locate_inverts_also_within_a_round(case, step):
 @MANY
 @given(plans())
 def test_the_steps_before_a_stage_know_nothing_of_it_or_of_its_sources(case):
-    plan, weights = case
+    plan, _ = case
     last = plan.stage_steps[-1] or 1
     past = Stages(plan.stages.changes(before=last))
     sizes = {name: plan.sizes[name] for name in past.names()}
