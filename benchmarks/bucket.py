@@ -21,12 +21,15 @@ import numpy as np
 
 import dethost
 from benchmarks import mixtures as m
+from benchmarks.corpus import written
 from benchmarks.data import ROOT
-from benchmarks.harness import fresh, in_turn, rate, ratios, spread, table
-from dethost.storage.remote import REQUESTS_AT_ONCE
+from benchmarks.harness import consume, fresh, in_turn, rate, ratios, spread, table
+from dethost.storage.fsspec_client import REQUESTS_AT_ONCE
 
 _DELAY, _SECONDS = 0.03, 9
-_ROW_BYTES = 12 * m.LENGTH + 4
+_ROW_BYTES = 4400
+# With fewer, the rows of a task would often be neighbours, and share a request.
+_DOCUMENTS = 200_000
 _PAGE = 1000
 
 
@@ -218,10 +221,19 @@ def _key(path: pathlib.Path) -> str:
     return str(path.relative_to(ROOT))
 
 
+def stored_rows() -> pathlib.Path:
+    def write(folder: pathlib.Path) -> None:
+        source = dethost.TokenSource(m.token_files("0", _DOCUMENTS))
+        packing = dethost.Packing(m.LENGTH, overflow="split")
+        source.prepare(folder / "a", lambda x: {"tokens": x["tokens"].astype("u2")}, pack=packing)
+
+    return written("bucket-rows", write) / "a"
+
+
 def batches(address: str, start: str) -> Any:
     use(address)
-    sources = {x: dethost.FileSource(start + _key(m.rows(x))) for x in m.WEIGHTS}
-    loader = dethost.Loader(dethost.Mixture(sources, m.WEIGHTS), global_batch_size=m.BATCH, seed=0)
+    source = dethost.FileSource(start + _key(stored_rows()))
+    loader = dethost.Loader(source, global_batch_size=m.BATCH, seed=0)
     return loader.iterate(host_id=0, host_count=1)
 
 
@@ -230,7 +242,7 @@ def _loader(address: str, start: str) -> float:
 
 
 async def _bare(read: Callable[[str, int], Awaitable[bytes]], at_once: int) -> float:
-    keys = [_key(path) for x in m.WEIGHTS for path in m.rows(x).glob("shard-*")]
+    keys = [_key(path) for path in stored_rows().glob("shard-*")]
     random, count = np.random.default_rng(0), 0
 
     async def keep_reading(until: float) -> None:
@@ -245,19 +257,19 @@ async def _bare(read: Callable[[str, int], Awaitable[bytes]], at_once: int) -> f
     return count / (time.perf_counter() - started)
 
 
-def _s3fs(address: str) -> float:
+def _s3fs(address: str, at_once: int) -> float:
     import fsspec.asyn
 
     use(address)
-    files = fsspec.filesystem("s3", config_kwargs={"max_pool_connections": REQUESTS_AT_ONCE})
+    files = fsspec.filesystem("s3", config_kwargs={"max_pool_connections": at_once})
 
     def read(key: str, start: int) -> Awaitable[bytes]:
         return files._cat_file(key, start=start, end=start + _ROW_BYTES)
 
-    return fsspec.asyn.sync(files.loop, _bare, read, REQUESTS_AT_ONCE)
+    return fsspec.asyn.sync(files.loop, _bare, read, at_once)
 
 
-def _aiohttp(address: str, at_once: int = REQUESTS_AT_ONCE) -> float:
+def _aiohttp(address: str) -> float:
     import aiohttp
 
     async def main() -> float:
@@ -268,22 +280,32 @@ def _aiohttp(address: str, at_once: int = REQUESTS_AT_ONCE) -> float:
                 async with session.get(f"{address}/{key}", headers=wanted) as response:
                     return await response.read()
 
-            return await _bare(read, at_once)
+            return await _bare(read, REQUESTS_AT_ONCE)
 
     return asyncio.run(main())
 
 
+def _epoch(address: str) -> None:
+    use(address)
+    source = dethost.FileSource("s3://" + _key(stored_rows()))
+    loader = dethost.Loader(source, global_batch_size=m.BATCH, seed=0, num_epochs=1)
+    consume(loader.iterate(host_id=0, host_count=1), len(source))
+
+
 def run(runs: int) -> None:
-    fresh(partial(m.write_all, ["prepared rows"]))
+    row_count = len(dethost.FileSource(fresh(stored_rows)))
     with server() as (address, counts):
+        bare = {f"s3fs, {n} at once": partial(_s3fs, address, n) for n in (32, 64, 128, 256)}
         tasks = {
             "s3": partial(_loader, address, "s3://"),
-            "s3fs": partial(_s3fs, address),
+            **bare,
             "http": partial(_loader, address, f"{address}/"),
             "aiohttp": partial(_aiohttp, address),
         }
-        rates, most = in_turn(tasks, runs), counts.peak
-        roomy = fresh(partial(_aiohttp, address, 3 * REQUESTS_AT_ONCE))
+        rates = in_turn(tasks, runs)
+        counts.reset()
+        fresh(partial(_epoch, address))
+    best = max(bare, key=lambda name: np.median(rates[name]))
     rows = [
         [
             f"`{own}://`",
@@ -292,9 +314,10 @@ def run(runs: int) -> None:
             spread(rates[peer]),
             ratios(rates[own], rates[peer]),
         ]
-        for own, peer in [("s3", "s3fs"), ("http", "aiohttp")]
+        for own, peer in [("s3", best), ("http", "aiohttp")]
     ]
     table("Rows a second from a bucket", ["URL", "Loader", "Client", "Bare reads", "Ratio"], rows)
     print(
-        f"\nAt most {most} requests waited. With three times as many, the server gave {roomy:.0f}."
+        f"\nAn epoch from S3 took {counts.requests / row_count:.3f} requests a row, of which at "
+        f"most {counts.peak} waited at once."
     )

@@ -37,6 +37,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with proxy.lock:
             entry = {"method": self.command, "path": self.path, "bytes": 0}
+            entry["headers"] = self.headers
+            entry["by_obstore"] = "object_store" in self.headers.get("User-Agent", "")
             proxy.log.append(entry)
             fault = entry["fault"] = next(proxy.faults, None) if proxy.is_hit(self) else None
         if not proxy.may_list and "list-type" in self.path:

@@ -246,22 +246,22 @@ class ChangeGuard:
 
     @contextlib.contextmanager
     def over(self, shards: Ints | Sequence[int]) -> Iterator[None]:
-        """Checks these shards after they were read. A change also explains any other error.
-
-        For a remote shard, that costs a request.
-        """
+        """Checks that what is read of these shards is unchanged. A change explains other errors."""
         numbers = np.unique(np.asarray(shards, np.int64)).tolist()
         if self._has_sidecars:
             numbers += [number + self._shard_count for number in numbers]
         for number in numbers:
-            if not self._store.is_remote and number not in self._watches:
+            if self._store.is_remote:
+                self._require(self._files[number])
+            elif number not in self._watches:
                 self._start_watch(number)
         try:
             yield
         except DataError:
             self._check(numbers)
             raise
-        self._check(numbers)
+        if not self._store.is_remote:
+            self._check(numbers)
 
     def over_local(self, shards: Ints | Sequence[int]) -> contextlib.AbstractContextManager[None]:
         """Does the same on a disk, and nothing for remote shards."""
@@ -284,13 +284,16 @@ class ChangeGuard:
         for file, version in zip(files, versions, strict=True):
             if version != file.version:
                 raise changed(file.path)
-            if version.settled == math.inf and not self._has_warned:
-                self._has_warned = True
-                logging.warning(
-                    "The store tells no version of %s, so if it is replaced at the same size, "
-                    "batches change without an error. Leave it as it is, or read a copy.",
-                    file,
-                )
+
+    def _require(self, file: Shard) -> None:
+        self._store.require(file.path, file.version)
+        if file.version.settled == math.inf and not self._has_warned:
+            self._has_warned = True
+            logging.warning(
+                "The store tells no version of %s, so if it is replaced at the same size, "
+                "batches change without an error. Leave it as it is, or read a copy.",
+                file,
+            )
 
 
 class LocalCopies:

@@ -76,6 +76,9 @@ class LocalStore:
     def stat_if_exists(self, paths: Sequence[str]) -> list[FileVersion | None]:
         return list(map(_stat_if_exists, paths))
 
+    def require(self, path: str, version: FileVersion) -> None:
+        pass
+
     def read(self, ranges: Ranges) -> bytes:
         if linux_aio.suits(ranges):
             # Nobody sees these bytes before the system has filled them, which saves a copy.

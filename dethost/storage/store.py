@@ -103,6 +103,12 @@ class Store(RangeReader, Protocol):
     def stat_if_exists(self, paths: Sequence[str]) -> list[FileVersion | None]:
         """Like `stat`, with None for the files that are missing or forbidden."""
 
+    def require(self, path: str, version: FileVersion) -> None:
+        """Makes each later `read` of a remote file an error, unless the file has this version.
+
+        A bucket tells that with the bytes. Elsewhere it costs a request for each `read`.
+        """
+
     def read_optional(
         self, paths: Sequence[str], on_forbidden: OnForbidden = None, expected_bytes: int = 0
     ) -> list[bytes | None]:

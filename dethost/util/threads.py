@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _JOIN_SECONDS = 2.0
 _POLL_SECONDS = 0.1
+_IMPORTING_PROCESS = os.getpid()
 
 # `_current.stop_events` are the events that cancel the work of the current thread.
 _current = threading.local()
@@ -55,15 +56,22 @@ class ThreadPool:
     At exit, `ThreadPoolExecutor` would first finish all that was submitted, however long it takes.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, name: str = "dethost") -> None:
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._tasks = queue.SimpleQueue()
         self._stopping = threading.Event()
-        self._threads = [
-            threading.Thread(target=self._work, name="dethost", daemon=True) for _ in range(count)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._name = name
+        self._threads: list[threading.Thread] = []
+        self._growing = threading.Lock()
+        self.grow(count)
+
+    def grow(self, count: int) -> None:
+        """Starts threads until there are so many."""
+        with self._growing:
+            while len(self._threads) < count:
+                thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+                thread.start()
+                self._threads.append(thread)
 
     def __len__(self) -> int:
         return len(self._threads)
@@ -105,6 +113,11 @@ class ThreadPool:
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def is_forked() -> bool:
+    """Whether this process was forked from one that had imported dethost."""
+    return os.getpid() != _IMPORTING_PROCESS
 
 
 class HasLocks(Protocol):

@@ -27,7 +27,7 @@ from helpers import (
 
 import dethost
 from dethost import LoaderOptions, TfdsSource, cli
-from dethost.storage import remote
+from dethost.storage import obstore_client, remote
 from dethost.testing import write_dataset
 
 pytestmark = pytest.mark.usefixtures("cache_dir")
@@ -52,10 +52,12 @@ def s3():
 
 
 @pytest.fixture(params=["s3", "http"])
-def publish(request, s3, tmp_path):
+def publish(request, s3, tmp_path, monkeypatch):
     """Returns a function that serves `tmp_path / "data"`, and returns the proxy and the URL."""
     s3.reset()
-    if request.param == "s3":
+    if request.param == "s3fs":
+        monkeypatch.setitem(fsspec.config.conf, "s3", {"anon": False})
+    if request.param != "http":
         yield lambda: (s3, s3.upload_tree(tmp_path / "data", uuid.uuid4().hex))
     else:
         with s3_server.serve_files(tmp_path / "data") as proxy:
@@ -91,8 +93,9 @@ def whole_run(place):
 
 
 @pytest.mark.parametrize("file_format", ["tfrecord", "parquet"][: examples(1)])
+@pytest.mark.parametrize("publish", ["s3", "s3fs", "http"], indirect=True)
 def test_any_one_request_of_a_run_may_fail(
-    tmp_path, publish, monkeypatch, warnings_logged, caplog, file_format
+    request, tmp_path, publish, monkeypatch, warnings_logged, caplog, file_format
 ):
     """Each request meets one transient and one permanent fault, or all at a larger test scale."""
     for version in ("1.0.0", "2.0.0"):
@@ -101,26 +104,31 @@ def test_any_one_request_of_a_run_may_fail(
     expected = whole_run(latest)
     server, url = publish()
     answers = {}
+    client = request.node.callspec.params["publish"]
 
     def run(faults, deadline):
         monkeypatch.setenv("DETHOST_CACHE_DIR", str(tmp_path / uuid.uuid4().hex))
         # The variable allows no deadline of 0, and each lasting fault would take a second.
         monkeypatch.setattr(remote, "arguments", mock.Mock(from_environment=lambda *_: deadline))
         caplog.clear()
+        obstore_client._clients.clear()  # So that each run looks for the bucket's region.
         server.reset()
-        server.is_hit = lambda _: True
+        if client != "s3fs":  # Only its ranged reads are not those of "s3".
+            server.is_hit = lambda _: True
         server.faults = faults
         server.answers = answers
         return whole_run(f"{url}/small")
 
     assert_identical(run(iter(()), 60), expected)
-    count = len(server.log)
+    ranged = [entry for entry in server.log if "Range" in entry["headers"]]
+    assert {entry["by_obstore"] for entry in ranged} == {client == "s3"}
+    count = len(ranged if client == "s3fs" else server.log)
     outcomes = []
     for n, turn in itertools.product(range(count), range(min(examples(1), len(PERMANENT)))):
         if turn < len(TRANSIENT):
             fault = TRANSIENT[(n + turn) % len(TRANSIENT)]
             assert_identical(run(iter([None] * n + [fault]), 60), expected)
-            assert server.log[n]["fault"] == fault
+            assert [entry["fault"] for entry in server.log if entry["fault"]] == [fault]
             outcomes.append("retried")
         span, fault = PERMANENT[(n + turn) % len(PERMANENT)]
         faults = itertools.repeat(fault) if span == "lasting" else [fault]
@@ -139,7 +147,8 @@ def test_any_one_request_of_a_run_may_fail(
         assert_identical(batches, expected)
         outcomes.append("right")
     print(f"{count} requests:", *(f"{outcomes.count(each)} {each}" for each in set(outcomes)))
-    assert count > 12 and "error" in outcomes and "missing" not in outcomes
+    assert count > (2 if client == "s3fs" else 12)
+    assert "error" in outcomes and "missing" not in outcomes
 
 
 def test_a_throttled_lookup_is_retried_and_is_no_missing_file(tmp_path, publish, monkeypatch):
@@ -261,7 +270,7 @@ def test_a_client_that_shows_no_progress_gets_time_for_the_bytes(tmp_path, monke
                 time.sleep(len(content) / 200)
             return content
 
-    def make_client(*arguments, make=remote._Client):
+    def make_client(*arguments, make=remote.FsspecClient):
         client = make(*arguments)
         client.stall_seconds = 0.3
         return client
@@ -270,7 +279,7 @@ def test_a_client_that_shows_no_progress_gets_time_for_the_bytes(tmp_path, monke
     cli.main(["index", str(latest)])
     fsspec.register_implementation("slow", Slow, clobber=True)
     fsspec.filesystem("memory").put(str(latest), "/slow/1.0.0", recursive=True)
-    monkeypatch.setattr(remote, "_Client", make_client)
+    monkeypatch.setattr(remote, "FsspecClient", make_client)
     monkeypatch.setattr(remote, "_MIN_BYTES_PER_SECOND", 10)
     monkeypatch.setenv("DETHOST_REMOTE_DEADLINE", "3")
     assert records("slow://slow/1.0.0") == records(latest)

@@ -183,7 +183,8 @@ def test_a_permanent_fault_names_the_url_and_no_credential(
     server.faults = itertools.repeat(fault)
     with pytest.raises(dethost.DataError, match=f"{url}/small-train.tfrecord-00000") as caught:
         next(iterator)
-    assert (len(server.log) > 1) == (fault == 503) == ("DEADLINE" in str(caught.value))
+    attempts = sum(not entry["by_obstore"] for entry in server.log)
+    assert (attempts > 1) == (fault == 503) == ("DEADLINE" in str(caught.value))
     assert s3_server.SECRET not in f"{caught.value}{caplog.text}{iterator.get_state()}"
     server.reset()
     assert real([next(iterator)]) == list(range(8, 16))
