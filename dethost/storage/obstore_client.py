@@ -62,7 +62,7 @@ def read_all(
                 number = waiting.popleft()
                 client, key, start, length = ranges[number]
                 with _large_slots if length > _LARGE_BYTES else contextlib.nullcontext():
-                    answers[number] = client and client.read(key, start, length)
+                    answers[number] = client.read(key, start, length) if client else None
 
     _demands.append(count)
     try:
