@@ -6,17 +6,17 @@ import dataclasses
 import functools
 import tempfile
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from dethost.batching.raw import RawRecords, check_budget
 from dethost.errors import ArgumentError, DataError
-from dethost.formats.base import Format, ShardFiles, ShardReader
+from dethost.formats.base import Description, Format, ShardFiles, ShardReader
 from dethost.formats.discovery import NUMBERED
-from dethost.formats.shards import UNCOUNTED, LocalCopies, Shard, file_set
+from dethost.formats.index import map_in_task
+from dethost.formats.shards import UNCOUNTED, LocalCopies, Shard, digests_of_ends, file_set
 from dethost.storage.store import Store
 from dethost.util import threads
 from dethost.util.vectors import Ints, objects, runs
@@ -24,7 +24,6 @@ from dethost.util.vectors import Ints, objects, runs
 _MAX_OPEN_FILES = 64
 _BYTES_AT_ONCE = 8 << 20
 _RECORDS_AT_ONCE = 2048
-_COUNTED_AT_ONCE = 16
 _FIRST_TAIL = 256 << 10
 _MAX_TAIL = 1 << 30
 
@@ -41,10 +40,16 @@ class ArrayRecord(Format["ArrayRecordReader"]):
     def for_tfds(cls) -> Self:
         return cls()
 
+    def describe(self, store: Store, shards: list[Shard], is_stored: bool) -> list[Description]:
+        lengths = map_in_task(functools.partial(_count, store), shards, store)
+        pairs = zip(lengths, digests_of_ends(store, shards), strict=True)
+        return [Description([length, digest]) for length, digest in pairs]
+
     def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
-        with ThreadPoolExecutor(_COUNTED_AT_ONCE if store.is_remote else 1) as pool:
-            lengths = pool.map(functools.partial(_count, store), shards)
-            return self, list(map(Shard.counted, shards, lengths))
+        return self, [shard.counted(*shard.metadata.values) for shard in shards]
+
+    def content_digests(self, store: Store, shards: Sequence[Shard]) -> list[str]:
+        return [shard.metadata for shard in shards]
 
     def open(self, files: ShardFiles) -> "ArrayRecordReader":
         return ArrayRecordReader(files)

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -180,12 +180,24 @@ class ShardReader(abc.ABC):
 ReaderT = TypeVar("ReaderT", bound=ShardReader)
 
 
+class Description(NamedTuple):
+    """What a file's header or footer says, in the form that a catalog stores.
+
+    Attributes:
+        values: JSON values.
+        common: A text that many files are likely to share, such as a schema. It is stored once.
+    """
+
+    values: list[Any]
+    common: str = ""
+
+
 @dataclasses.dataclass(frozen=True)
 class Format(abc.ABC, Generic[ReaderT]):
     """A file format, with the settings that hold for all files of one dataset.
 
     A format is a frozen dataclass that pickles. It needs a `name`, a `suffix`, `open`, a `decoder`
-    if it has columns, and an `index_format` or a `survey` to count the records.
+    if it has columns, and an `index_format`, or `describe` and `survey`, to count the records.
 
     Attributes:
         name: What `format=` and states call it.
@@ -220,11 +232,34 @@ class Format(abc.ABC, Generic[ReaderT]):
         """
         return None
 
+    @property
+    def catalog_key(self) -> str:
+        """Goes into the name of a catalog. It must change with what `describe` returns."""
+        return self.name + (self.index_format.key if self.index_format else "")
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """Those with which `dethost index` takes files for this format, whatever their names."""
+        return "--format", self.name
+
+    def describe(self, store: Store, shards: list[Shard], is_stored: bool) -> list[Description]:
+        """Reads the headers or footers of loose files, unless a catalog has stored the results.
+
+        A result must not depend on the other files. With `is_stored`, it is for a catalog, and so
+        is for all `columns`, and is worth more reading.
+        """
+        return [Description([])] * len(shards)
+
+    def accepts(self, description: Description) -> bool:
+        """Whether a stored description holds under this format's settings."""
+        return True
+
     def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
-        """Reads headers or footers once, when loose files are opened.
+        """Learns from all files, each of which has its `Description` as metadata.
 
         It returns the format with the settings that it has learnt, which also belong in `identity`
         if they decide the examples. Without an `index_format`, it returns each shard `counted`.
+        Whatever it reads costs every host requests for each file, also with a catalog.
         """
         return self, shards
 

@@ -14,10 +14,11 @@ from absl import logging
 
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
 from dethost.formats.shards import UNCOUNTED, Shard
-from dethost.storage.files import refuse_chain, store_for
+from dethost.storage.files import refuse_chain
 from dethost.storage.store import (
     FOLDER,
     FileVersion,
+    Listing,
     MissingError,
     Store,
     base_name,
@@ -42,6 +43,8 @@ _SERIES = re.compile(r"(?P<stem>.*?)(?P<number>\d+)[-_]of[-_](?P<count>\d+)[^/]*
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev)(?![a-z])")
 # How many absent members of a series to look through for one that a glob would have matched.
 _MAX_GAP = 100_000
+# A folder is listed at all depths at once if it has a subfolder to enter for so many entries.
+_ENTRIES_PER_SUBFOLDER = 500
 
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer, so fetch the data with `git lfs pull`",
@@ -62,7 +65,7 @@ class File(NamedTuple):
 
     Attributes:
         found_by: The folder or glob that found it. None if the user has named the file itself.
-        version: Its version, if the listing has had to ask for that.
+        version: Its version, if the listing has told that.
     """
 
     path: str
@@ -110,10 +113,9 @@ def places_of(files: Any) -> list[str]:
     return places if hasattr(files, "__getitem__") else sorted(places)
 
 
-def list_files(places: list[str]) -> tuple[Store, list[File]]:
+def list_files(places: list[str], lister: "Lister") -> list[File]:
     """Returns all files that the places name, hold or match."""
-    store = store_for(places[0])
-    lister = Lister(store, _is_hidden)
+    store = lister.store
     files = []
     for place, version in zip(places, store.stat_if_exists(places), strict=True):
         if version is None and not is_glob(without_query(place)):
@@ -126,7 +128,7 @@ def list_files(places: list[str]) -> tuple[Store, list[File]]:
         paths = lister.matching(place) if version is None else lister.under(place)
         if not paths:
             raise DataError(f"{redact_url(place)} {'holds' if version else 'matches'} no file.")
-        files += [File(path, place) for path in paths]
+        files += [File(path, place, lister.version_of(path)) for path in paths]
     _warn_of_skipped(sorted(lister.skipped))
     if lister.repeated:
         logging.warning(
@@ -134,7 +136,24 @@ def list_files(places: list[str]) -> tuple[Store, list[File]]:
             "folder twice, give a list that names it twice.",
             abbreviate(sorted(lister.repeated)),
         )
-    return store, files
+    return files
+
+
+def root_of(place: str, path: str) -> str:
+    """Returns the deepest folder that a place spells out, given a file that it names or finds."""
+    pairs = zip(place.split("/"), path.split("/")[:-1], strict=False)
+    return "/".join(x for x, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def would_find(store: Store, roots: dict[str, str], paths: Iterable[str]) -> list[str]:
+    """Returns those of some paths that folders or globs would find, each given with its root."""
+    lister = Lister(store)
+    lister.add(dict.fromkeys(paths), "")
+    found: list[str] = []
+    for place, root in roots.items():
+        if root in lister.listings:
+            found += lister.match(root or "/", list(filter(None, place[len(root) :].split("/"))))
+    return sorted(set(found))
 
 
 def without_auxiliary(files: list[File]) -> list[File]:
@@ -301,55 +320,90 @@ class Lister:
     character. A name with `[` or `*` in it stands for itself where there is such a file.
 
     Attributes:
+        listings: By folder, without a slash at its end, what it holds.
         skipped: The hidden folders that were skipped so far.
         repeated: The folders that were skipped because another path had led to them.
     """
 
-    def __init__(self, store: Store, is_hidden: Callable[[str], bool]) -> None:
-        self._store = store
+    def __init__(self, store: Store, is_hidden: Callable[[str], bool] = _is_hidden) -> None:
+        self.store = store
         self._is_hidden = is_hidden
-        self._listings: dict[str, dict[str, bool]] = {}
+        self.listings: dict[str, Listing] = {}
         self._sorted_names: dict[str, list[str]] = {}
         self.skipped: set[str] = set()
         self.repeated: set[str] = set()
 
     def under(self, folder: str) -> list[str]:
         """Returns the files at any depth below a folder, sorted."""
-        return sorted(
-            os.path.join(parent, name)
-            for parent in self._walk(folder, {})
-            for name, is_folder in self._children(parent).items()
-            if not is_folder
-        )
+        paths = []
+        for parent in self._walk(folder, {}):
+            start = os.path.join(parent, "")
+            paths += [start + name for name, x in self._children(parent).items() if x != FOLDER]
+        return sorted(paths)
+
+    def version_of(self, path: str) -> FileVersion | None:
+        """Returns a file's version, if a listing has told it."""
+        folder, _, name = path.rpartition("/")
+        return self.listings.get(folder, {}).get(name)
+
+    def stat_if_exists(self, paths: Sequence[str]) -> list[FileVersion | None]:
+        """Asks the store only for what no listing has told. A web page may leave files out."""
+        versions = {}
+        for path in paths:
+            folder, _, name = path.rpartition("/")
+            listing = None if path.startswith("http") else self.listings.get(folder)
+            if listing and (name not in listing or listing[name]):
+                versions[path] = listing.get(name)
+        unknown = [path for path in paths if path not in versions]
+        versions.update(zip(unknown, self.store.stat_if_exists(unknown), strict=True))
+        return [versions[path] for path in paths]
+
+    def add(self, files: Listing, top: str) -> None:
+        """Takes all files at any depth below the folder `top`, by their whole paths."""
+        for path, version in files.items():
+            while path != top:
+                path, _, name = path.rpartition("/")
+                is_known = path in self.listings
+                children = self.listings.setdefault(path, {})
+                if version == FOLDER or name not in children:
+                    children[name] = version
+                if is_known:
+                    break
+                version = FOLDER
 
     def matching(self, pattern: str) -> list[str]:
         """Returns the files that match a glob, and those under the folders that do, sorted."""
         parts = pattern.rstrip("/").split("/")
         first_glob = next(number for number, part in enumerate(parts) if is_glob(part))
         root = "/".join(parts[:first_glob]) or "/"
-        return sorted(set(self._match(root, parts[first_glob:])))
+        return sorted(set(self.match(root, parts[first_glob:])))
 
-    def _match(self, folder: str, parts: list[str]) -> Iterator[str]:
+    def match(self, folder: str, parts: list[str]) -> Iterator[str]:
+        """Yields the files below a folder that the parts of a glob match."""
         if parts in ([], ["**"]):
             yield from self.under(folder)
             return
         part, *rest = parts
         if part == "**":
             for parent in self._walk(folder, {}):
-                yield from self._match(parent, rest)
+                yield from self.match(parent, rest)
             return
         children = self._children(folder)
         names = [part] if part in children else self._filter(folder, part)
+        if len(names) > 1 and all(map(is_glob, rest[:-1])):
+            self._list_deep(folder, names)
+        start = os.path.join(folder, "")
         for name in names:
-            path = os.path.join(folder, name)
-            is_folder = children[name]
+            is_folder = children[name] == FOLDER
             if is_folder and (name[0] == part[0] or self._may_enter(folder, name)):
-                yield from self._match(path, rest)
+                yield from self.match(start + name, rest)
             elif not is_folder and not rest:
-                yield path
+                yield start + name
 
     def _filter(self, folder: str, pattern: str) -> list[str]:
         """Tries only the names that begin like the pattern, which may be one of thousands."""
+        if folder not in self._sorted_names:
+            self._sorted_names[folder] = sorted(self._children(folder))
         names = self._sorted_names[folder]
         start = _literal_start(pattern)
         first = bisect.bisect_left(names, start)
@@ -365,8 +419,10 @@ class Lister:
             return
         seen[real_path] = folder
         yield folder
-        for name, is_folder in sorted(self._children(folder).items()):
-            if is_folder and self._may_enter(folder, name):
+        subfolders = sorted(name for name, x in self._children(folder).items() if x == FOLDER)
+        self._list_deep(folder, subfolders)
+        for name in subfolders:
+            if self._may_enter(folder, name):
                 yield from self._walk(os.path.join(folder, name), seen)
 
     def _may_enter(self, parent: str, name: str) -> bool:
@@ -375,18 +431,26 @@ class Lister:
             return False
         return True
 
-    def _children(self, folder: str) -> dict[str, bool]:
-        """Returns the names in a folder, and whether each is a folder."""
-        if folder not in self._listings:
+    def _list_deep(self, folder: str, names: list[str]) -> None:
+        """Lists all that lies below a bucket's folder at once, if these names are most of it."""
+        top = folder.rstrip("/")
+        children = self.listings[top]
+        subfolders = {x for x in children if children[x] == FOLDER and not self._is_hidden(x)}
+        wanted = [x for x in names if x in subfolders and f"{top}/{x}" not in self.listings]
+        if len(wanted) <= max(len(subfolders) / 2, len(children) / _ENTRIES_PER_SUBFOLDER, 1):
+            return
+        with contextlib.suppress(MissingError):
+            below = self.store.descendants(folder) or {}
+            self.add({f"{top}/{path}": x for path, x in below.items() if "/" in path}, top)
+
+    def _children(self, folder: str) -> Listing:
+        key = folder.rstrip("/")
+        if key not in self.listings:
             children = {}
             with contextlib.suppress(MissingError):
-                listing = self._store.children(folder)
-                children = {name: version == FOLDER for name, version in listing.items()}
-            if not is_url(folder):  # The store does not follow links, which may lead to files.
-                children = {
-                    name: may_be_folder and os.path.isdir(os.path.join(folder, name))
-                    for name, may_be_folder in children.items()
-                }
-            self._listings[folder] = children
-            self._sorted_names[folder] = sorted(children)
-        return self._listings[folder]
+                children = self.store.children(folder)
+            for name, version in () if is_url(folder) else children.items():
+                if version == FOLDER and not os.path.isdir(os.path.join(folder, name)):
+                    children[name] = None  # A link that leads nowhere is a missing file.
+            self.listings[key] = children
+        return self.listings[key]

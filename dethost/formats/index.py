@@ -2,13 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import re
 import shlex
 import struct
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Executor
+from typing import Any, NamedTuple, TypeVar
 
 import google_crc32c
 import numpy as np
@@ -21,8 +23,11 @@ from dethost.storage import cache
 from dethost.storage.files import FileSet, store_for
 from dethost.storage.local import LocalStore
 from dethost.storage.store import Ranges, Store, base_name, is_url, redact_url
+from dethost.util import processes, threads
 from dethost.util.progress import progress
-from dethost.util.vectors import Ints
+from dethost.util.vectors import Ints, runs, starts_of
+
+T = TypeVar("T")
 
 VERSION = 1
 ENTRY = np.dtype([("start", "<u8"), ("check", "<u4")])
@@ -41,6 +46,10 @@ _TAGGED_BYTES = 4096
 _MAX_DOUBTED_BYTES = 1 << 30
 _MAX_NAME_BYTES = 160
 _MAX_PRINTED_CHARACTERS = 10_000
+# Work is counted in bytes: a task's, that which pays for starting a process, and that of any file.
+_TASK_BYTES = 16 << 20
+_FILE_BYTES = 64 << 10
+_REMOTE_FILES_AT_ONCE = 16
 
 
 class IndexFormat(NamedTuple):
@@ -53,7 +62,7 @@ class IndexFormat(NamedTuple):
             so the key must change with the scan and with every setting that it depends on. It is
             empty only for TFDS's shards, which their metadata counts, and which get no summary.
         entry: The dtype of an entry, which may add fields to `ENTRY`.
-        flags: Those with which `dethost index` writes such indexes, whatever the files' names.
+        flags: The format's `flags`, for the advice to run `dethost index`.
     """
 
     scan: Callable[[Store, Shard], np.ndarray]
@@ -220,6 +229,31 @@ def _with_summary(shard: Shard, length: int, end: int, checksum: int) -> Shard:
     return dataclasses.replace(shard, length=length, index_summary=summary)
 
 
+def map_files(
+    function: Callable[[list[Any]], list[T]],
+    files: list[Any],
+    sizes: Sequence[int],
+    executor: Executor | None = None,
+) -> Generator[T, None, None]:
+    """Yields a result for each file, in order, from a function that takes runs of them.
+
+    It works on the executor, or else on all cores if `sizes`, the bytes to read, are worth it.
+    """
+    work = np.array(sizes, np.int64) + _FILE_BYTES
+    tasks = [rows for _, rows in runs(starts_of(work) // _TASK_BYTES)] if files else []
+    workers = int(work.sum()) // _TASK_BYTES
+    results = processes.map_on_workers(function, [files[x] for x in tasks], workers, executor)
+    with progress("Indexing", len(files), " files") as bar, contextlib.closing(results):
+        for result in results:
+            yield from result
+            bar.update(len(result))
+
+
+def map_in_task(function: Callable[[Any], T], files: Sequence[Any], store: Store) -> list[T]:
+    """Works on each file, and on several at once where each waits for requests."""
+    return threads.map_on_threads(function, files, _REMOTE_FILES_AT_ONCE if store.is_remote else 1)
+
+
 class IndexCache:
     """Finds the indexes of one format, and builds missing ones.
 
@@ -247,7 +281,9 @@ class IndexCache:
 
     def count(self, shards: Sequence[Shard]) -> list[Shard]:
         """Returns loose files with their lengths. Of a remote index, only the header is read."""
-        return [index.shard for index in self.get(shards, shards)]
+        uncounted = [shard for shard in shards if shard.length == UNCOUNTED]
+        found = iter(self.get(uncounted, shards))
+        return [next(found).shard if shard.length == UNCOUNTED else shard for shard in shards]
 
     def get(self, shards: Sequence[Shard], dataset: Sequence[Shard]) -> list[Index]:
         """Returns the indexes of some of a dataset's shards."""
@@ -261,11 +297,12 @@ class IndexCache:
         missing = [number for number, index in enumerate(found) if index is None]
         if missing:
             self._announce()
-            with progress("Indexing", sum(shards[n].size for n in missing), "B") as bar:
-                for number in missing:
-                    shards[number].check_unchanged(self._store)
-                    found[number] = self.build(shards[number])
-                    bar.update(shards[number].size)
+            files = [shards[number] for number in missing]
+            settings = self._store, self._format, self._index_dir, self._index_store
+            build = functools.partial(_build_each, settings)
+            built = list(map_files(build, files, [file.size for file in files]))
+            for number, index in zip(missing, built, strict=True):
+                found[number] = index if index.path else self._keep(index)
         return [index for index in found if index is not None]
 
     def build(self, shard: Shard) -> Index:
@@ -367,12 +404,12 @@ class IndexCache:
 
     def _paths(self, shards: Sequence[Shard], folder: str | None, is_tagged: bool) -> list[str]:
         paths = []
-        for shard, tag in zip(shards, self._tags(shards, is_tagged), strict=True):
+        tags = iter(self._tags([shard for shard in shards if not shard.index_name], is_tagged))
+        for shard in shards:
             name = base_name(shard.path)
             if self._is_loose and len(os.fsencode(name)) > _MAX_NAME_BYTES:
                 name = digest(os.fsencode(name))
-            beside = os.path.join(os.path.dirname(shard.path), FOLDER)
-            paths.append(os.path.join(folder or beside, f"{name}{tag}.index"))
+            paths.append(index_path(shard, folder, shard.index_name or f"{name}{next(tags)}.index"))
         return paths
 
     def _tags(self, shards: Sequence[Shard], is_tagged: bool) -> list[str]:
@@ -395,6 +432,7 @@ class IndexCache:
     def _cache_path(self, shard: Shard) -> str:
         suffix = f"{self._format.key}.v{VERSION}.index"
         if shard.version.settled == math.inf:  # Without a version, the file's ends have to tell.
+            self._digest_ends([shard])
             suffix = f".{self._end_digests[shard.path]}{suffix}"
         return cache.path_for("indexes", shard.path, suffix)
 
@@ -430,29 +468,50 @@ class IndexCache:
             )
 
     def _advise_command(self) -> str:
-        """Returns the command that shares the dataset's indexes, and what else that takes."""
-        if self._is_loose:
-            given = [shard.found_by or shard.path for shard in self._dataset]
-        else:
-            given = [os.path.dirname(shard.path) for shard in self._dataset]
-        given = list(dict.fromkeys(given))
-        places = list(map(_without_secrets, given))
-        rest = "" if places == given else " with the URLs' passwords and signatures"
-        flags = list(self._format.flags)
-        if self._index_dir:
-            flags += ["--index-dir", _without_secrets(self._index_dir)]
-        elif places[0].startswith(("http://", "https://", "hf://")):
-            flags += ["--index-dir", FOLDER]
-            rest += ", and pass a copy of that folder as index_dir"
-        listed = "\n".join(places)
-        if len(listed) > _MAX_PRINTED_CHARACTERS:  # A command line has a limit.
-            path = cache.path_for("lists", given[0], f".{digest(os.fsencode(listed))}.txt")
-            with contextlib.suppress(DataError):
-                LocalStore().write(path, [os.fsencode(listed)])
-                places = [f"@{path}"]
-        groups = [places] if self._is_loose else [[place] for place in places]
-        commands = [shlex.join(["dethost", "index", *group, *flags]) for group in groups]
-        return f"`{' && '.join(commands)}`{rest}"
+        return advise_command(self._dataset, self._format.flags, self._index_dir, self._is_loose)
+
+
+def _build_each(settings: tuple[Any, ...], shards: list[Shard]) -> list[Index]:
+    indexes = IndexCache(*settings)
+    indexes._has_warned = True  # That is for the caller, which may be another process.
+
+    def build(shard: Shard) -> Index:
+        shard.check_unchanged(indexes._store)
+        return indexes.build(shard)
+
+    return map_in_task(build, shards, indexes._store)
+
+
+def index_path(shard: Shard, index_dir: str | None, name: str) -> str:
+    """Returns where a shard's shared index of this name lies."""
+    return os.path.join(index_dir or os.path.join(os.path.dirname(shard.path), FOLDER), name)
+
+
+def advise_command(
+    shards: Sequence[Shard], flags: Sequence[str], index_dir: str | None, is_loose: bool = True
+) -> str:
+    """Returns the command that indexes a dataset for all hosts, and what else that takes."""
+    if is_loose:
+        given = [shard.found_by or shard.path for shard in shards]
+    else:
+        given = [os.path.dirname(shard.path) for shard in shards]
+    given = list(dict.fromkeys(given))
+    places = list(map(_without_secrets, given))
+    rest = "" if places == given else " with the URLs' passwords and signatures"
+    if index_dir:
+        flags = [*flags, "--index-dir", _without_secrets(index_dir)]
+    elif places[0].startswith(("http://", "https://", "hf://")):
+        flags = [*flags, "--index-dir", FOLDER]
+        rest += ", and pass a copy of that folder as index_dir"
+    listed = "\n".join(places)
+    if len(listed) > _MAX_PRINTED_CHARACTERS:  # A command line has a limit.
+        path = cache.path_for("lists", given[0], f".{digest(os.fsencode(listed))}.txt")
+        with contextlib.suppress(DataError):
+            LocalStore().write(path, [os.fsencode(listed)])
+            places = [f"@{path}"]
+    groups = [places] if is_loose else [[place] for place in places]
+    commands = [shlex.join(["dethost", "index", *group, *flags]) for group in groups]
+    return f"`{' && '.join(commands)}`{rest}"
 
 
 def _without_secrets(place: str) -> str:

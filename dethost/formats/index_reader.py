@@ -102,6 +102,7 @@ class IndexedReader(ShardReader):
         return self.files.ranges.cut(shards, starts, lengths)
 
     def repair(self, shard: int) -> None:
+        self.files.shards[shard].check_unchanged(self.files.store)
         self.entries.verify(shard)
 
     def failure(self, row: int, shard: int, record: int, is_suspect: bool) -> RowError:
@@ -123,6 +124,7 @@ class Entries:
         # Indexes lie on the disk, also those of remote shards.
         self._disk = files.store if isinstance(files.store, LocalStore) else LocalStore()
         self._cache = IndexCache(files.store, format, files.index_dir, files.index_store)
+        self._is_loose = bool(format.key)
         self._indexes: dict[int, Index] = {}
         self._ends = np.array(list(map(data_end, files.shards)), np.int64)
         self._first_entries = np.cumsum([0, *(shard.length + 1 for shard in files.shards)])
@@ -161,8 +163,7 @@ class Entries:
         return self._indexes[shard].path or "in memory"
 
     def verify(self, shard: int) -> None:
-        """Makes sure that a loose file is unchanged, and that its entries are intact."""
-        self._shards[shard].check_unchanged(self._store)
+        """Makes sure that a loose file's entries are intact."""
         if self._indexes[shard].is_intact():
             with self._lock:
                 self._adopt(shard, self._indexes[shard])
@@ -178,8 +179,11 @@ class Entries:
             self._adopt(shard, self._cache.build(file))
 
     def _load(self, needed: Sequence[int]) -> None:
-        # Local shards are all checked at once, so a cut one fails every host at its first step.
-        wanted = needed if self._store.is_remote else range(len(self._shards))
+        # TFDS's local shards are all checked now, so a cut one fails every host at its first step.
+        is_lazy = self._store.is_remote or self._is_loose
+        wanted = needed if is_lazy else range(len(self._shards))
+        if all(shard in self._indexes for shard in wanted):
+            return
         with self._lock:
             missing = [shard for shard in wanted if shard not in self._indexes]
             found = self._cache.get([self._shards[shard] for shard in missing], self._shards)

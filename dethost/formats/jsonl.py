@@ -74,7 +74,7 @@ class JsonLines(Format["LineReader"]):
 
     @property
     def index_format(self) -> IndexFormat:
-        return IndexFormat(_scan, ".lines", _ENTRY, flags=("--format", self.name))
+        return IndexFormat(_scan, ".lines", _ENTRY, flags=self.flags)
 
     def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
         for shard in shards:

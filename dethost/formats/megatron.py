@@ -15,11 +15,10 @@ from absl import logging
 from dethost.batching.failures import RowError
 from dethost.batching.raw import RawRecords, check_budget
 from dethost.errors import DataError
-from dethost.formats.base import Facts, ShardFiles
+from dethost.formats.base import Description, Facts, ShardFiles
 from dethost.formats.discovery import abbreviate, refuse_other_content
 from dethost.formats.shards import (
     Shard,
-    digests_of_ends,
     file_set,
     heads_and_digests,
     unmeasurable,
@@ -29,6 +28,7 @@ from dethost.formats.tokens import (
     HEAD_BYTES,
     MEGATRON_MAGIC,
     DocumentReader,
+    Head,
     TokenFormat,
     refuse_other_dtype,
 )
@@ -45,13 +45,15 @@ class Table(NamedTuple):
     """The header of an `.idx`, as a shard's metadata, and where the table's parts begin.
 
     Attributes:
-        tokens_digest: The digest of the ends of the `.bin`.
+        is_one_to_one: Whether each document is known to be the sequence of its number.
+        digests: Those of the ends of the `.bin` and of the `.idx`.
     """
 
     dtype: np.dtype[Any]
     sequences: int
     documents: int
-    tokens_digest: str = ""
+    is_one_to_one: bool = False
+    digests: Sequence[str] = ()
 
     @property
     def lacks_documents(self) -> bool:
@@ -75,28 +77,49 @@ class Table(NamedTuple):
 class Megatron(TokenFormat):
     """Each shard is a `.bin`, with its `.idx` as the sidecar."""
 
-    name = "Megatron's"
+    name = "megatron"
 
-    def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
+    def describe(self, store: Store, shards: list[Shard], is_stored: bool) -> list[Description]:
         indexes = _indexes_of(shards)
-        tables = list(map(_parse_header, indexes, file_set(store, indexes).heads(_HEADER.size)))
+        tables = []
+        index_digests = []
+        for index, (head, digest) in zip(indexes, heads_and_digests(store, indexes), strict=True):
+            tables.append(_parse_header(index, head[: _HEADER.size]))
+            index_digests.append(digest)
         _check_ends(store, shards, tables)
-        for index, table in zip(indexes, tables, strict=True):
+        described = []
+        files = zip(indexes, tables, index_digests, heads_and_digests(store, shards), strict=True)
+        for index, table, index_digest, (head, digest) in files:
             refuse_other_dtype(index, table.dtype, self.given_dtype)
             _refuse_other_modes(store, index, table)
-        heads = []
+            first = list(Head.of(head[:HEAD_BYTES], table.dtype))
+            is_one_to_one = table.lacks_documents or (is_stored and _counts_up(store, index, table))
+            values = [
+                first,
+                table.sequences,
+                table.documents,
+                is_one_to_one,
+                [digest, index_digest],
+            ]
+            described.append(Description(values))
+        return described
+
+    def accepts(self, description: Description) -> bool:
+        return True
+
+    def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
+        format = self.surveyed(shards)
         counted = []
-        ends = heads_and_digests(store, shards)
-        for shard, table, (head, digest) in zip(shards, tables, ends, strict=True):
-            heads.append(head[:HEAD_BYTES])
+        for shard in shards:
+            table = Table(format.dtype, *shard.metadata.values[1:])
             length = table.sequences if table.lacks_documents else table.documents
-            counted.append(shard.counted(length, table._replace(tokens_digest=digest)))
+            counted.append(shard.counted(length, table))
         lacking = [shard.path for shard in counted if shard.metadata.lacks_documents]
         if lacking:
             logging.warning(
                 "The .idx of %s lists no documents, so each sequence is one.", abbreviate(lacking)
             )
-        return self.surveyed(shards, [table.dtype for table in tables], heads), counted
+        return format, counted
 
     def open(self, files: ShardFiles) -> DocumentReader:
         return _MegatronReader(files, self)
@@ -105,8 +128,7 @@ class Megatron(TokenFormat):
         return dataclasses.replace(super().facts(store, shards), files=with_sidecars(shards))
 
     def content_digests(self, store: Store, shards: Sequence[Shard]) -> list[str]:
-        of_tokens = [shard.metadata.tokens_digest for shard in shards]
-        return of_tokens + digests_of_ends(store, _indexes_of(shards))
+        return [shard.metadata.digests[part] for part in (0, 1) for shard in shards]
 
 
 class _Spans(NamedTuple):
@@ -131,7 +153,7 @@ class _MegatronReader(DocumentReader):
         self._sequences = np.array([table.sequences for table in tables], np.int64)
         self._offsets_at = np.array([table.offsets_at for table in tables], np.int64)
         self._bounds_at = np.array([table.bounds_at for table in tables], np.int64)
-        self._lacks_documents = np.array([table.lacks_documents for table in tables], bool)
+        self._is_one_to_one = np.array([table.is_one_to_one for table in tables], bool)
 
     def read_sorted(self, shards: Ints, records: Ints, max_bytes: float) -> RawRecords:
         with self.files.guard.over(shards):
@@ -168,7 +190,7 @@ class _MegatronReader(DocumentReader):
     def _spans(self, shards: Ints, records: Ints) -> _Spans:
         first = records.copy()
         after = records + 1
-        listed = ~self._lacks_documents[shards]
+        listed = ~self._is_one_to_one[shards]
         places = self._bounds_at[shards] + 8 * records
         first[listed], after[listed] = self._pairs_at(shards[listed], places[listed])
         is_valid = (first >= 0) & (first <= after) & (after <= self._sequences[shards])
@@ -240,6 +262,18 @@ def _refuse_other_modes(store: Store, index: Shard, table: Table) -> None:
                 f"{index} is multimodal: sequences of another mode than 0 hold images or the like, "
                 "and no tokens. Write the text alone, or read the pair with a Source of your own."
             )
+
+
+def _counts_up(store: Store, index: Shard, table: Table) -> bool:
+    """Whether the documents' bounds are 0, 1, 2, ..., so that no host needs to read them."""
+    bounds = StoreFile(store, index.path, index.size)
+    bounds.seek(table.bounds_at)
+    step = bounds.read_size // 8
+    for start in range(0, table.documents + 1, step):
+        expected = np.arange(start, min(start + step, table.documents + 1), dtype="<i8")
+        if bounds.read(expected.nbytes) != expected.tobytes():
+            return False
+    return True
 
 
 def _check_ends(store: Store, shards: Sequence[Shard], tables: Sequence[Table]) -> None:

@@ -3,6 +3,7 @@
 pyarrow takes a while to import, so it is loaded on first use.
 """
 
+import base64
 import contextlib
 import dataclasses
 import functools
@@ -10,6 +11,7 @@ import itertools
 import json
 import math
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -21,15 +23,16 @@ from dethost.batching.copying import copy_example
 from dethost.batching.processors import Processed, Processor
 from dethost.batching.raw import RawArrays, RawBatch, RawRecords, check_budget
 from dethost.errors import ArgumentError, DataError
-from dethost.formats.base import Facts, Format, ShardFiles, ShardReader
+from dethost.formats.base import Description, Facts, Format, ShardFiles, ShardReader
 from dethost.formats.block_cache import Blocks, BlockStats, Piece
 from dethost.formats.discovery import NUMBERED, SIGNATURE_BYTES, refuse_other_content
+from dethost.formats.index import map_in_task
 from dethost.formats.shards import LocalCopies, Shard, digest, file_set
 from dethost.storage.files import StoreFile
 from dethost.storage.store import Store, changed, unreadable
 from dethost.util.arguments import format_list
 from dethost.util.lazy import pa, pq
-from dethost.util.threads import ThreadPool, result_of
+from dethost.util.threads import map_on_threads
 from dethost.util.vectors import Ints, UInt64s, objects, runs
 
 MAX_GROUP_BYTES = 16 << 30
@@ -57,25 +60,14 @@ class Footer(NamedTuple):
 
     Attributes:
         length: Its bytes.
-        rows: The rows of each group.
-        stored: The bytes of each group's chosen columns.
-        decoded: The same, decompressed.
+        groups: The number of row groups.
+        decoded: The bytes of the chosen columns, decompressed.
     """
 
     length: int
     digest: str
-    rows: Ints
-    stored: Ints
-    decoded: Ints
-
-    @classmethod
-    def of(cls, raw: bytes, metadata: Any, leaves: list[int]) -> "Footer":
-        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-        chunks = [[group.column(leaf) for leaf in leaves] for group in groups]
-        rows = [group.num_rows for group in groups]
-        stored = [sum(chunk.total_compressed_size for chunk in group) for group in chunks]
-        decoded = [sum(chunk.total_uncompressed_size for chunk in group) for group in chunks]
-        return cls(len(raw), digest(raw), *(np.array(x, np.int64) for x in (rows, stored, decoded)))
+    groups: int
+    decoded: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,19 +84,24 @@ class Parquet(Format["ParquetReader"]):
     def for_tfds(cls) -> "Parquet":
         return _TfdsParquet(types={_TFDS_COLUMN: pa.large_binary()})
 
+    def describe(self, store: Store, shards: list[Shard], is_stored: bool) -> list[Description]:
+        footers = zip(shards, _read_footers(store, shards), strict=True)
+        return [_describe_file(shard, raw, self.columns) for shard, raw in footers]
+
     def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
         columns = _CommonColumns(self.columns)
+        # By stored schema, the places of the chosen columns.
+        chosen: dict[str, list[int]] = {}
         counted = []
-        for shard, raw in zip(shards, _read_footers(store, shards), strict=True):
-            with _translate_errors(shard):
-                metadata = _parse_footer(raw)
-                schema = _open(pa.BufferReader(raw), metadata).schema_arrow
-                types = [(field.name, _plain_type(field.type)) for field in schema]
-                footer = Footer.of(raw, metadata, _leaves_of(schema, self.columns))
-            _check_groups(shard, footer, metadata.num_rows)
-            counted.append(shard.counted(int(footer.rows.sum()), footer))
-            if footer.rows.sum():
-                columns.add(shard, types, schema)
+        for shard in shards:
+            (rows, length, digest, groups, largest, sizes), text = shard.metadata
+            if rows and text not in chosen:
+                schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+                chosen[text] = columns.add(shard, schema)
+            if largest > MAX_GROUP_BYTES:  # It may be that of all columns.
+                _refuse_large_groups(shard, *self.describe(store, [shard], is_stored=False))
+            decoded = sum(map(sizes.__getitem__, chosen[text])) if rows else 0
+            counted.append(shard.counted(rows, Footer(length, digest, groups, decoded)))
         return dataclasses.replace(self, types=columns.types()), counted
 
     def open(self, files: ShardFiles) -> "ParquetReader":
@@ -114,8 +111,8 @@ class Parquet(Format["ParquetReader"]):
         return _Decoder(self.types)
 
     def facts(self, store: Store, shards: Sequence[Shard]) -> Facts:
-        decoded = sum(int(shard.metadata.decoded.sum()) for shard in shards)
-        groups = sum(len(shard.metadata.rows) for shard in shards)
+        decoded = sum(shard.metadata.decoded for shard in shards)
+        groups = sum(shard.metadata.groups for shard in shards)
         rows = sum(shard.length for shard in shards)
         return dataclasses.replace(
             super().facts(store, shards),
@@ -129,12 +126,26 @@ class Parquet(Format["ParquetReader"]):
 
 
 class _RowGroups:
-    """Where a file's row groups begin, and in pieces of how many rows each is decoded."""
+    """Where a file's row groups begin, and in pieces of how many rows each is decoded.
 
-    def __init__(self, footer: Footer) -> None:
-        self.footer = footer
-        self.starts = np.concatenate([[0], footer.rows.cumsum()])
-        self.row_bytes = np.maximum(footer.decoded, 1) / np.maximum(footer.rows, 1)
+    Attributes:
+        rows: The rows of each group.
+        stored: The bytes of each group's chosen columns.
+        decoded: By group and column, the bytes once decompressed, or 0 if it is not chosen.
+    """
+
+    def __init__(self, metadata: Any, schema: Any, columns: Any) -> None:
+        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+        self.rows = np.array([group.num_rows for group in groups], np.int64)
+        self.stored = np.zeros(len(groups), np.int64)
+        self.decoded = np.zeros((len(groups), len(schema)), np.int64)
+        for leaf, field in _leaves_of(schema, columns):
+            for number, group in enumerate(groups):
+                chunk = group.column(leaf)
+                self.stored[number] += chunk.total_compressed_size
+                self.decoded[number, field] += chunk.total_uncompressed_size
+        self.starts = np.concatenate([[0], self.rows.cumsum()])
+        self.row_bytes = np.maximum(self.decoded.sum(axis=1), 1) / np.maximum(self.rows, 1)
         self.piece_rows = np.clip(_PIECE_BYTES // self.row_bytes, 1, _PIECE_ROWS).astype(np.int64)
 
     def group_of(self, rows: Ints) -> Ints:
@@ -156,9 +167,16 @@ class ParquetReader(ShardReader):
         return self._groups[shard]
 
     def _load_row_groups(self, shard: int) -> _RowGroups:
-        return _RowGroups(self.files.shards[shard].metadata)
+        with self.files.guard.over_local([shard]), _translate_errors(self.files.shards[shard]):
+            metadata = self._cached_metadata(shard)
+            return _RowGroups(metadata, _schema_of(metadata), self._types)
+
+    def _cached_metadata(self, shard: int) -> Any:
+        return self._blocks.piece((shard, "footer"), 0, lambda: self._metadata(shard))
 
     def stored_bytes(self, shards: Ints, records: Ints) -> int | None:
+        new = [shard for shard, _ in runs(shards) if shard not in self._groups]
+        map_in_task(self._row_groups, new, self.files.store)
         total = 0.0
         for shard, rows in runs(shards):
             groups = self._row_groups(shard)
@@ -196,7 +214,7 @@ class ParquetReader(ShardReader):
         ]
         # pyarrow waits for each request. Reads with a budget are tasks, which overlap anyway.
         if self.files.store.is_remote and max_bytes == math.inf and len(groups) > 1:
-            groups = list(map(iter, _list_concurrently(groups)))
+            groups = list(map(iter, map_on_threads(list[_Part], groups, _GROUPS_AT_ONCE)))
         return itertools.chain.from_iterable(groups)
 
     def _parts(self, shard: int, group: int, records: Ints) -> Iterator[_Part]:
@@ -221,14 +239,14 @@ class ParquetReader(ShardReader):
 
     def _pieces(self, shard: int, group: int) -> Iterator[Piece]:
         """The result holds nothing of this reader, so that the cache goes when the reader does."""
-        metadata = self._blocks.piece((shard, "footer"), 0, lambda: self._metadata(shard))
+        metadata = self._cached_metadata(shard)
         layout = self._row_groups(shard)
         file, read_bytes = self._open_file(shard)
-        plan = _GroupPlan(group, layout.piece_rows[group], layout.footer.stored[group], read_bytes)
+        plan = _GroupPlan(group, layout.piece_rows[group], layout.stored[group], read_bytes)
         return _decode_group(self.files.shards[shard], file, metadata, self._types, plan)
 
     def _metadata(self, shard: int) -> Iterator[Piece]:
-        """Reads a footer again, and yields it parsed."""
+        """Reads a footer, and yields it parsed."""
         file = self.files.shards[shard]
         (raw,) = file_set(self.files.store, [file]).tails(file.metadata.length)
         if digest(raw) != file.metadata.digest:
@@ -281,11 +299,11 @@ class _TfdsReader(ParquetReader):
         file = self.files.shards[shard]
         with self.files.guard.over_local([shard]):
             (piece,) = self._metadata(shard)
-        groups = _RowGroups(Footer.of(b"", piece.value, leaves=[]))
+        groups = _RowGroups(piece.value, schema=[], columns=None)
         if groups.starts[-1] != file.length:
             raise file.miscounted(groups.starts[-1])
         # Each group is one piece, since one that is half read would keep its file open.
-        groups.piece_rows = np.maximum(groups.footer.rows, 1)
+        groups.piece_rows = np.maximum(groups.rows, 1)
         return groups
 
     def _metadata(self, shard: int) -> Iterator[Piece]:
@@ -304,16 +322,6 @@ class _TfdsReader(ParquetReader):
         if nulls.any():
             raise ValueError("a row group lacks records")
         return RawRecords(data)
-
-
-def _list_concurrently(groups: list[Iterator[_Part]]) -> list[list[_Part]]:
-    pool = ThreadPool(min(len(groups), _GROUPS_AT_ONCE))
-    try:
-        futures = [pool.submit(functools.partial(list[_Part], parts)) for parts in groups]
-        return list(map(result_of, futures))
-    finally:
-        pool.stop()
-        pool.join()
 
 
 class _GroupPlan(NamedTuple):
@@ -407,9 +415,12 @@ class _CommonColumns:
         self._rows: dict[Any, Shard] = {}
         self._all_names: dict[str, None] = {}
 
-    def add(self, shard: Shard, all_types: list[tuple[str, Any]], schema: Any) -> None:
-        self._all_names.update(dict.fromkeys(name for name, _ in all_types))
-        chosen = [x for x in all_types if self._columns is None or x[0] in self._columns]
+    def add(self, shard: Shard, schema: Any) -> list[int]:
+        """Takes a schema of plain types, and returns the places of the chosen columns in it."""
+        self._all_names.update(dict.fromkeys(schema.names))
+        names = self._columns or schema.names
+        places = [place for place, name in enumerate(schema.names) if name in names]
+        chosen = [(schema[place].name, schema[place].type) for place in places]
         types = dict(chosen)
         if len(types) < len(chosen):
             repeated = max(types, key=schema.names.count)
@@ -417,13 +428,14 @@ class _CommonColumns:
                 f"{shard} has several columns named {repeated!r}. Leave them out with columns=."
             )
         self._rows.setdefault(pa.struct(chosen), shard)
-        for name, classes in _class_labels(schema, types).items():
-            if self._labels.setdefault(name, classes) != classes:
+        for name, classes in json.loads(schema.metadata[b"labels"]).items():
+            if name in types and self._labels.setdefault(name, classes) != classes:
                 raise DataError(
                     f"The labels in {name!r} stand for {classes!r:.100} in {shard}, but for "
                     f"{self._labels[name]!r:.100} in the files before it. Make a source of each "
                     "kind, map their labels, and concatenate them."
                 )
+        return places
 
     def types(self) -> dict[str, Any]:
         if not self._rows:
@@ -453,12 +465,32 @@ class _CommonColumns:
         raise ArgumentError(message)
 
 
-def _class_labels(schema: Any, columns: Mapping[str, Any]) -> dict[str, Any]:
+def _class_labels(schema: Any, columns: Sequence[str]) -> dict[str, Any]:
     """Returns the names of the classes in each column, as Hugging Face lists them."""
     with contextlib.suppress(TypeError, ValueError, KeyError, AttributeError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {x: features[x]["names"] for x in columns if "names" in features.get(x, ())}
     return {}
+
+
+def _describe_file(shard: Shard, raw: bytes, columns: Sequence[str] | None) -> Description:
+    with _translate_errors(shard):
+        metadata = _parse_footer(raw)
+        schema = _schema_of(metadata)
+        groups = _RowGroups(metadata, schema, columns)
+        labels = json.dumps(_class_labels(schema, columns or schema.names))
+        plain = pa.schema([(x.name, _plain_type(x.type)) for x in schema], {"labels": labels})
+    rows = sum(groups.rows.tolist())
+    # Some writers leave the file's own count at 0.
+    if (groups.rows < 0).any() or metadata.num_rows not in (0, rows) or rows > 2**48:
+        raise DataError(
+            f"The footer of {shard} claims {metadata.num_rows} rows, and its row groups {rows}. "
+            "Restore it, or if its writer has miscounted, write it again with pyarrow."
+        )
+    largest = int(groups.decoded.sum(axis=1).max(initial=0))
+    sizes = groups.decoded.sum(axis=0).tolist()
+    values = [rows, len(raw), digest(raw), len(groups.rows), largest, sizes]
+    return Description(values, sys.intern(base64.b64encode(plain.serialize()).decode()))
 
 
 def _read_footers(store: Store, shards: Sequence[Shard]) -> Iterator[bytes]:
@@ -487,15 +519,12 @@ def _parse_footer(footer: bytes) -> Any:
     return pq.read_metadata(pa.BufferReader(_MAGIC + footer))
 
 
-def _check_groups(shard: Shard, footer: Footer, rows: int) -> None:
-    in_groups = sum(footer.rows.tolist())
-    # Some writers leave the file's own count at 0.
-    if (footer.rows < 0).any() or rows not in (0, in_groups) or in_groups > 2**48:
-        raise DataError(
-            f"The footer of {shard} claims {rows} rows, and its row groups {in_groups}. Restore "
-            "it, or if its writer has miscounted, write it again with pyarrow."
-        )
-    largest = footer.decoded.max(initial=0)
+def _schema_of(metadata: Any) -> Any:
+    return _open(pa.BufferReader(b""), metadata).schema_arrow
+
+
+def _refuse_large_groups(shard: Shard, description: Description) -> None:
+    *_, largest, _ = description.values
     if largest > MAX_GROUP_BYTES:
         raise DataError(
             f"A row group of {shard} decodes to {largest} bytes, and the limit is "
@@ -508,10 +537,11 @@ def _open(file: Any, metadata: Any, **options: Any) -> Any:
     return pq.ParquetFile(file, metadata=metadata, coerce_int96_timestamp_unit="us", **options)
 
 
-def _leaves_of(schema: Any, columns: Any) -> list[int]:
-    """Returns the numbers of the stored columns that make up these fields, or all with None."""
-    owners = [field.name for field in schema for _ in range(_leaf_count(field.type))]
-    return [number for number, name in enumerate(owners) if columns is None or name in columns]
+def _leaves_of(schema: Any, columns: Any) -> list[tuple[int, int]]:
+    """Numbers the stored columns of these fields, or all with None, and the field of each."""
+    fields = list(schema)
+    owners = [n for n, field in enumerate(fields) for _ in range(_leaf_count(field.type))]
+    return [x for x in enumerate(owners) if columns is None or fields[x[1]].name in columns]
 
 
 def _leaf_count(kind: Any) -> int:

@@ -1,7 +1,7 @@
 """The list of formats, and the one way from paths to an open dataset.
 
 A `find_` function lists files, takes their versions and chooses their format. `Listing.open` then
-counts their records, by the format's survey or by indexes.
+counts their records, by a catalog, by the format's survey or by indexes.
 """
 
 import dataclasses
@@ -16,7 +16,8 @@ from dethost.errors import ArgumentError, DataError
 from dethost.formats import discovery, prepared
 from dethost.formats.array_record import ArrayRecord
 from dethost.formats.base import Format, ShardSet
-from dethost.formats.discovery import File, abbreviate
+from dethost.formats.catalog import MIN_TFDS_SHARDS, Catalogs
+from dethost.formats.discovery import File, Lister, abbreviate
 from dethost.formats.index import IndexCache
 from dethost.formats.jsonl import JsonLines
 from dethost.formats.megatron import Megatron
@@ -37,7 +38,7 @@ FORMATS: dict[str, type[Format[Any]]] = {
     ArrayRecord.name: ArrayRecord,
 }
 
-_TOKEN_SUFFIX = re.compile(r"\.(bin|idx|npy)$")
+TOKEN_SUFFIX = re.compile(r"\.(bin|idx|npy)$")
 
 
 class Listing(NamedTuple):
@@ -49,7 +50,12 @@ class Listing(NamedTuple):
 
     def open(self, index_dir: str | None) -> ShardSet[Any]:
         """Counts the records, which may take a scan of each file that has no index yet."""
-        format, shards = self.format.survey(self.store, self.shards)
+        catalogs = Catalogs(self.format, self.store, self.shards, index_dir)
+        catalogs.refuse_missing()
+        catalogs.warn_of_cost()
+        shards = catalogs.described()
+        del catalogs  # Its entries take as much memory as all that follows.
+        format, shards = self.format.survey(self.store, shards)
         if format.index_format:
             shards = IndexCache(self.store, format.index_format, index_dir).count(shards)
         is_counted = all(shard.length != UNCOUNTED for shard in shards)
@@ -71,7 +77,8 @@ def find_files(
     """Finds the files of a format, which by default is the only one among them."""
     if format is not None and format not in tuple(FORMATS):
         raise ArgumentError(f"format must be one of {tuple(FORMATS)} or None, not {format!r:.80}.")
-    store, everything = discovery.list_files(places)
+    store = store_for(places[0])
+    everything = discovery.list_files(places, Lister(store))
     files = discovery.without_auxiliary(everything)
     if not files:
         names = [file.name for file in everything]
@@ -118,7 +125,7 @@ def _only_format(files: list[File], formats: dict[str, str | None]) -> str:
 
 
 def _advise_on(name: str) -> str:
-    if _TOKEN_SUFFIX.search(name):
+    if TOKEN_SUFFIX.search(name):
         return "For tokens, use TokenSource."
     if name.endswith(".arrow"):
         return "For Hugging Face's own folders, use SequenceSource(datasets.load_from_disk(...))."
@@ -134,10 +141,12 @@ def find_token_files(
             f"eos_id={eos_id} and bos_id={bos_id} would both divide the documents. Give one: where "
             "each document has both tokens, either finds the same bounds."
         )
-    store, listed = _list_token_files(places)
+    store = store_for(places[0])
+    lister = Lister(store)
+    listed = _list_token_files(lister, places)
     known = {_unsigned(shard.path): shard for shard in listed}
-    shards = _tables_to_bins(store, listed, known)
-    pairs = _pair_with_tables(store, shards, known)
+    shards = _tables_to_bins(lister, listed, known)
+    pairs = _pair_with_tables(lister, shards, known)
     if pairs:
         return Listing(Megatron(given_dtype=dtype), store, pairs)
     shards = discovery.without_empty(shards, may_be_empty=True)
@@ -148,23 +157,24 @@ def find_token_files(
     return Listing(TokenRows(given_dtype=dtype), store, shards)
 
 
-def _list_token_files(places: list[str]) -> tuple[Store, list[Shard]]:
+def _list_token_files(lister: Lister, places: list[str]) -> list[Shard]:
     """Returns the files that hold tokens or their tables. A prefix stands for its `.idx`."""
-    store = store_for(places[0])
-    bare = [x for x in places if not _TOKEN_SUFFIX.search(x) and without_query(x) == x]
+    store = lister.store
+    bare = [x for x in places if not TOKEN_SUFFIX.search(x) and without_query(x) == x]
+    bare = [x for x in bare if not re.fullmatch(r"[^/]+://[^/]*", x)]  # Not a bucket's name.
     versions = store.stat_if_exists([f"{place}.idx" for place in bare])
     prefixes = {x for x, found in zip(bare, versions, strict=True) if found and not found.is_folder}
-    store, files = discovery.list_files([f"{x}.idx" if x in prefixes else x for x in places])
+    files = discovery.list_files([f"{x}.idx" if x in prefixes else x for x in places], lister)
     files = discovery.without_auxiliary(files)
     # Without a telling suffix, only a glob or a list says that files are meant.
-    is_telling = any(_TOKEN_SUFFIX.search(file.name) for file in files)
+    is_telling = any(TOKEN_SUFFIX.search(file.name) for file in files)
     is_meant = all(file.found_by is None or "*" in file.found_by for file in files)
     if not files or not (is_telling or is_meant):
         raise DataError(
             f"{abbreviate(places)} has no .bin, .idx or .npy file. Name others by a glob."
         )
     shards = discovery.choose_files(
-        store, files, lambda name: bool(_TOKEN_SUFFIX.search(name)) == is_telling
+        store, files, lambda name: bool(TOKEN_SUFFIX.search(name)) == is_telling
     )
     for shard in shards:
         name = base_name(shard.path)
@@ -173,7 +183,7 @@ def _list_token_files(places: list[str]) -> tuple[Store, list[Shard]]:
                 f"{shard} holds no bare tokens, as its name says. Unpack it, or use FileSource."
             )
     _warn_of_sidecars([shard.path for shard in shards])
-    return store, shards
+    return shards
 
 
 def _warn_of_sidecars(paths: list[str]) -> None:
@@ -194,37 +204,39 @@ def _warn_of_sidecars(paths: list[str]) -> None:
 
 def _unsigned(path: str) -> str:
     """Removes a query that hides the suffix of a URL."""
-    return without_query(path) if _TOKEN_SUFFIX.search(base_name(path)) else path
+    return without_query(path) if TOKEN_SUFFIX.search(base_name(path)) else path
 
 
-def _tables_to_bins(store: Store, listed: list[Shard], known: dict[str, Shard]) -> list[Shard]:
+def _tables_to_bins(lister: Lister, listed: list[Shard], known: dict[str, Shard]) -> list[Shard]:
     """Puts the `.bin` in the place of each `.idx`, unless that `.bin` is listed itself."""
-    by_path = {shard.path: shard for shard in listed}
-    paths = []
+    kept = []
     for shard in listed:
         name = _unsigned(shard.path)
         if not name.endswith(".idx"):
-            paths.append(shard.path)
+            kept.append((shard.path, shard))
         elif _with_suffix(name, ".bin") not in known:
             if name != shard.path:
                 raise ArgumentError(
                     f"{shard} is signed, and its signature does not hold for its .bin. List both "
                     "URLs."
                 )
-            paths.append(_with_suffix(name, ".bin"))
-    unknown = [path for path in paths if path not in by_path]
-    for path, version in zip(unknown, store.stat(unknown), strict=True):
-        by_path[path] = Shard(path, UNCOUNTED, version)
-    return [by_path[path] for path in paths]
+            kept.append((_with_suffix(name, ".bin"), shard))
+    unknown = [(path, shard) for path, shard in kept if path != shard.path]
+    versions = lister.stat_if_exists([path for path, _ in unknown])
+    bins = {}
+    for (path, table), version in zip(unknown, versions, strict=True):
+        version = version or lister.store.stat([path])[0]  # This raises, with the cause.
+        bins[path] = Shard(path, UNCOUNTED, version, found_by=table.found_by)
+    return [bins.get(path, shard) for path, shard in kept]
 
 
-def _pair_with_tables(store: Store, shards: list[Shard], known: dict[str, Shard]) -> list[Shard]:
+def _pair_with_tables(lister: Lister, shards: list[Shard], known: dict[str, Shard]) -> list[Shard]:
     """Returns each `.bin` with its `.idx` as the sidecar, or nothing if none has one."""
     bins = [shard.path for shard in shards if _unsigned(shard.path).endswith(".bin")]
     paths = {tokens: _with_suffix(_unsigned(tokens), ".idx") for tokens in bins}
     tables = {tokens: known[path] for tokens, path in paths.items() if path in known}
     sought = [tokens for tokens in bins if tokens not in tables and _unsigned(tokens) == tokens]
-    versions = store.stat_if_exists([paths[tokens] for tokens in sought])
+    versions = lister.stat_if_exists([paths[tokens] for tokens in sought])
     for tokens, version in zip(sought, versions, strict=True):
         if version:
             tables[tokens] = Shard(paths[tokens], UNCOUNTED, version)
@@ -240,7 +252,7 @@ def _pair_with_tables(store: Store, shards: list[Shard], known: dict[str, Shard]
 
 
 def _with_suffix(path: str, suffix: str) -> str:
-    return _TOKEN_SUFFIX.sub(suffix, path)
+    return TOKEN_SUFFIX.sub(suffix, path)
 
 
 def open_tfds(
@@ -256,6 +268,9 @@ def open_tfds(
             f"The file format {file_format!r} cannot be read. Prepare the dataset as tfrecord, "
             "array_record or parquet."
         )
+    # The names of indexes in an `index_dir` would take two more requests for each shard.
+    if index_dir and format.index_format and store.is_remote and len(shards) >= MIN_TFDS_SHARDS:
+        shards = Catalogs(format, store, shards, index_dir).described()
     return ShardSet(format, store, shards, index_dir, ranges)
 
 

@@ -37,7 +37,7 @@ _MIN_WATCHED_BYTES = 128 << 10
 _WATCHED_RANGES = 4
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Shard:
     """One file of a dataset, as it was when the dataset was opened.
 
@@ -47,6 +47,7 @@ class Shard:
         sidecar: A second file that belongs to it, such as Megatron's `.idx`.
         metadata: What its format has learnt of it, such as a Parquet footer. It pickles.
         found_by: The folder or glob that found it, if any.
+        index_name: The name of its shared index, if a catalog tells that.
     """
 
     path: str
@@ -56,6 +57,7 @@ class Shard:
     sidecar: "Shard | None" = None
     metadata: Any = dataclasses.field(default=None, compare=False)
     found_by: str | None = dataclasses.field(default=None, compare=False)
+    index_name: str = dataclasses.field(default="", compare=False)
 
     @property
     def size(self) -> int:

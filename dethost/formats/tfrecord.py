@@ -56,7 +56,7 @@ class TfRecord(Format["TfRecordReader"]):
     def index_format(self) -> IndexFormat:
         if not self.is_loose:
             return IndexFormat(scan, "")
-        return IndexFormat(_scan_loose, ".records", flags=("--format", self.name))
+        return IndexFormat(_scan_loose, ".records", flags=self.flags)
 
     def open(self, files: ShardFiles) -> "TfRecordReader":
         return TfRecordReader(files, self)

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
+import google_crc32c
 import numpy as np
 from absl import logging
 
@@ -20,11 +21,11 @@ from dethost.batching.raw import RawBatch, RawRecords, check_budget
 from dethost.batching.slices import PackedFeatures, Slicer, Slices
 from dethost.batching.spec import ArraySpec
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
-from dethost.formats.base import Format, ShardFiles, ShardReader, ShardSet
+from dethost.formats.base import Description, Format, ShardFiles, ShardReader, ShardSet
 from dethost.formats.discovery import abbreviate, refuse_other_content
 from dethost.formats.index import EntryBuilder, IndexFormat
 from dethost.formats.index_reader import IndexedReader, Spans
-from dethost.formats.shards import Shard, file_set
+from dethost.formats.shards import Shard, file_set, heads_and_digests
 from dethost.planning.packing import PackRules
 from dethost.storage.files import StoreFile
 from dethost.storage.store import Store
@@ -115,31 +116,46 @@ class TokenFormat(Format[DocumentReader]):
     dtype: np.dtype[Any] = _INT32
     has_warned: bool = dataclasses.field(default=False, compare=False)
 
-    def surveyed(
-        self, shards: Sequence[Shard], dtypes: Sequence[np.dtype[Any]], heads: Sequence[bytes]
-    ) -> Self:
-        """Returns the format with the one dtype of these files, after a look at their first ids."""
-        examples = dict(zip(dtypes, shards, strict=True))
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (
+            "--format",
+            "tokens",
+            *(("--dtype", str(self.given_dtype)) if self.given_dtype else ()),
+        )
+
+    def surveyed(self, shards: Sequence[Shard]) -> Self:
+        """Returns the format with the files' one dtype. Their descriptions begin with a `Head`."""
+        heads = {shard.path: Head(*shard.metadata.values[0]) for shard in shards}
+        examples = {heads[shard.path].dtype: shard for shard in shards}
+        for name, shard in examples.items():
+            refuse_other_dtype(shard.sidecar or shard, np.dtype(name), self.given_dtype)
         if len(examples) > 1:
-            held = " and ".join(f"{shard} holds {dtype}" for dtype, shard in examples.items())
+            held = " and ".join(f"{shard} holds {np.dtype(x)}" for x, shard in examples.items())
             raise DataError(
                 f"{held}. Make a source for each dtype, and join them with concatenate."
             )
-        dtype = next(iter(examples), _INT32)
-        by_path = {shard.path: head for shard, head in zip(shards, heads, strict=True)}
-        _warn_of_copies(by_path)
-        reasons = (_why_no_tokens(x, dtype, self.given_dtype is None) for x in by_path.values())
-        problems = {path: reason for path, reason in zip(by_path, reasons, strict=True) if reason}
+        dtype = np.dtype(next(iter(examples), _INT32))
+        _warn_of_copies({path: head.checksums for path, head in heads.items() if head.checksums})
+        problems = {
+            path: head.problem or head.dtype_problem
+            for path, head in heads.items()
+            if head.problem or (head.dtype_problem and self.given_dtype is not None)
+        }
         if problems:
             logging.warning(_NO_TOKENS, abbreviate(problems), dtype, next(iter(problems.values())))
         return dataclasses.replace(self, dtype=dtype, has_warned=bool(problems))
 
-    def read_bodies(self, store: Store, shards: Sequence[Shard]) -> tuple[Self, list["Body"]]:
-        heads = file_set(store, shards).heads(HEAD_BYTES)
-        pairs = zip(shards, heads, strict=True)
-        bodies = [_body_of(shard, head, self.given_dtype) for shard, head in pairs]
-        heads = [head[body.offset :] for head, body in zip(heads, bodies, strict=True)]
-        return self.surveyed(shards, [body.dtype for body in bodies], heads), bodies
+    def describe_body(self, shard: Shard, head: bytes, digest: str = "") -> Description:
+        """Describes a file of bare tokens, which begins with these bytes."""
+        dtype, offset, shape = _body_of(shard, head, self.given_dtype)
+        first = Head.of(head[offset:HEAD_BYTES], dtype)
+        return Description([list(first), offset, list(shape), digest])
+
+    def accepts(self, description: Description) -> bool:
+        """A file without a header was described in the dtype that was given then."""
+        (dtype, *_), offset, *_ = description.values
+        return offset > 0 or (self.given_dtype is not None and self.given_dtype == dtype)
 
     def decoder(self) -> Processor[RawRecords]:
         return _Decoder(self.dtype)
@@ -159,12 +175,22 @@ class TokenFormat(Format[DocumentReader]):
 class TokenRows(TokenFormat):
     """Files that are one document each, or a matrix with a document in each row."""
 
-    name = "token rows"
+    name = "tokens"
+
+    def describe(self, store: Store, shards: list[Shard], is_stored: bool) -> list[Description]:
+        pairs = zip(shards, heads_and_digests(store, shards), strict=True)
+        return [self.describe_body(shard, head, digest) for shard, (head, digest) in pairs]
 
     def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
-        format, bodies = self.read_bodies(store, shards)
-        pairs = zip(shards, bodies, strict=True)
-        return format, [shard.counted(body.document_count, body) for shard, body in pairs]
+        counted = []
+        for shard in shards:
+            _, offset, shape, digest = shard.metadata.values
+            length = shape[0] if len(shape) == 2 else min(shape[0], 1)
+            counted.append(shard.counted(length, _Rows(offset, shape[-1], digest)))
+        return self.surveyed(shards), counted
+
+    def content_digests(self, store: Store, shards: Sequence[Shard]) -> list[str]:
+        return [shard.metadata.digest for shard in shards]
 
     def open(self, files: ShardFiles) -> DocumentReader:
         return _RowReader(files, self)
@@ -190,11 +216,21 @@ class DelimitedTokens(TokenFormat):
     @property
     def index_format(self) -> IndexFormat:
         dtype = f"{self.dtype.name}-be" if self.dtype.byteorder == ">" else self.dtype.name
-        flags = f"--{self.role}-id", str(self.marker), "--dtype", str(self.dtype)
-        return IndexFormat(self._scan, f".{self.role}-{self.marker}-{dtype}", flags=flags)
+        return IndexFormat(self._scan, f".{self.role}-{self.marker}-{dtype}", flags=self.flags)
+
+    @property
+    def catalog_key(self) -> str:
+        return f"{self.role}-{self.marker}"
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return *super().flags, f"--{self.role}-id", str(self.marker)
+
+    def describe(self, store: Store, shards: list[Shard], is_stored: bool) -> list[Description]:
+        return list(map(self.describe_body, shards, file_set(store, shards).heads(HEAD_BYTES)))
 
     def survey(self, store: Store, shards: list[Shard]) -> tuple[Self, list[Shard]]:
-        format, _ = self.read_bodies(store, shards)
+        format = self.surveyed(shards)
         if self.marker > np.iinfo(format.dtype).max:
             raise ArgumentError(
                 f"{self.role}_id={self.marker} is no {format.dtype.name}, as the tokens are. Check "
@@ -232,13 +268,21 @@ class DelimitedTokens(TokenFormat):
         return builder.entries()
 
 
+class _Rows(NamedTuple):
+    """A shard's metadata: its first row's byte, the tokens in each, and the digest of its ends."""
+
+    offset: int
+    width: int
+    digest: str
+
+
 class _RowReader(DocumentReader):
     def __init__(self, files: ShardFiles, format: TokenRows) -> None:
         super().__init__(files)
         self.format = format
-        bodies: list[Body] = [shard.metadata for shard in files.shards]
-        self._offsets = np.array([body.offset for body in bodies], np.int64)
-        self._sizes = np.array([x.shape[-1] * x.dtype.itemsize for x in bodies], np.int64)
+        layouts: list[_Rows] = [shard.metadata for shard in files.shards]
+        self._offsets = np.array([rows.offset for rows in layouts], np.int64)
+        self._sizes = np.array([rows.width for rows in layouts], np.int64) * format.dtype.itemsize
 
     def stored_bytes(self, shards: Ints, records: Ints) -> int:
         return int(self._sizes[shards].sum())
@@ -277,6 +321,8 @@ class _DelimitedReader(IndexedReader, DocumentReader):
         spans = self.spans(shards, records)
         unverified = np.unique(shards[~self._is_verified[shards]]).tolist()
         for shard in unverified:
+            if not self.files.store.is_remote:
+                self.files.shards[shard].check_unchanged(self.files.store)
             self.entries.verify(shard)
             self._is_verified[shard] = True
         return self.spans(shards, records) if unverified else spans
@@ -325,8 +371,29 @@ def _odd_id_among(ids: np.ndarray) -> int | None:
     return None
 
 
-def _why_no_tokens(head: bytes, dtype: np.dtype[Any], is_declared: bool) -> str | None:
-    """Says why a file's first bytes seem to be no tokens. A header may have declared the dtype."""
+class Head(NamedTuple):
+    """What a file's first tokens show, in JSON values.
+
+    Attributes:
+        checksums: Of its first 8, 16, 32, ... bytes, so that they begin alike if files do.
+        problem: Why they seem to be no tokens.
+        dtype_problem: Why they seem to have another dtype, which counts only if a user gave it.
+    """
+
+    dtype: str
+    checksums: str
+    problem: str | None
+    dtype_problem: str | None
+
+    @classmethod
+    def of(cls, head: bytes, dtype: np.dtype[Any]) -> "Head":
+        # Padding, or a file of a few tokens, is alike by chance.
+        powers = range(3, len(head).bit_length()) if len(set(head)) > 4 else ()
+        checksums = "".join(f"{google_crc32c.value(head[: 1 << n]):08x}" for n in powers)
+        return cls(dtype.str, checksums, _why_no_tokens(head, dtype), _why_other_dtype(head, dtype))
+
+
+def _why_no_tokens(head: bytes, dtype: np.dtype[Any]) -> str | None:
     ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
     place = _odd_id_among(ids)
     if place is not None:
@@ -337,8 +404,13 @@ def _why_no_tokens(head: bytes, dtype: np.dtype[Any], is_declared: bool) -> str 
     is_text = not re.search("[\0-\b\x0e-\x1f\ufffd]", head.decode(errors="replace")[:-1])
     if is_text and dtype.itemsize > 1 and len(set(head)) > 8:
         return "the bytes are text"
-    if is_declared or len(head) < 256:
+    return None
+
+
+def _why_other_dtype(head: bytes, dtype: np.dtype[Any]) -> str | None:
+    if len(head) < 256:
         return None
+    ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
     for width in (4, 8):
         wide = np.frombuffer(head, f"<u{width}", len(head) // width)
         step = width // dtype.itemsize
@@ -349,10 +421,8 @@ def _why_no_tokens(head: bytes, dtype: np.dtype[Any], is_declared: bool) -> str 
     return None
 
 
-def _warn_of_copies(heads: dict[str, bytes]) -> None:
-    # Padding, or a file of a few tokens, is alike by chance.
-    paths = [path for path, head in heads.items() if len(set(head)) > 4]
-    for one, other in itertools.pairwise(sorted(paths, key=heads.__getitem__)):
+def _warn_of_copies(heads: dict[str, str]) -> None:
+    for one, other in itertools.pairwise(sorted(heads, key=heads.__getitem__)):
         if heads[other].startswith(heads[one]):
             logging.warning(
                 "Two files begin with the same tokens, as a merged file and its first part do, so "
@@ -446,10 +516,6 @@ class Body(NamedTuple):
     dtype: np.dtype[Any]
     offset: int
     shape: tuple[int, ...]
-
-    @property
-    def document_count(self) -> int:
-        return self.shape[0] if len(self.shape) == 2 else min(self.shape[0], 1)
 
 
 def _body_of(shard: Shard, head: bytes, dtype: np.dtype[Any] | None) -> Body:

@@ -1,6 +1,8 @@
 """What all of dethost's worker processes share: their start, their end and their errors."""
 
+import collections
 import contextlib
+import multiprocessing
 import os
 import pickle
 import signal
@@ -8,12 +10,19 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent import futures
+from typing import Any, NamedTuple, TypeVar
 
+from dethost.errors import WorkerError
 from dethost.util import pickling
+from dethost.util.threads import result_of
+
+T = TypeVar("T")
 
 _PARENT_POLL_SECONDS = 0.1
+_MAX_WORKERS = 32
+_MAX_SUBMITTED = 4096
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
@@ -21,6 +30,60 @@ _ENVIRONMENT = {
     # loky takes the pages of a memory map for a leak, and would restart the worker for them.
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",
 }
+
+
+def worker_count(wanted: int) -> int:
+    """Returns how many of so many workers to start. With 1, this process should do the work."""
+    # A daemon may have no children, and the siblings of any child have the other cores.
+    if wanted <= 1 or multiprocessing.parent_process() is not None:
+        return 1
+    import loky
+
+    return min(int(loky.cpu_count()), wanted, _MAX_WORKERS)
+
+
+def map_on_workers(
+    function: Callable[[Any], T],
+    tasks: Sequence[Any],
+    wanted: int,
+    executor: futures.Executor | None = None,
+) -> Generator[T, None, None]:
+    """Yields the results in order, from the executor, or else from up to `wanted` new processes.
+
+    Closing the generator cancels what is left, and ends those processes.
+    """
+    count = worker_count(min(wanted, len(tasks)))
+    if executor is None and count == 1:
+        yield from map(function, tasks)
+        return
+    pool: Any = executor or new_pool(count, {})
+    submitted: collections.deque[futures.Future[Any]] = collections.deque()
+    try:
+        for number, task in enumerate(tasks, 1):
+            submitted.append(pool.submit(_call_pickled, pickling.dumps((function, task))))
+            while len(submitted) > (_MAX_SUBMITTED if number < len(tasks) else 0):
+                result = result_of(submitted.popleft())
+                if isinstance(result, SentError):
+                    raise result.restored() or AssertionError
+                yield result
+    except futures.BrokenExecutor as death:
+        raise WorkerError(
+            f"A worker died. {exit_codes(death)}. SIGKILL often means that memory ran out: set "
+            "LOKY_MAX_CPU_COUNT to fewer workers, and try again."
+        ) from death
+    finally:
+        if executor is None:
+            pool.shutdown(kill_workers=True)
+        for future in submitted:
+            future.cancel()
+
+
+def _call_pickled(pickled: bytes) -> Any:
+    try:
+        function, task = pickle.loads(pickled)
+        return function(task)
+    except Exception as error:
+        return SentError.of(error)
 
 
 def new_pool(

@@ -1,12 +1,13 @@
 """A thread pool that never delays the program's exit, cancellation, and fork-safe locks."""
 
 import contextlib
+import functools
 import os
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, Protocol, TypeVar
 
@@ -118,6 +119,20 @@ class ThreadPool:
 def is_forked() -> bool:
     """Whether this process was forked from one that had imported dethost."""
     return os.getpid() != _IMPORTING_PROCESS
+
+
+def map_on_threads(function: Callable[[Any], T], items: Sequence[Any], count: int) -> list[T]:
+    """Returns the results in order, from up to `count` threads. An error cancels the rest."""
+    count = min(count, len(items))
+    if count <= 1:
+        return list(map(function, items))
+    pool = ThreadPool(count)
+    try:
+        futures = [pool.submit(functools.partial(function, item)) for item in items]
+        return list(map(result_of, futures))
+    finally:
+        pool.stop()
+        pool.join()
 
 
 class HasLocks(Protocol):
