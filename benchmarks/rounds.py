@@ -51,14 +51,15 @@ def _loader(address: str, count: int, shuffle: Any, **options: Any) -> dethost.L
     )
 
 
-def _counted(address: str, counts: bucket.Counts, count: int) -> tuple[float, float]:
+def _counted(count: int) -> tuple[float, float]:
     """Returns the rows in a request, and the bytes that all hosts fetch over those of the rows."""
-    loader = _loader(address, count, dethost.BlockShuffle(), prefetch=0)
-    steps = _ROUNDS * loader.plan.steps_per_round
-    counts.reset()
-    for host in range(_HOSTS):
-        with loader.iterate(host_id=host, host_count=_HOSTS) as batches:
-            consume(batches, steps)
+    with bucket.server() as (address, counts):
+        loader = _loader(address, count, dethost.BlockShuffle(), prefetch=0)
+        steps = _ROUNDS * loader.plan.steps_per_round
+        counts.reset()
+        for host in range(_HOSTS):
+            with loader.iterate(host_id=host, host_count=_HOSTS) as batches:
+                consume(batches, steps)
     rows = steps * _BATCH
     row_bytes = loader.source.sources["0"].example_bytes  # type: ignore[union-attr]
     return rows / counts.requests, counts.bytes / (rows * row_bytes)
@@ -77,9 +78,9 @@ def _timed(address: str, count: int, shuffle: Any) -> tuple[float, float, float]
 def run(runs: int) -> None:
     fresh(partial(written, "rounds", _write))
     rows = []
-    with bucket.server() as (address, counts):
+    with bucket.server() as (address, _):
         for count in _SOURCE_COUNTS:
-            counted = _counted(address, counts, count)
+            counted = fresh(partial(_counted, count))
             tasks = {x: partial(_timed, address, count, x) for x in (dethost.BlockShuffle(), True)}
             blocks, full = (list(zip(*x, strict=True)) for x in in_turn(tasks, runs).values())
             speeds = [spread(full[0]), ratios(blocks[0], full[0])]
