@@ -156,8 +156,9 @@ def test_damage_in_a_merged_window_comes_at_its_own_step(tmp_path):
 @pytest.fixture(scope="module")
 def stored_rows(tmp_path_factory):
     root = tmp_path_factory.mktemp("rows")
-    np.save(root / "tokens", np.full((100 * 2048, 32), 60_000, np.uint16))
-    dethost.TokenSource(root / "tokens.npy").prepare(root / "rows", pack=dethost.Packing(32))
+    np.save(root / "tokens", np.full((100, 2048 * 32), 60_000, np.uint16))
+    packing = dethost.Packing(32, method="concat")
+    dethost.TokenSource(root / "tokens.npy").prepare(root / "rows", pack=packing)
     return root
 
 
