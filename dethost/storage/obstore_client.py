@@ -36,6 +36,7 @@ _large_slots = threading.Semaphore(_LARGE_REQUESTS_AT_ONCE)
 _demands: list[int] = []
 _clients: weakref.WeakValueDictionary[tuple[int, str], "ObstoreClient"]
 _clients = weakref.WeakValueDictionary()
+_clients_lock = threading.Lock()
 
 
 def client_for(plain: FsspecClient, bucket: str) -> "ObstoreClient | None":
@@ -43,7 +44,13 @@ def client_for(plain: FsspecClient, bucket: str) -> "ObstoreClient | None":
     # obstore's threads do not survive a fork.
     if not plain.is_stock or threads.is_forked() or not importlib.util.find_spec("obstore"):
         return None
-    return _clients.setdefault((id(plain.files), bucket), ObstoreClient(plain, bucket))
+    with _clients_lock:
+        client = _clients.setdefault((id(plain.files), bucket), ObstoreClient(plain, bucket))
+        # Each bucket has a pool of connections. Powers of two keep its share from changing often.
+        share = max(_REQUESTS_AT_ONCE >> (len(_clients) - 1).bit_length(), 1)
+        for each in _clients.values():
+            each.keep_at_most(share)
+    return client
 
 
 def read_all(
@@ -89,18 +96,29 @@ class ObstoreClient:
         self._store: Any = None
         self._address: dict[str, str] = {}
         self._settings: dict[str, Any] = {}
+        self._max_idle = _REQUESTS_AT_ONCE
         self._lock = threading.Lock()
         self._renew_at = 0.0
         self._rest_until = 0.0
         self._rest = _FIRST_REST_SECONDS
 
+    def keep_at_most(self, connections: int) -> None:
+        """Bounds the idle connections. A new bound closes them, by dropping the store."""
+        if connections != self._max_idle:
+            with self._lock:
+                self._max_idle = connections
+                self._store = None
+                self._settings = {}
+                self._renew_at = 0.0
+
     def read(self, key: str, start: int, length: int) -> Answer | None:
         if time.monotonic() >= self._renew_at:
             self._renew()
-        if not self._store or time.monotonic() < self._rest_until or _ODD_KEY.search(key):
+        store = self._store
+        if not store or time.monotonic() < self._rest_until or _ODD_KEY.search(key):
             return None
         try:
-            result = self._store.get(key, options={"range": (start, start + length)})
+            result = store.get(key, options={"range": (start, start + length)})
             meta = result.meta
             body = result.bytes()
         except Exception as error:
@@ -131,7 +149,7 @@ class ObstoreClient:
                     self._take_rest(error)
 
     def _open(self) -> None:
-        """Makes a new store if the credentials or the share of connections have changed."""
+        """Makes a new store if the credentials have changed."""
         from obstore.store import GCSStore, S3Store
 
         stall = datetime.timedelta(seconds=self._plain.stall_seconds)
@@ -140,7 +158,7 @@ class ObstoreClient:
             "connect_timeout": stall,
             "read_timeout": stall,
             "timeout": "1 day",
-            "pool_max_idle_per_host": str(_REQUESTS_AT_ONCE // len(_clients) + 1),
+            "pool_max_idle_per_host": str(self._max_idle),
         }
         kind: Any = S3Store
         if self._plain.service == "s3":

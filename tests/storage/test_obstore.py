@@ -7,10 +7,12 @@ import sys
 import threading
 import urllib.parse
 import uuid
+import weakref
 from concurrent.futures import CancelledError
 
 import fsspec
 import numpy as np
+import psutil
 import pytest
 import s3_server
 import s3fs
@@ -178,6 +180,24 @@ def test_all_stores_share_a_bound_on_requests(s3, monkeypatch, large_bytes, most
             step(reader)
     assert max(counts) == most and by_obstore(s3) == [True] * 4 * len(stores)
     assert sum(entry["method"] == "HEAD" for entry in s3.log) == 1
+
+
+def test_many_buckets_keep_no_more_connections_than_one(s3, monkeypatch):
+    def connections():
+        port = s3.server_port
+        return sum(x.raddr[1:] == (port,) for x in psutil.Process().net_connections())
+
+    monkeypatch.setattr(obstore_client, "_REQUESTS_AT_ONCE", 16)
+    monkeypatch.setattr(obstore_client, "_clients", weakref.WeakValueDictionary())
+    s3.delay = 0.05
+    before = connections()
+    stores = []
+    for number in range(8):
+        s3.put(f"/{s3.bucket}{number}", b"")
+        s3.put(f"/{s3.bucket}{number}/a", CONTENT)
+        stores.append(store_for(s3.url))
+        assert read(f"s3://{s3.bucket}{number}/a", stores[-1], 16) == CONTENT[:16]
+    assert connections() <= before + 32 and all(by_obstore(s3))
 
 
 def test_a_cancelled_read_waits_for_no_answer_and_asks_no_more(s3, monkeypatch):
