@@ -20,7 +20,7 @@ from dethost.formats import discovery
 from dethost.formats.base import Description, Format
 from dethost.formats.discovery import abbreviate
 from dethost.formats.index import FOLDER, advise_command
-from dethost.formats.shards import UNCOUNTED, Shard, digest
+from dethost.formats.shards import UNCOUNTED, Shard, collector_paused, digest
 from dethost.planning.state import check_version
 from dethost.storage.files import store_for
 from dethost.storage.store import Store, base_name, common_folder, redact_url, without_query
@@ -85,6 +85,7 @@ class Catalogs:
             that are gone.
     """
 
+    @collector_paused()
     def __init__(
         self, format: Format[Any], store: Store, shards: Sequence[Shard], index_dir: str | None
     ) -> None:
@@ -179,12 +180,13 @@ class Catalogs:
         """Returns the shards for the format's survey. It reads those without a current entry."""
         unknown = [shard for shard in self._shards if shard.path not in self.current]
         fresh = iter(self._format.describe(self._store, unknown, is_stored=False))
-        return [
-            self.current[shard.path].applied_to(shard)
-            if shard.path in self.current
-            else shard.counted(shard.length, next(fresh))
-            for shard in self._shards
-        ]
+        with collector_paused():
+            return [
+                self.current[shard.path].applied_to(shard)
+                if shard.path in self.current
+                else shard.counted(shard.length, next(fresh))
+                for shard in self._shards
+            ]
 
     def write(self, entries: Mapping[str, Entry]) -> list[str]:
         """Adds entries to the homes' catalogs, and drops the missing files from all that list them.

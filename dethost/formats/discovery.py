@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from absl import logging
 
 from dethost.errors import ArgumentError, ArgumentTypeError, DataError
-from dethost.formats.shards import UNCOUNTED, Shard
+from dethost.formats.shards import UNCOUNTED, Shard, collector_paused
 from dethost.storage.files import refuse_chain
 from dethost.storage.store import (
     FOLDER,
@@ -39,6 +39,7 @@ _AUXILIARY = re.compile(
     | shard-\d+-of-\d+\.safetensors""",
     re.VERBOSE | re.IGNORECASE,
 )
+_COMPRESSED_END = re.compile(f"{COMPRESSED}$")
 _SERIES = re.compile(r"(?P<stem>.*?)(?P<number>\d+)[-_]of[-_](?P<count>\d+)[^/]*")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev)(?![a-z])")
 # How many absent members of a series to look through for one that a glob would have matched.
@@ -69,12 +70,9 @@ class File(NamedTuple):
     """
 
     path: str
-    found_by: str | None = None
-    version: FileVersion | None = None
-
-    @property
-    def name(self) -> str:
-        return base_name(self.path)
+    name: str
+    found_by: str | None
+    version: FileVersion | None
 
 
 def as_place(name: str, place: Any) -> str:
@@ -121,14 +119,14 @@ def list_files(places: list[str], lister: "Lister") -> list[File]:
         if version is None and not is_glob(without_query(place)):
             (version,) = store.stat([place])  # This raises, with the cause.
         if version is not None and not version.is_folder:
-            files.append(File(place, None, version))
+            files.append(File(place, base_name(place), None, version))
             continue
         if version is not None and _is_hidden(base_name(place)) and len(places) > 1:
             continue
         paths = lister.matching(place) if version is None else lister.under(place)
         if not paths:
             raise DataError(f"{redact_url(place)} {'holds' if version else 'matches'} no file.")
-        files += [File(path, place, lister.version_of(path)) for path in paths]
+        files += [File(x, base_name(x), place, lister.version_of(x)) for x in paths]
     _warn_of_skipped(sorted(lister.skipped))
     if lister.repeated:
         logging.warning(
@@ -167,14 +165,16 @@ def without_auxiliary(files: list[File]) -> list[File]:
     return [file for file in files if not _AUXILIARY.fullmatch(file.name) or is_named_json(file)]
 
 
+@collector_paused()
 def choose_files(store: Store, files: list[File], is_data: Callable[[str], bool]) -> list[Shard]:
     """Returns the named files and the found ones whose name `is_data`, each with its version."""
     kept = [file for file in files if file.found_by is None or is_data(file.name)]
     others = [file.path for file in files if file.found_by and not is_data(file.name)]
     if others:
         logging.warning("These files are left out, for their names: %s.", abbreviate(others))
-    _refuse_gaps(kept)
-    _warn_of_twins(kept)
+    series = [(x, match) for x in kept if "of" in x.name and (match := _SERIES.fullmatch(x.name))]
+    _refuse_gaps(series)
+    _warn_of_twins(kept, series)
     _warn_of_splits(kept)
     versions = iter(store.stat([file.path for file in kept if file.version is None]))
     return [
@@ -228,12 +228,11 @@ def _warn_of_skipped(folders: list[str]) -> None:
         logging.warning("These folders are left out, for their names: %s.", abbreviate(others))
 
 
-def _refuse_gaps(files: list[File]) -> None:
+def _refuse_gaps(members: list[tuple[File, re.Match[str]]]) -> None:
     """Refuses a series such as `train-00002-of-00004` from which a file is missing."""
     series: dict[tuple[str, str, str, int], dict[int, re.Match[str]]] = {}
-    for file in files:
-        match = _SERIES.fullmatch(file.name)
-        if file.found_by and match:
+    for file, match in members:
+        if file.found_by:
             key = file.found_by, os.path.dirname(file.path), match["stem"], int(match["count"])
             series.setdefault(key, {})[int(match["number"])] = match
     for (found_by, folder, _, count), present in series.items():
@@ -268,15 +267,19 @@ def _first_gap(present: dict[int, re.Match[str]], count: int, pattern: str) -> s
     return None
 
 
-def _warn_of_twins(files: list[File]) -> None:
+def _warn_of_twins(files: list[File], members: list[tuple[File, re.Match[str]]]) -> None:
     """Warns of a file beside its compressed copy, and of one series in two lengths."""
-    by_stem = collections.defaultdict(list)
+    by_stem: dict[str, str] = {}
+    groups = []
     by_series: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
     for file in files:
-        by_stem[re.sub(f"{COMPRESSED}$", "", file.path)].append(file.path)
-        if match := _SERIES.fullmatch(file.name):
-            by_series[os.path.dirname(file.path), match["stem"]][match["count"]] = file.path
-    groups = [*by_stem.values(), *(list(paths.values()) for paths in by_series.values())]
+        stem = _COMPRESSED_END.sub("", file.path)
+        if stem in by_stem:
+            groups.append([by_stem[stem], file.path])
+        by_stem[stem] = file.path
+    for file, match in members:
+        by_series[os.path.dirname(file.path), match["stem"]][match["count"]] = file.path
+    groups += [list(paths.values()) for paths in by_series.values()]
     twins = next((paths for paths in groups if len(paths) > 1), None)
     if twins:
         logging.warning("The same examples seem to be read more than once: %s.", abbreviate(twins))
@@ -289,9 +292,7 @@ def _warn_of_splits(files: list[File]) -> None:
             by_place[file.found_by].append(file.path)
     for place, paths in by_place.items():
         # Folders that all of them lie in say nothing.
-        levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
-        common = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
-        skipped = sum(len(names[0]) + 1 for names in common)
+        skipped = os.path.commonprefix(paths).rfind("/") + 1
         by_is_train = {}
         for path in paths:
             if match := _SPLIT.search(path[skipped:].lower()):

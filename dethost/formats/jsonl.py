@@ -33,7 +33,7 @@ from dethost.formats.index import ENTRY, EntryBuilder, IndexFormat, data_end
 from dethost.formats.index_reader import IndexedReader
 from dethost.formats.shards import Shard
 from dethost.storage.files import StoreFile
-from dethost.storage.store import Store, base_name, unreadable
+from dethost.storage.store import Store, unreadable, without_query
 from dethost.util.lazy import pa
 from dethost.util.threads import stop_if_cancelled
 from dethost.util.trees import Tree
@@ -45,6 +45,7 @@ MAX_DEPTH = 100
 MAX_DECODED_BYTES = 512 << 20
 MAX_EXPANSION = 500
 
+_COMPRESSED = re.compile(COMPRESSED)
 _CODECS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
 # Files that were joined with `cat` have byte-order marks in the middle too.
 _BLANK = b" \t\r\n" + codecs.BOM_UTF8
@@ -240,7 +241,7 @@ def _is_too_deep(example: dict[str, Any]) -> bool:
 
 
 def _codec_of(shard: Shard) -> str | None:
-    match = re.search(f"{COMPRESSED}$", base_name(shard.path).lower())
+    match = _COMPRESSED.fullmatch("." + without_query(shard.path).rpartition(".")[2].lower())
     if not match:
         return None
     if match[1] not in _CODECS:

@@ -4,7 +4,7 @@ A `find_` function lists files, takes their versions and chooses their format. `
 counts their records, by a catalog, by the format's survey or by indexes.
 """
 
-import dataclasses
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from dethost.formats.megatron import Megatron
 from dethost.formats.parquet import Parquet
 from dethost.formats.prepared_folder import HEADER, Folder
 from dethost.formats.prepared_rows import PreparedRows
-from dethost.formats.shards import UNCOUNTED, Shard, ShardRange
+from dethost.formats.shards import UNCOUNTED, Shard, ShardRange, collector_paused
 from dethost.formats.tfrecord import TfRecord
 from dethost.formats.tokens import DelimitedTokens, TokenRows
 from dethost.storage.files import store_for
@@ -55,7 +55,8 @@ class Listing(NamedTuple):
         catalogs.warn_of_cost()
         shards = catalogs.described()
         del catalogs  # Its entries take as much memory as all that follows.
-        format, shards = self.format.survey(self.store, shards)
+        with collector_paused():
+            format, shards = self.format.survey(self.store, shards)
         if format.index_format:
             shards = IndexCache(self.store, format.index_format, index_dir).count(shards)
         is_counted = all(shard.length != UNCOUNTED for shard in shards)
@@ -68,7 +69,15 @@ class Listing(NamedTuple):
 def format_of(name: str) -> str | None:
     """Returns the format that a file's name tells."""
     name = name.lower()
-    return next((x.name for x in FORMATS.values() if re.search(f"({x.suffix})$", name)), None)
+    for format in FORMATS.values():
+        if _ending(format.suffix).search(name):
+            return format.name
+    return None
+
+
+@functools.cache
+def _ending(suffix: str) -> re.Pattern[str]:
+    return re.compile(f"({suffix})$")
 
 
 def find_files(
@@ -177,6 +186,8 @@ def _list_token_files(lister: Lister, places: list[str]) -> list[Shard]:
         store, files, lambda name: bool(TOKEN_SUFFIX.search(name)) == is_telling
     )
     for shard in shards:
+        if shard.path.endswith((".bin", ".idx", ".npy")):
+            continue
         name = base_name(shard.path)
         if format_of(name) or re.search(rf"({discovery.COMPRESSED}|\.npz)$", name):
             raise DataError(
@@ -189,22 +200,19 @@ def _list_token_files(lister: Lister, places: list[str]) -> list[Shard]:
 def _warn_of_sidecars(paths: list[str]) -> None:
     """Warns of files that are named as another and a word, as `x.ds.loss` is beside `x.ds`."""
     listed = set(paths)
-    sidecars = [
-        path
-        for path in paths
-        if any(path[: dot.start()] in listed for dot in re.finditer(r"\.[A-Za-z]", path))
-    ]
+    word = re.compile(r"\.[A-Za-z]")
+    sidecars = [x for x in paths for dot in word.finditer(x) if x[: dot.start()] in listed]
     if sidecars:
         logging.warning(
             "These files are read as tokens, but their names say that they only describe other "
             "files: %s. Leave them out with a narrower glob.",
-            abbreviate(sidecars),
+            abbreviate(dict.fromkeys(sidecars)),
         )
 
 
 def _unsigned(path: str) -> str:
     """Removes a query that hides the suffix of a URL."""
-    return without_query(path) if TOKEN_SUFFIX.search(base_name(path)) else path
+    return without_query(path) if "?" in path and TOKEN_SUFFIX.search(base_name(path)) else path
 
 
 def _tables_to_bins(lister: Lister, listed: list[Shard], known: dict[str, Shard]) -> list[Shard]:
@@ -230,6 +238,7 @@ def _tables_to_bins(lister: Lister, listed: list[Shard], known: dict[str, Shard]
     return [bins.get(path, shard) for path, shard in kept]
 
 
+@collector_paused()
 def _pair_with_tables(lister: Lister, shards: list[Shard], known: dict[str, Shard]) -> list[Shard]:
     """Returns each `.bin` with its `.idx` as the sidecar, or nothing if none has one."""
     bins = [shard.path for shard in shards if _unsigned(shard.path).endswith(".bin")]
@@ -248,11 +257,14 @@ def _pair_with_tables(lister: Lister, shards: list[Shard], known: dict[str, Shar
             f"{abbreviate(alone)} has no .idx beside it, as the other files do. Restore that, or "
             "join two sources with dethost.concatenate."
         )
-    return [dataclasses.replace(shard, sidecar=tables[shard.path]) for shard in shards]
+    return [
+        Shard(x.path, UNCOUNTED, x.version, sidecar=tables[x.path], found_by=x.found_by)
+        for x in shards
+    ]
 
 
 def _with_suffix(path: str, suffix: str) -> str:
-    return TOKEN_SUFFIX.sub(suffix, path)
+    return path.rpartition(".")[0] + suffix
 
 
 def open_tfds(

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import hashlib
 import json
 import math
@@ -70,7 +71,9 @@ class Shard:
 
     def counted(self, length: int, metadata: Any = None) -> "Shard":
         """Returns the shard with what a format's survey has learnt."""
-        return dataclasses.replace(self, length=length, metadata=metadata)
+        # `dataclasses.replace` takes three times as long, which counts with 100,000 files.
+        known = self.version, self.index_summary, self.sidecar
+        return Shard(self.path, length, *known, metadata, self.found_by, self.index_name)
 
     def check_unchanged(self, store: Store) -> FileVersion:
         """Raises if the file has another size or tag now, and otherwise returns its version."""
@@ -100,6 +103,18 @@ def unmeasurable(damage: RowError) -> DataError:
     return DataError(
         f"{damage} Packing needs its length. Restore the file, or select the other examples first."
     )
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For short steps that make objects for each file. Collecting would take half of their time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def file_set(store: Store, shards: Sequence[Shard]) -> FileSet:
