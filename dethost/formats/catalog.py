@@ -87,7 +87,12 @@ class Catalogs:
 
     @collector_paused()
     def __init__(
-        self, format: Format[Any], store: Store, shards: Sequence[Shard], index_dir: str | None
+        self,
+        format: Format[Any],
+        store: Store,
+        shards: Sequence[Shard],
+        emptied: Sequence[str],
+        index_dir: str | None,
     ) -> None:
         self._format = format
         self._store = store
@@ -104,6 +109,9 @@ class Catalogs:
         if len(self._homes) > _MAX_HOMES:
             common = common_folder([f"{home}/" for home in self._homes])
             self._homes = [common] if _is_folder(common) else self._homes
+        # Only a catalog of its own may tell that all files of a folder are gone.
+        folders = {path.rpartition("/")[0] for path in self._files} if emptied else set()
+        self._emptied = set(emptied).difference(*map(_folders_above, folders))
         self.current: dict[str, Entry] = {}
         self._changed: set[str] = set()
         # By path, the other files that catalogs list, and the folders and places of those catalogs.
@@ -129,7 +137,7 @@ class Catalogs:
                     self._consider(path, entry, (folder, index_dir))
 
     def _folders(self) -> Iterator[Iterable[str]]:
-        yield self._homes
+        yield [*self._homes, *self._emptied]
         for home in self._homes if len(self._homes) <= _MAX_HOMES else ():
             yield from ([folder] for folder in _folders_above(home))
         folders = {x.rpartition("/")[0] for x in self._files if x not in self.current}

@@ -342,6 +342,15 @@ class Lister:
             paths += [start + name for name, x in self._children(parent).items() if x != FOLDER]
         return sorted(paths)
 
+    def emptied(self) -> list[str]:
+        """Returns the listed folders that have indexes, and directly hold no file of data."""
+        return [
+            folder
+            for folder, children in self.listings.items()
+            if "dethost_index" in children
+            and all(x == FOLDER or _AUXILIARY.fullmatch(name) for name, x in children.items())
+        ]
+
     def version_of(self, path: str) -> FileVersion | None:
         """Returns a file's version, if a listing has told it."""
         folder, _, name = path.rpartition("/")

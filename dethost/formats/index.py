@@ -47,7 +47,7 @@ _MAX_DOUBTED_BYTES = 1 << 30
 _MAX_NAME_BYTES = 160
 _MAX_PRINTED_CHARACTERS = 10_000
 # Work is counted in bytes: a task's, that which pays for starting a process, and that of any file.
-_TASK_BYTES = 16 << 20
+TASK_BYTES = 16 << 20
 _FILE_BYTES = 64 << 10
 _REMOTE_FILES_AT_ONCE = 16
 
@@ -240,8 +240,8 @@ def map_files(
     It works on the executor, or else on all cores if `sizes`, the bytes to read, are worth it.
     """
     work = np.array(sizes, np.int64) + _FILE_BYTES
-    tasks = [rows for _, rows in runs(starts_of(work) // _TASK_BYTES)] if files else []
-    workers = int(work.sum()) // _TASK_BYTES
+    tasks = [rows for _, rows in runs(starts_of(work) // TASK_BYTES)] if files else []
+    workers = int(work.sum()) // TASK_BYTES
     results = processes.map_on_workers(function, [files[x] for x in tasks], workers, executor)
     with progress("Indexing", len(files), " files") as bar, contextlib.closing(results):
         for result in results:

@@ -14,7 +14,15 @@ from absl import logging
 from dethost.errors import ArgumentError, DataError
 from dethost.formats.base import Format
 from dethost.formats.catalog import MIN_TFDS_SHARDS, Catalogs, Entry
-from dethost.formats.index import Index, IndexCache, IndexFormat, index_path, map_files, map_in_task
+from dethost.formats.index import (
+    TASK_BYTES,
+    Index,
+    IndexCache,
+    IndexFormat,
+    index_path,
+    map_files,
+    map_in_task,
+)
 from dethost.formats.registry import Listing
 from dethost.formats.shards import UNCOUNTED, Shard, with_sidecars
 from dethost.storage.files import store_for
@@ -34,9 +42,9 @@ class Outcome(NamedTuple):
 
 def write_indexes(listing: Listing, index_dir: str | None, executor: Executor | None) -> Outcome:
     """Brings the files' shared indexes and their catalog up to date."""
-    format, store, listed = listing
+    format, store, listed, emptied = listing
     shards = list({shard.path: shard for shard in listed}.values())
-    catalogs = Catalogs(format, store, shards, index_dir)
+    catalogs = Catalogs(format, store, shards, emptied, index_dir)
     is_cataloged = shards[0].length == UNCOUNTED or len(shards) >= MIN_TFDS_SHARDS
     done = dict(catalogs.current)
     kept = 0
@@ -89,12 +97,18 @@ def _entries(
     format, _ = format.survey(store, [known[shard.path].applied_to(shard) for shard in shards])
     assert format.index_format
     target = store_for(index_dir) if index_dir else store
+    indexed = [known[x.path].applied_to(x) for x in shards if known[x.path].index_name]
+    paths = [index_path(shard, index_dir, shard.index_name) for shard in indexed]
+    sizes = list(map(format.index_format.file_size, indexed))
+    checksums = map_files(functools.partial(_checksums, target), paths, sizes, executor)
+    pairs = zip(indexed, checksums, strict=True)
+    intact = {x.path for x, checksum in pairs if checksum == known[x.path].index_checksum}
     write = functools.partial(_write_each, format.index_format, store, index_dir, target)
-    files = [(shard, known[shard.path]) for shard in shards]
-    sizes = [0 if entry.index_name else shard.size for shard, entry in files]
+    files = [(shard, known[shard.path]) for shard in shards if shard.path not in intact]
     owners: dict[str, tuple[Shard, Entry]] = {}
-    with contextlib.closing(map_files(write, files, sizes, executor)) as results:
-        for shard, (entry, is_kept) in zip(shards, results, strict=True):
+    with contextlib.closing(map_files(write, files, [x.size for x, _ in files], executor)) as new:
+        for shard in shards:
+            entry = known[shard.path] if shard.path in intact else next(new)
             path = index_path(shard, index_dir, entry.index_name)
             owner, first = owners.setdefault(path, (shard, entry))
             if first.index_summary != entry.index_summary:
@@ -102,7 +116,12 @@ def _entries(
                     f"{owner} and {shard} differ, but would share an index. Rename one, or leave "
                     "--index-dir out."
                 )
-            yield shard, entry, is_kept
+            yield shard, entry, shard.path in intact
+
+
+def _checksums(store: Store, paths: list[str]) -> list[int | None]:
+    contents = store.read_optional(paths, lambda _: None, TASK_BYTES)
+    return [None if content is None else google_crc32c.value(content) for content in contents]
 
 
 def _describe(format: Format[Any], store: Store, shards: list[Shard]) -> list[Entry]:
@@ -120,27 +139,20 @@ def _write_each(
     index_dir: str | None,
     target: Store,
     files: list[tuple[Shard, Entry]],
-) -> list[tuple[Entry, bool]]:
-    """Scans each file, unless its entry is current and its index is as the entry says."""
+) -> list[Entry]:
+    """Scans each file, writes its index, and adds that to its entry."""
     indexes = IndexCache(store, format, index_dir, target)
 
-    def write(file: tuple[Shard, Entry]) -> tuple[Entry, bool]:
+    def write(file: tuple[Shard, Entry]) -> Entry:
         shard, entry = file
-        if entry.index_name:
-            path = index_path(shard, index_dir, entry.index_name)
-            size = format.file_size(entry.applied_to(shard))
-            (content,) = target.read_optional([path], lambda _: None, size)
-            if content and google_crc32c.value(content) == entry.index_checksum:
-                return entry, True
         index = Index.build(format, store, shard)
         path = indexes.shared_path(index)
         target.write(path, [index.head])
-        entry = entry._replace(
+        return entry._replace(
             length=index.shard.length,
             index_summary=index.shard.index_summary.hex(),
             index_name=os.path.basename(path),
             index_checksum=google_crc32c.value(index.head),
         )
-        return entry, False
 
     return map_in_task(write, files, store if store.is_remote else target)

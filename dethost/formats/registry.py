@@ -42,15 +42,20 @@ TOKEN_SUFFIX = re.compile(r"\.(bin|idx|npy)$")
 
 
 class Listing(NamedTuple):
-    """Files with their versions and their format. None of them has been read."""
+    """Files with their versions and their format. None of them has been read.
+
+    Attributes:
+        emptied: The folders met on the way that have indexes, and no file of data.
+    """
 
     format: Format[Any]
     store: Store
     shards: list[Shard]
+    emptied: Sequence[str] = ()
 
     def open(self, index_dir: str | None) -> ShardSet[Any]:
         """Counts the records, which may take a scan of each file that has no index yet."""
-        catalogs = Catalogs(self.format, self.store, self.shards, index_dir)
+        catalogs = Catalogs(*self, index_dir)
         catalogs.refuse_missing()
         catalogs.warn_of_cost()
         shards = catalogs.described()
@@ -87,7 +92,8 @@ def find_files(
     if format is not None and format not in tuple(FORMATS):
         raise ArgumentError(f"format must be one of {tuple(FORMATS)} or None, not {format!r:.80}.")
     store = store_for(places[0])
-    everything = discovery.list_files(places, Lister(store))
+    lister = Lister(store)
+    everything = discovery.list_files(places, lister)
     files = discovery.without_auxiliary(everything)
     if not files:
         names = [file.name for file in everything]
@@ -103,7 +109,7 @@ def find_files(
     if not shards:
         raise ArgumentError(f"format is {format!r}, but the files are {abbreviate(formats)}.")
     shards = discovery.without_empty(shards, may_be_empty=FORMATS[format].may_be_empty)
-    return Listing(FORMATS[format](columns=columns), store, shards)
+    return Listing(FORMATS[format](columns=columns), store, shards, lister.emptied())
 
 
 def _formats_by_name(files: list[File], given: str | None) -> dict[str, str | None]:
@@ -157,13 +163,14 @@ def find_token_files(
     shards = _tables_to_bins(lister, listed, known)
     pairs = _pair_with_tables(lister, shards, known)
     if pairs:
-        return Listing(Megatron(given_dtype=dtype), store, pairs)
-    shards = discovery.without_empty(shards, may_be_empty=True)
+        return Listing(Megatron(given_dtype=dtype), store, pairs, lister.emptied())
+    format: Format[Any] = TokenRows(given_dtype=dtype)
     if eos_id is not None:
-        return Listing(DelimitedTokens(given_dtype=dtype, role="eos", marker=eos_id), store, shards)
+        format = DelimitedTokens(given_dtype=dtype, role="eos", marker=eos_id)
     if bos_id is not None:
-        return Listing(DelimitedTokens(given_dtype=dtype, role="bos", marker=bos_id), store, shards)
-    return Listing(TokenRows(given_dtype=dtype), store, shards)
+        format = DelimitedTokens(given_dtype=dtype, role="bos", marker=bos_id)
+    shards = discovery.without_empty(shards, may_be_empty=True)
+    return Listing(format, store, shards, lister.emptied())
 
 
 def _list_token_files(lister: Lister, places: list[str]) -> list[Shard]:
@@ -282,7 +289,7 @@ def open_tfds(
         )
     # The names of indexes in an `index_dir` would take two more requests for each shard.
     if index_dir and format.index_format and store.is_remote and len(shards) >= MIN_TFDS_SHARDS:
-        shards = Catalogs(format, store, shards, index_dir).described()
+        shards = Catalogs(format, store, shards, (), index_dir).described()
     return ShardSet(format, store, shards, index_dir, ranges)
 
 

@@ -181,6 +181,16 @@ def test_subsets_deliveries_and_separate_runs_find_their_entries(folder, command
     assert not touched
 
 
+def test_a_folder_that_was_indexed_alone_is_not_emptied_in_silence(folder, command):
+    write("parquet", folder, ["old/a", "new/b"])
+    command("index", folder / "old", folder / "new")
+    (folder / "new/b.parquet").unlink()
+    with pytest.raises(DataError, match=r"new/b\.parquet is missing") as error:
+        FileSource(folder / "*/*.parquet")
+    follow(command, str(error.value))
+    assert len(FileSource(folder)) == 20
+
+
 def test_a_copy_opens_and_says_how_to_become_cheap(folder, command, touched, warnings_logged):
     write("jsonl", folder)
     command("index", folder)

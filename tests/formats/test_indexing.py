@@ -49,7 +49,7 @@ def test_a_small_job_starts_no_process(files, command, monkeypatch):
 def test_workers_write_the_same_bytes(files, command, scans, tmp_path, monkeypatch):
     command("index", *files, "-o", tmp_path / "alone")
     scans.clear()
-    monkeypatch.setattr(index, "_TASK_BYTES", 1)
+    monkeypatch.setattr(index, "TASK_BYTES", 1)
     command("index", *files, "-o", tmp_path / "together")
     assert contents(tmp_path / "together") == contents(tmp_path / "alone")
     assert documents_of(FileSource(files)) == corpus(60)
@@ -58,7 +58,7 @@ def test_workers_write_the_same_bytes(files, command, scans, tmp_path, monkeypat
 
 @needs_cores
 def test_workers_report_the_first_bad_file(files, monkeypatch):
-    monkeypatch.setattr(index, "_TASK_BYTES", 1)
+    monkeypatch.setattr(index, "TASK_BYTES", 1)
     for path in files[2:]:
         path.write_text("[1]\n")
     with pytest.raises(DataError, match=f"{files[2].name} is not JSON Lines"):
@@ -91,7 +91,7 @@ def test_a_second_run_does_only_what_is_not_current(files, command, scans):
 
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_an_interrupted_run_keeps_its_work(files, command, scans, monkeypatch, is_killed):
-    monkeypatch.setattr(index, "_TASK_BYTES", 1)
+    monkeypatch.setattr(index, "TASK_BYTES", 1)
     monkeypatch.setattr(processes, "worker_count", lambda _: 1)
     chunks = jsonl._chunks
     with monkeypatch.context() as patch:
