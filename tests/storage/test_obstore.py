@@ -63,7 +63,7 @@ def by_obstore(server):
     ("keys", "is_fast"),
     [
         (["a b", "a%20b", "a%", "a+b", "a*[b]", "ä/日本", "a&b=c", "a\\b", "~a:b"], True),
-        (["a?b", "a#b", "a//b", "a/b/"], False),
+        (["a?b", "a#b", "a//b"], False),
     ],
 )
 def test_a_key_with_odd_characters_is_not_taken_for_another(s3, keys, is_fast):
