@@ -29,7 +29,7 @@ _RENEWAL_SECONDS = 10
 # obstore would strip or refuse such a key, or fsspec may take a part of it for a version.
 _ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[?#\x00-\x1f\x7f]")
 
-# obstore's asynchronous calls start as many threads, and take twice the CPU.
+# obstore's asynchronous calls would start as many threads, and save no CPU.
 _pool = threads.ThreadPool(0, name="obstore")
 _large_slots = threading.Semaphore(_LARGE_REQUESTS_AT_ONCE)
 # The number of ranges of each call that is under way. A list counts without a lock.
