@@ -9,6 +9,7 @@ validation:
 nav:
   - index.md
   - language-models.md
+  - object-storage.md
   - How to:
       - jax.md
       - sources.md

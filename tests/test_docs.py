@@ -7,12 +7,14 @@ import json
 import pathlib
 import pkgutil
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import s3_server
 
 import dethost
 from dethost.testing import write_dataset
@@ -90,6 +92,23 @@ def test_a_complete_job_goes_on_as_if_it_had_not_stopped(
     early, resumed = run(2), run(5)
     shutil.rmtree("checkpoints")
     assert resumed == run(5) and early.split()[1] != resumed.split()[1]
+
+
+def test_the_job_in_object_storage(command, tmp_path, capsys):
+    import pyarrow.parquet
+
+    for number in range(20):
+        (folder := tmp_path / "web" / str(number % 3)).mkdir(parents=True, exist_ok=True)
+        texts = [None, *(f"word {number} " * n for n in range(49))]
+        pyarrow.parquet.write_table(pyarrow.table({"text": texts}), folder / f"{number}.parquet")
+    page = (ROOT / "docs/object-storage.md").read_text()
+    with s3_server.serve() as s3:
+        s3.upload_tree(tmp_path, "corpus")
+        assert command(*shlex.split(re.search(r"```sh\ndethost (.*)", page)[1]))[0] == 0
+        for job in re.findall(r"(?s)```python\n(.*?)```", page)[:2]:
+            exec(job.replace("2048, 600_000", "4, 3"), {"__name__": "__main__"})
+        assert len(dethost.FileSource("s3://corpus/rows/web-val")) <= 1
+    assert capsys.readouterr().out == "3 (4, 8192)\n"
 
 
 def test_the_commands_on_the_documented_job(tmp_path):

@@ -210,7 +210,8 @@ class Loader:
                 "Leave out host_id, host_count and batch_dims."
             )
         iterator = self._iterator(view, start_step, agree=agree)
-        _warn_of_shared_lanes(self.plan, view)
+        is_remote = any(reader.facts.is_remote for reader in self._engine.readers)
+        _warn_of_shared_lanes(self.plan, view, is_remote=is_remote)
         return iterator
 
     def _iterator(self, view: View, step: int, *, agree: bool) -> LoaderIterator:
@@ -299,8 +300,8 @@ def _warn_of_planning_twice(sources: Sequence[Reader], order: Order) -> None:
         )
 
 
-def _warn_of_shared_lanes(order: Order, view: View) -> None:
-    if not view.microbatches or not isinstance(order.shuffle, BlockShuffle):
+def _warn_of_shared_lanes(order: Order, view: View, *, is_remote: bool) -> None:
+    if not (view.microbatches or is_remote) or not isinstance(order.shuffle, BlockShuffle):
         return
     batch_size = order.batch_size(0)
     lane_count = order.shuffle.lanes or 1
@@ -309,10 +310,9 @@ def _warn_of_shared_lanes(order: Order, view: View) -> None:
     if len(np.unique(rows // lane_width)) * lane_width > len(rows):
         host_count = -(-batch_size // len(rows))
         logging.warning(
-            "With microbatches=%d, hosts share the %d lanes of the BlockShuffle, so each picks its "
-            "examples out of the blocks, in more and shorter reads. For a new run, set lanes to a "
-            "multiple of microbatches times the host count, such as %d.",
-            view.microbatches,
+            "Hosts share the %d lanes of the BlockShuffle, so each fetches others' examples too, "
+            "or makes more and shorter reads. For a new run, set lanes to a multiple of the host "
+            "count times any microbatches, such as %d.",
             lane_count,
-            view.microbatches * host_count,
+            (view.microbatches or 1) * host_count,
         )

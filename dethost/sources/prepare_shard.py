@@ -132,7 +132,7 @@ class Job(NamedTuple):
             raise ArgumentError(
                 f"A worker does not find the header that this call found in {self.folder}. Either "
                 "the folder was deleted meanwhile, or the machines do not share it: then prepare "
-                "into a bucket or onto a network disk."
+                "into object storage or onto a network disk."
             )
 
     def _fill(self, writer: ShardWriter, run: _Run) -> Summary:

@@ -197,3 +197,13 @@ def test_on_real_hosts_each_device_holds_its_rows_and_the_gradient_is_the_whole_
     twice = {"model axis across hosts", "replicated"}
     assert {x: first[x] + second[x] for x in MESHES} == {x: 21 * (1 + (x in twice)) for x in MESHES}
     assert refused == [["exclude"], ["index_key"], ["microbatches"]]
+
+
+@pytest.mark.parametrize(("lanes", "count"), [(None, 1), (256, 0)])
+def test_a_pod_that_shares_lanes_of_remote_data_gets_advice(warnings_logged, lanes, count):
+    (source := numbers(99)).is_remote = True
+    loader = dethost.Loader(
+        source, global_batch_size=2048, seed=0, shuffle=BlockShuffle(lanes=lanes)
+    )
+    loader.iterate(host_id=3, host_count=256)
+    assert ["such as 256" in each for each in warnings_logged()] == [True] * count
