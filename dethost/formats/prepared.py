@@ -36,7 +36,7 @@ from dethost.formats.prepared_schema import (
     columns_of,
     merge_features,
 )
-from dethost.formats.shards import Shard, unmeasurable
+from dethost.formats.shards import Shard, collector_paused, unmeasurable
 from dethost.planning.packing import PackRules
 from dethost.storage.files import Tables
 from dethost.storage.store import Store
@@ -50,6 +50,7 @@ _MAX_SKIPPED_READS = 3
 _MAX_SKIPPED_BYTES = 512 << 10
 
 
+@collector_paused()
 def list_shards(folder: Folder) -> tuple[Header, list[Shard]]:
     """Returns a finished folder's header, and its shards as the manifest has counted them."""
     header = folder.header()
