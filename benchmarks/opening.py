@@ -307,4 +307,4 @@ def run(runs: int, count: int = FILES, names: list[str] = NAMES) -> None:
         table("Opening and packing 1,000 files", ["Files", "Requests for each"], sorted(rows))
 
 
-SECTIONS = {"opening": run, "indexing": lambda runs: _indexing()}
+SECTIONS = {"many-files": run, "indexing": lambda runs: _indexing()}

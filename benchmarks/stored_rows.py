@@ -1,11 +1,7 @@
 """Tokenizing and packing in one pass, the rows that it stores, and subsets of a large source."""
 
-import dataclasses
-import os
 import pathlib
-import shutil
 import tempfile
-import time
 import tracemalloc
 from functools import partial
 from typing import Any
@@ -20,41 +16,29 @@ from benchmarks.harness import (
     figure,
     fresh,
     in_turn,
-    peak_megabytes,
     rate,
     ratios,
     seconds_of,
     spread,
     table,
 )
-from dethost.formats.prepared_folder import Folder
 
 PACKING = dethost.Packing(m.LENGTH, overflow="split")
-_MANY_SHARDS = 100_000
 
 
 def _narrow(example: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {"tokens": example["tokens"].astype(np.uint16)}
+    return {**example, "tokens": example["tokens"].astype(np.uint16)}
 
 
 def _documents() -> dethost.Source:
     return dethost.TokenSource(m.token_files("0", 10 * m.DOCUMENTS))
 
 
-def compact_rows() -> pathlib.Path:
-    return (
-        corpus.written(
-            "stored-rows", lambda x: _documents().prepare(x / "a", _narrow, pack=PACKING)
-        )
-        / "a"
-    )
-
-
 def _whole_rows() -> pathlib.Path:
     """With a function, rows are stored like any examples: with their segment ids and positions."""
 
     def write(folder: pathlib.Path) -> None:
-        _documents().pack(m.LENGTH, overflow="split").prepare(folder / "a", dict)
+        _documents().pack(m.LENGTH, overflow="split").prepare(folder / "a", _narrow)
 
     return corpus.written("whole-rows", write) / "a"
 
@@ -65,7 +49,7 @@ def _speed(folder: pathlib.Path) -> float:
 
 
 def rows(runs: int) -> None:
-    folders = {"compact": fresh(compact_rows), "whole": fresh(_whole_rows)}
+    folders = {"compact": fresh(bucket.stored_rows), "whole": fresh(_whole_rows)}
     rates = in_turn({name: partial(_speed, folder) for name, folder in folders.items()}, runs)
     stored = dethost.FileSource(folders["compact"])
     tokens = stored.efficiency * len(stored) * m.LENGTH
@@ -114,37 +98,6 @@ def one_pass(runs: int) -> None:
 
 def _discard(make: Any) -> None:
     make()
-
-
-def _many_shards() -> pathlib.Path:
-    """A folder whose shards are links to one. Checks are salted by content, so they all pass."""
-
-    def write(place: pathlib.Path) -> None:
-        documents = dethost.TokenSource(m.token_files("0")).select(range(2000))
-        documents.prepare(place / "one", pack=PACKING)
-        one, many = Folder(str(place / "one")), Folder(str(place / "a"))
-        header: Any = one.header()
-        (summary,) = one.manifest(header) or []
-        shard = one.shard_path(header, 0)
-        header = dataclasses.replace(header, size=_MANY_SHARDS * header.run)
-        many.begin(header)
-        for number in range(_MANY_SHARDS):
-            if not number % 10_000:  # A file can have only so many links.
-                shard = shutil.copy(shard, place / f"copy-{number}")
-            os.link(shard, many.shard_path(header, number))
-        many.finish(header, [summary] * _MANY_SHARDS)
-
-    return corpus.written("many-shards", write) / "a"
-
-
-def _open(address: str, url: str) -> tuple[float, float]:
-    bucket.use(address)
-    dethost.FileSource(f"s3://{compact_rows().relative_to(ROOT)}")  # Loads the client.
-    started = time.process_time()
-    memory = peak_megabytes(
-        lambda: dethost.Loader(dethost.FileSource(url), global_batch_size=2048, seed=0)
-    )
-    return time.process_time() - started, memory
 
 
 class _Trillion(dethost.Source):
