@@ -185,9 +185,12 @@ def serve_files(directory, *, tells_time=True):
 def serve():
     """Yields the proxy, with the environment set so that S3 clients reach nothing else."""
     import s3fs
+    from moto.s3.models import s3_backends
     from moto.server import create_backend_app
     from werkzeug.serving import make_server
 
+    if os.environ.get("AWS_SECRET_ACCESS_KEY") != SECRET:  # No other server is running.
+        s3_backends.reset()  # moto would keep the buckets of earlier tests.
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     # moto's own server searches all of its services for each request.
     with (

@@ -60,7 +60,7 @@ def packed(length):
 @pytest.mark.parametrize("columns", [None, ["id", "tokens"]])
 def test_rows_of_one_shape_come_as_other_records_do(length, payload, columns, tmp_path):
     rows = packed(length)
-    rows.prepare(tmp_path)
+    rows.prepare(tmp_path, dict)  # With a function, rows are stored whole.
     assert json.loads((tmp_path / "dethost_header.json").read_text())["payload"] == payload
     with mock.patch.object(prepared.Prepared, "_array_spec", return_value=None):
         plain = dethost.FileSource(tmp_path, columns=columns)
@@ -77,7 +77,7 @@ def test_rows_of_one_shape_come_as_other_records_do(length, payload, columns, tm
 
 @pytest.mark.parametrize("place", [0, 250, 303, 1103, 1104, 1107])
 def test_any_flipped_byte_fails_just_its_row(place, tmp_path):
-    rows = packed(100).prepare(tmp_path)
+    rows = packed(100).prepare(tmp_path, dict)
     path = sorted(tmp_path.glob("shard-*"))[0]
     content = bytearray(path.read_bytes())
     content[8 + int.from_bytes(content[:8], "little") + 1108 + place] ^= 4

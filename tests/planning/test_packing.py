@@ -201,4 +201,4 @@ def test_rows_are_planned_once_or_a_warning_points_to_stored_rows(
     Loader(rows, global_batch_size=groups, seed=0).batch(0, host_id=0, host_count=1)
     assert (packing.best_fit.call_count == groups) == (groups == 32)
     Loader(rows.prepare(tmp_path), global_batch_size=4, seed=0)
-    assert ["stores the rows" in text for text in warnings_logged()] == [True] * (groups > 32)
+    assert ["pack=Packing" in text for text in warnings_logged()] == [True] * (groups > 32)

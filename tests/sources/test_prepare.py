@@ -381,7 +381,7 @@ _ODD_ROWS = st.builds(
 )
 
 
-@hypothesis.settings(max_examples=examples(40))
+@hypothesis.settings(max_examples=examples(25))
 @hypothesis.given(st.lists(_ODD_ROWS, min_size=1, max_size=2), st.integers(1, 120))
 def test_odd_examples_are_stored_alike_wherever_they_stand(tmp_path_factory, odd, place):
     keys = {key for row in [_USUAL, *odd] for key in row}

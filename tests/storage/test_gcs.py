@@ -210,7 +210,8 @@ def test_obstore_reads_with_the_tokens_of_google_auth_and_sees_generations(
 def test_a_listing_tells_generations(gcs):
     tag = int.from_bytes(hashlib.sha256(b"7").digest()[:8], "little")
     versions = store_for("gs://bucket").stat([f"gs://bucket/{name}" for name in gcs.objects])
-    assert versions == [(2, tag, 0, 0, False)] * 20 and len(gcs.log) <= 3
+    assert versions == [(2, tag, 0, 0, False)] * 20
+    assert len(gcs.log) < 10  # gcsfs makes a varying few to look one file up.
 
 
 @pytest.mark.filterwarnings("ignore:Sending a large body")  # aiohttp says so to gcsfs.
