@@ -266,7 +266,13 @@ def _common_dtypes(
     if not stored or dtype.kind not in "iu":
         return dtype, dtype
     narrow = np.result_type(*stored)
-    return dtype, narrow if wider(narrow, dtype) == dtype else dtype
+    return dtype, narrow if _holds(dtype, narrow) else dtype
+
+
+def _holds(dtype: np.dtype[Any], other: np.dtype[Any]) -> bool:
+    """Whether a dtype holds every value of the other."""
+    common = wider(dtype, other)
+    return common is not None and common == dtype  # NumPy takes None for float64.
 
 
 class RowReader(PageReader):
@@ -303,7 +309,11 @@ class RowReader(PageReader):
         arrays = [np.empty((len(records), *shape), dtype) for shape, dtype in pairs]
         for variant, among in grouped(self._variant_of[shards[valid]]):
             rows = valid[among]
-            self._copy_numbers(found.content, found.starts[rows], variant, arrays, rows)
+            for number, values in self._numbers(found.content, found.starts[rows], variant):
+                if len(rows) == len(records):
+                    arrays[number] = values
+                else:
+                    arrays[number][rows] = values
         strings = [array for array in arrays if array.dtype == object]
         if strings:
             parts = cut(found.content, (found.starts + sizes[:, 0])[valid], sizes[valid, 1])
@@ -312,26 +322,26 @@ class RowReader(PageReader):
                     array[row] = objects(values)
         return RawArrays(arrays, failures=self.failures(shards, records, is_valid))
 
-    def _copy_numbers(
-        self, content: np.ndarray, starts: Ints, variant: int, arrays: list[np.ndarray], rows: Ints
-    ) -> None:
-        """Copies records that begin at `starts` into these rows of the arrays."""
+    def _numbers(
+        self, content: np.ndarray, starts: Ints, variant: int
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Yields each array of numbers in the records that begin at `starts`, after its place."""
         dtypes = [dtype_named(name) for _, name in _dtype_pairs(self._variants[variant])]
         dtypes += self._bitmap_dtypes
-        for array, dtype in zip(arrays, dtypes, strict=True):
+        for number, (shape, dtype) in enumerate(zip(self._shapes, self._dtypes, strict=True)):
             if dtype.hasobject:
                 continue
-            size = array[0].size * dtype.itemsize
-            stored: Any = sliding_window_view(content, size)[starts].view(dtype)
+            size = math.prod(shape) * dtypes[number].itemsize
+            stored = sliding_window_view(content, size)[starts].view(dtypes[number])
             starts = starts + size
-            if wider(dtype, array.dtype) != array.dtype:
-                stored = cast_lossless(stored, array.dtype)
-            if stored is None:
+            is_safe = _holds(dtype, stored.dtype)
+            values = stored.astype(dtype, copy=False) if is_safe else cast_lossless(stored, dtype)
+            if values is None:
                 raise DataError(
-                    f"A feature of the rows is {array.dtype} in some shards, and has {dtype} "
+                    f"A feature of the rows is {dtype} in some shards, and has {stored.dtype} "
                     "values in others that this would change. Give it one dtype, and prepare anew."
                 )
-            array[rows] = stored.reshape(len(rows), *array.shape[1:])
+            yield number, values.reshape(len(starts), *shape)
 
     def shards_around(self, document: int) -> list[int]:
         """Returns the shards that may hold a piece of a document."""

@@ -292,7 +292,7 @@ def _write_shards(job: Job, slots: list[_Slot], missing: list[int], is_first: bo
             "shards stay, so call prepare again."
         ) from death
     finally:  # Also after an error, since the next call does not see these files.
-        _warn_of_barren_files(has_given)
+        _warn_of_barren_files(has_given, len(written) == job.header.shard_count)
     if differing is not None:
         logging.warning(
             "prepare's function gave two different results for %s, so %s cannot be made again, and "
@@ -304,15 +304,16 @@ def _write_shards(job: Job, slots: list[_Slot], missing: list[int], is_first: bo
     return written
 
 
-def _warn_of_barren_files(has_given: dict[str, bool]) -> None:
+def _warn_of_barren_files(has_given: dict[str, bool], has_read_all: bool) -> None:
     barren = sorted(file for file, has_outputs in has_given.items() if not has_outputs)
     if barren:
         logging.warning(
             "prepare got no example from %d of %d files: %s. If that is not meant, see whether "
-            "they have the columns that the function uses.",
+            "they have the columns that the function uses.%s",
             len(barren),
             len(has_given),
             abbreviate(barren),
+            "" if has_read_all else " This call has read only a part of the source.",
         )
 
 

@@ -271,8 +271,8 @@ class DocumentPacker:
             values = self._extractor.values(document, may_widen=True)
         except ValueError as error:
             raise ExampleError(
-                f"At {self._provenance.describe(index)}: {error}. If that changes other results "
-                "too, prepare into a new folder."
+                f"At {self._provenance.describe(index)}: {error}. With pack=, do that in prepare's "
+                "function or in Packing, and if it changes other results too, in a new folder."
             ) from None
         lengths = self._extractor.lengths(values)
         if rules.overflow == "error" and any(map(int.__gt__, lengths, rules.capacities)):

@@ -237,6 +237,16 @@ def test_one_odd_number_gives_the_same_rows_wherever_it_stands(
     assert sorted(batch["example"][batch["segment_ids"] > 0].tolist()) == sorted(values * 3)
 
 
+@pytest.mark.parametrize("places", [(150, 298), (298, 150), (297, 298), (0, 298)])
+@pytest.mark.parametrize("pair", [(0.5, 2**53 + 1), (-1, 2**63 + 1)])
+def test_numbers_that_no_dtype_holds_together_are_refused(tmp_path, short_runs, places, pair):
+    odd = dict(zip(places, pair, strict=True))
+    with pytest.raises(dethost.Error, match="one (dt|t)ype"):
+        list(
+            SequenceSource([[odd.get(n, 1)] for n in range(300)]).prepare(tmp_path, pack=Packing(2))
+        )
+
+
 def test_a_function_that_uses_its_array_again(tmp_path):
     buffer = np.zeros(4, np.int32)
     rows = numbers(50).prepare(tmp_path, lambda e: buffer.fill(e["id"]) or buffer, pack=Packing(4))
