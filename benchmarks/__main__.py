@@ -11,6 +11,7 @@ from functools import partial
 from benchmarks import (
     behaviour,
     bucket,
+    bucketing,
     data,
     endurance,
     files,
@@ -32,6 +33,7 @@ SECTIONS = {
     "language-endurance": endurance.run_mixtures,
     **{name: partial(throughput.run, name) for name in throughput.WORKLOADS},
     **behaviour.SECTIONS,
+    **bucketing.SECTIONS,
     **files.SECTIONS,
     **stored_rows.SECTIONS,
     **lookahead.SECTIONS,

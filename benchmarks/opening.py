@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -31,6 +32,7 @@ from dethost.formats.base import Description
 from dethost.formats.catalog import Catalogs, Entry
 from dethost.formats.prepared_folder import Folder
 from dethost.storage.files import store_for
+from dethost.storage.remote import RemoteStore
 from dethost.testing import write_dataset
 
 FILES = 100_000
@@ -223,24 +225,30 @@ def _new_host(address: str) -> Iterator[None]:
         yield
 
 
-def _listing_seconds(address: str, name: str, count: int) -> float:
-    """Returns the CPU time of the listing that opening needs."""
-    with _new_host(address):
-        folder = _url(name, count).partition("/**")[0]
-        store = store_for(folder)
+@contextlib.contextmanager
+def _timing_listings(seconds: list[float]) -> Iterator[None]:
+    """Adds the CPU time of each listing, which is mostly that of the client's parser."""
+    listing = RemoteStore._list
+
+    def timed(*arguments: Any) -> Any:
         started = time.process_time()
-        (store.children if folder == _url(name, count) else store.descendants)(folder)
-        return time.process_time() - started
+        result = listing(*arguments)
+        seconds.append(time.process_time() - started)
+        return result
+
+    with mock.patch.object(RemoteStore, "_list", timed):
+        yield
 
 
 def _open(address: str, name: str, count: int, requests: Callable[[], int]) -> list[float]:
-    with _new_host(address):
+    listings: list[float] = []
+    with _new_host(address), _timing_listings(listings):
         before, started, memory = requests(), time.process_time(), megabytes("VmHWM")
         loader = dethost.Loader(source_of(name, count), global_batch_size=_HOSTS * _ROWS, seed=0)
         seconds, grown = time.process_time() - started, megabytes("VmHWM") - memory
-        opened = requests()
+        opened, listing = requests(), sum(listings)
         loader.batch(_STEP, host_id=_HOSTS - 1, host_count=_HOSTS)
-        return [opened - before, seconds, grown, (requests() - opened) / _ROWS]
+        return [opened - before, seconds - listing, listing, grown, (requests() - opened) / _ROWS]
 
 
 def _pack(address: str, name: str, count: int, requests: Callable[[], int]) -> float:
@@ -291,12 +299,8 @@ def run(runs: int, count: int = FILES, names: list[str] = NAMES) -> None:
         rows = []
         for name in names:
             fresh(partial(write, address, name, count))
-            listing = min(
-                fresh(partial(_listing_seconds, address, name, count)) for _ in range(runs)
-            )
             results = [_in_child(partial(_open, address, name, count), counts) for _ in range(runs)]
-            requests, seconds, memory, per_row = np.median(results, axis=0)
-            figures = seconds - listing, listing, memory, per_row
+            requests, *figures = np.median(results, axis=0)
             rows.append([name, int(requests), *map(figure, figures)])
         header = ["Files", "Requests", "CPU s", "The listing's CPU s", "MB", "Then requests a row"]
         table(f"Opening {count:,} files, up to a Loader", header, rows)

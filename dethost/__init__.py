@@ -17,6 +17,7 @@ from dethost.planning.block_shuffle import BlockShuffle
 from dethost.planning.plan import Plan
 from dethost.planning.shares import RemainderOptions
 from dethost.sources.arrays import ArraySource
+from dethost.sources.buckets import Buckets
 from dethost.sources.files import FileSource, TokenSource
 from dethost.sources.mixture import Mixture
 from dethost.sources.prepare_rows import Packing
@@ -29,6 +30,7 @@ __version__ = "0.2.0"
 __all__ = [
     "ArraySource",
     "BlockShuffle",
+    "Buckets",
     "DataError",
     "Error",
     "FileSource",

@@ -3,6 +3,7 @@
 import array
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -51,6 +52,11 @@ class Leaf(NamedTuple):
         if dtype == self.dtype:
             return self
         return self._replace(dtype=dtype, fill=self.rule.fill(dtype))
+
+    def with_length(self, length: int) -> "Leaf":
+        """Returns the leaf with its first axis padded to this length."""
+        shape = (length, *self.shape[1:])
+        return self._replace(shape=shape, rule=self.rule._replace(shape=shape))
 
     def convert(self, value: Any) -> np.ndarray:
         """Returns the value in this leaf's dtype, and raises a ValueError if that changes it."""
@@ -112,11 +118,14 @@ class Leaf(NamedTuple):
         if column.values.size == count * np.prod(self.shape):
             return np.reshape(column.values, (count, *self.shape))
         batch = self.filled(count)
+        is_left = self.rule.is_left
         if len(self.shape) == 1:
-            batch[np.arange(self.shape[0]) < column.shapes] = column.values
+            places = np.arange(self.shape[0])
+            batch[(places[::-1] if is_left else places) < column.shapes] = column.values
         else:
             for target, row in zip(batch, rows_of(column), strict=True):
-                target[tuple(map(slice, row.shape))] = row
+                starts = np.subtract(self.shape, row.shape) if is_left else [0] * row.ndim
+                target[tuple(map(slice, starts, np.add(starts, row.shape)))] = row
         return batch
 
     def _cast_values(self, column: Ragged) -> np.ndarray:
@@ -226,6 +235,15 @@ class Layout(NamedTuple):
     def names(self) -> list[str]:
         return [leaf.rule.name for leaf in self.leaves]
 
+    @property
+    def row_bytes(self) -> int:
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)
+
+    def with_shapes_of(self, other: "Layout") -> "Layout":
+        """Returns this layout's structure and dtypes, with the shapes of one that it has merged."""
+        by_path = {leaf.path: leaf for leaf in other.leaves}
+        return Layout(self.structure, [by_path[x.path].with_dtype(x.dtype) for x in self.leaves])
+
     def made_up_row(self, value: int | None) -> list[np.ndarray]:
         """Returns one row with `value` for every number. Strings, and all with None, are filler."""
         return [
@@ -312,7 +330,7 @@ def layout_like(examples: Iterable[Tree], padding: Padding) -> Layout:
     return layout
 
 
-def merge_layouts(layouts: Mapping[str, Layout]) -> Layout:
+def merge_layouts(layouts: Mapping[str, Layout], *, any_shapes: bool = False) -> Layout:
     """Returns one layout for sources by name: the first one's, with the widest of each dtype."""
     (first, layout), *others = layouts.items()
     # Each leaf with the source that gave it its dtype.
@@ -326,7 +344,7 @@ def merge_layouts(layouts: Mapping[str, Layout]) -> Layout:
         for leaf in other.leaves:
             holder, known = leaves[leaf.path]
             dtype = wider(known.dtype, leaf.dtype)
-            if leaf.shape != known.shape or dtype is None:
+            if dtype is None or not (any_shapes or leaf.shape == known.shape):
                 raise ArgumentError(
                     f"The feature {leaf.rule.name!r} is {known} in the source {holder!r}, but "
                     f"{leaf} in {name!r}. {_MAKE_ALIKE}"

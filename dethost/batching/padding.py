@@ -30,18 +30,33 @@ class Padding:
         mask_key: The mask's key in a dict. `None` adds no mask.
         filler: `"zeros"` fills rows with `values`. `"repeat"` copies the first example of the
             whole source, for models that cannot take an empty row.
+        side: `"right"` pads each axis at its end, and `"left"` at its start, as generating from
+            prompts needs.
     """
 
     shapes: Any = None
     values: Any = None
     mask_key: str | None = "mask"
     filler: str = "zeros"
+    side: str = "right"
 
     def __post_init__(self) -> None:
         filler = arguments.choice("filler", self.filler, ("zeros", "repeat"))
         object.__setattr__(self, "filler", filler)
+        object.__setattr__(self, "side", arguments.choice("side", self.side, ("right", "left")))
         if not isinstance(self.mask_key, str | None):
             raise ArgumentTypeError(f"mask_key must be a string or None, not {self.mask_key!r}.")
+
+
+def with_shapes(padding: Padding, shapes: Any) -> Padding:
+    """Returns the padding with a bucket's shapes, which override its own feature by feature."""
+
+    def merged(general: Any, special: Any) -> Any:
+        if isinstance(general, Mapping) and isinstance(special, Mapping):
+            return {**general, **{key: merged(general.get(key), special[key]) for key in special}}
+        return general if special is None else special
+
+    return dataclasses.replace(padding, shapes=merged(padding.shapes, shapes))
 
 
 def as_padding(padding: Any) -> Padding:
@@ -60,12 +75,14 @@ class PadRule(NamedTuple):
         value: Its entry of `Padding.values`, or None if it has none.
         value_is_shared: Whether `value` was given for several features at once. Then a string for
             numbers, or a number for strings, is no error: the feature gets the default.
+        is_left: Whether the padding comes before the values.
     """
 
     name: str
     shape: Shape | None
     value: Any
     value_is_shared: bool
+    is_left: bool = False
 
     def target(self, shape: Shape | None) -> Shape | None:
         """Returns the shape after padding, given what is known of the shape before it."""
@@ -116,10 +133,12 @@ def rules_for(padding: Padding, structure: Tree) -> list[PadRule]:
     """Returns a rule for each leaf of an example."""
     shapes = _match("shapes", padding.shapes, structure, ())
     values = _match("values", padding.values, structure, ())
+    is_left = padding.side == "left"
     rules = []
     for shape, value in zip(shapes, values, strict=True):
         name = trees.name_of(shape.path)
-        rules.append(PadRule(name, _as_shape(name, shape.given), value.given, value.is_shared))
+        padded = _as_shape(name, shape.given)
+        rules.append(PadRule(name, padded, value.given, value.is_shared, is_left))
     return rules
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from dethost.batching.copying import copy_example
 from dethost.batching.failures import RowError
 from dethost.util import trees
 from dethost.util.vectors import Ints, grouped
@@ -65,7 +66,10 @@ class RawBatch(abc.ABC):
         return True
 
     def take(self, rows: slice | Ints) -> Self:
-        """Returns these rows in this order, with their failures. A slice gives views."""
+        """Returns these rows in this order, with their failures. A slice gives views.
+
+        A row may be taken several times, and its copies are then independent.
+        """
         if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
             return self
         taken = self._take_data(rows)
@@ -141,6 +145,14 @@ class RawExamples(RawBatch):
 
     def _parallel_arrays(self) -> list[np.ndarray]:
         return [self.examples]
+
+    def _take_data(self, rows: slice | Ints) -> Self:
+        examples = self.examples[rows]
+        if not isinstance(rows, slice):
+            _, firsts = np.unique(rows, return_index=True)
+            for repeat in np.delete(np.arange(len(rows)), firsts):
+                examples[repeat] = copy_example(examples[repeat])
+        return type(self)(examples)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     wanted.add_argument("--step", type=flags.number, help="list this step's examples")
     wanted.add_argument("--index", type=flags.number, help="list this example's steps")
     wanted.add_argument("--at", metavar="FILE:N", help="for --loader: list this line's steps")
-    parser.add_argument("--source", metavar="NAME", help="for --loader: one of a mixture's")
+    parser.add_argument("--source", metavar="NAME", help="for --loader: a source or bucket")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _entries_of_step(order: Order, step: int) -> Iterator[_Entry]:
     """Yields an entry for each row. That of filler has no source, index or epoch."""
-    cells = order.cells(step, 1, np.arange(order.batch_size(step)))
+    cells = order.cells_of_step(step)
     for row, index in enumerate(cells.indices.tolist()):
         entry: _Entry = {"step": step, "row": row}
         if index != FILLER:

@@ -55,7 +55,7 @@ def loader_headline(name: str, order: Order) -> str:
     end = "no end" if order.num_steps is None else f"{order.num_steps:,} steps"
     return (
         f"{name}: {order.describe_sources()}\n"
-        f"Loader ({order.last_batch}), global batch {order.schedule.value}, {end}, "
+        f"Loader ({order.last_batch}), global batch {order.describe_batch_size()}, {end}, "
         f"{_describe_shuffle(order)}"
     )
 

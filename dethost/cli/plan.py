@@ -12,10 +12,10 @@ import numpy as np
 from dethost.cli import flags, output, plot, user_code
 from dethost.errors import Error
 from dethost.formats.shards import ShardMap
-from dethost.loader.loader import Loader
+from dethost.loader.loader import Loader, engine_of
+from dethost.loader.views import HostView, rows_by_size
 from dethost.planning.order import Order
 from dethost.planning.permutation import permute
-from dethost.planning.plan import host_rows
 from dethost.planning.shares import Part, describe
 from dethost.sources import scanning
 from dethost.sources.provenance import RowProvenance
@@ -180,38 +180,48 @@ def _plan_loader(options: argparse.Namespace) -> int:
     with user_code.running():
         loader = user_code.LoaderMaker(options.loader)()
         order: Order = loader.plan
-        host_sizes = [len(host_rows(size, 0, host_count)) for size in order.batch_sizes()]
+        rows = rows_by_size(HostView((0, host_count)), order, 0)
+        host_sizes = [len(rows[size]) for size in order.batch_sizes()]
         step = _default_step(order) if options.step is None else options.step
         step = order.checked_step(step, "--step", may_be_end=True)
         sources = list(_source_lines(loader, step))
+        buckets = list(_bucket_lines(loader, step)) if order.has_buckets else None
     title = output.loader_headline(options.loader, order)
     if options.plot:
         end = arguments.integer("With --plot, --step", step, least=1)
         plot.draw_sources(order, [line.source for line in sources], end, title, options.plot)
     if options.json:
-        as_json = [line._asdict() for line in sources]
-        output.print_json({"step": step, "sources": as_json, "rows_of_a_host": host_sizes})
+        result = {"step": step, "sources": _as_json(sources), "rows_of_a_host": host_sizes}
+        output.print_json(result if buckets is None else {**result, "buckets": _as_json(buckets)})
         return 0
-    header = ["source", "rows", "share", "drawn", "tokens", "epochs", "fill"]
     print(title, end="\n\n")
     print(f"Before step {step:,}:", end="\n\n")
-    print(output.table(header, map(_source_cells, sources)))
-    if any(line.is_sampled for line in sources):
+    if buckets is None:
+        header = ["source", "rows", "share", "drawn", "tokens", "epochs", "fill"]
+        print(output.table(header, map(_source_cells, sources)))
+    else:
+        header = ["bucket", "examples", "batch", "steps", "drawn", "filler", "padding"]
+        print(output.table(header, map(_bucket_cells, buckets)))
+    if any(line.is_sampled for line in buckets or sources):
         print(f"\n~ is from a sample of {_SAMPLED_ROWS} rows.")
     if host_count > 1:
         sizes = ", then ".join(map(str, host_sizes))
+        if buckets is not None:
+            sizes = arguments.join_with_or(sorted(set(host_sizes)))
         print(f"\nEach of {host_count} hosts reads {sizes} rows a step.")
     return 0
+
+
+def _as_json(lines: Sequence[Any]) -> list[dict[str, Any]]:
+    return [line._asdict() for line in lines]
 
 
 def _default_step(order: Order) -> int:
     """Returns the end, or else one pass's worth of rows, and some way into the last stage."""
     if order.num_steps is not None:
         return order.num_steps
-    examples = sum(order.sizes[name] for name in order.names)
-    last_of_one_pass, _ = order.schedule.place(examples - 1)
     within_last_stage = order.stage_steps[-1] * 5 // 4
-    return max(last_of_one_pass, within_last_stage) + 1
+    return max(order.steps_in_one_pass(), within_last_stage + 1)
 
 
 def _source_lines(loader: Loader, step: int) -> Iterator[_SourceLine]:
@@ -243,12 +253,18 @@ def _token_stats(reader: Reader) -> _TokenStats:
     return _TokenStats()
 
 
+def _sample_of(size: int) -> list[int]:
+    count = min(size, _SAMPLED_ROWS)
+    return list(permute(np.arange(count), size, np.ones(1, np.uint64)).tolist())
+
+
 def _sample_token_stats(reader: Reader) -> _TokenStats:
-    count = min(len(reader), _SAMPLED_ROWS)
+    sample = _sample_of(len(reader))
+    count = len(sample)
     tokens = 0
     capacity = 0
     # One at a time, since a file without an end token is one document.
-    for index in permute(np.arange(count), len(reader), np.ones(1, np.uint64)):
+    for index in sample:
         (example,) = scanning.examples_at(reader, np.array([index]))
         example_tokens, example_capacity = _tokens_and_capacity(example)
         tokens += example_tokens
@@ -284,4 +300,63 @@ def _source_cells(line: _SourceLine) -> list[Any]:
         output.Number("" if line.tokens is None else f"{about}{line.tokens:,}"),
         output.Number(f"{line.epochs:,.2f}"),
         output.Number("" if line.fill is None else f"{about}{line.fill:.2%}"),
+    ]
+
+
+# A user's Loader on buckets, with a line for each.
+
+
+class _BucketLine(NamedTuple):
+    """What a bucket has given before some step. The fields are the keys of `--json`.
+
+    Attributes:
+        batch_size: None if it never has a step.
+        filler: The rows of its steps that hold no example.
+        padding: The fraction of its examples' padded features that is padding.
+        is_sampled: Whether `padding` is an estimate.
+    """
+
+    bucket: str
+    examples: int
+    batch_size: int | None = None
+    steps: int = 0
+    drawn: int = 0
+    filler: int = 0
+    padding: float | None = None
+    is_sampled: bool = False
+
+
+def _bucket_lines(loader: Loader, step: int) -> Iterator[_BucketLine]:
+    order: Order = loader.plan
+    steps = order.steps_before(step)
+    drawn = order.drawn(step)
+    shapes = {order.names[shape.bucket]: shape for shape in order.shapes()}
+    for name, size in order.sizes.items():
+        if name not in shapes:
+            yield _BucketLine(name, size)
+            continue
+        bucket, batch_size = shapes[name]
+        sample = _sample_of(size)
+        yield _BucketLine(
+            bucket=name,
+            examples=size,
+            batch_size=batch_size,
+            steps=steps[bucket],
+            drawn=drawn[name],
+            filler=steps[bucket] * batch_size - drawn[name] * order.repeats,
+            padding=engine_of(loader).template.padding_share(bucket, sample),
+            is_sampled=len(sample) < size,
+        )
+
+
+def _bucket_cells(line: _BucketLine) -> list[Any]:
+    about = "~" if line.is_sampled else ""
+    return [
+        line.bucket,
+        line.examples,
+        output.Number("") if line.batch_size is None else line.batch_size,
+        line.steps,
+        line.drawn,
+        line.filler,
+        output.Number("" if line.padding is None else f"{about}{line.padding:.1%}"),
     ]

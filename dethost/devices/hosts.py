@@ -21,7 +21,7 @@ TIMEOUT = 300
 
 # Each host sends a table with one entry for each field: a digest, and then the start of the text.
 # An allgather of unequal sizes aborts the process, so later versions must keep these.
-_MAX_FIELDS = 24
+_MAX_FIELDS = 32
 _DIGEST_BYTES = 16
 _TEXT_BYTES = 176
 
@@ -106,6 +106,7 @@ def _describe_hosts(hosts: list[int]) -> str:
 
 
 def _encode(fields: Mapping[str, Any]) -> np.ndarray:
+    assert len(fields) <= _MAX_FIELDS
     table = np.zeros((_MAX_FIELDS, _DIGEST_BYTES + _TEXT_BYTES), np.uint8)
     for row, value in zip(table, fields.values(), strict=False):
         text = json.dumps(value, sort_keys=True).encode()

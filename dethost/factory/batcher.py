@@ -359,26 +359,35 @@ def _pad(column: Column, spec: Any, rule: PadRule) -> Any:
         "that, or cut or filter long examples. The longest has the shape",
         longest,
     ):
-        padded = _pad_ragged(column, tf.identity(target), fill_value(rule, spec.dtype))
+        padded = _pad_ragged(column, tf.identity(target), rule, spec.dtype)
     padded.set_shape(None if after is None else [None, *after])
     return padded
 
 
 def _pad_dense(column: Any, before: Shape, after: Sequence[Any], rule: PadRule) -> Any:
     rule.refuse_too_long(before)
-    paddings = [[0, new - old] for old, new in zip(before, after, strict=True)]
+    paddings = [_sides(0, new - old, rule) for old, new in zip(before, after, strict=True)]
     return tf.pad(column, [[0, 0], *paddings], constant_values=fill_value(rule, column.dtype))
 
 
-def _pad_ragged(column: Ragged, target: Any, value: Any) -> Any:
+def _sides(nothing: Any, missing: Any, rule: PadRule) -> list[Any]:
+    """Returns how much padding comes before the values, and how much after them."""
+    return [missing, nothing] if rule.is_left else [nothing, missing]
+
+
+def _pad_ragged(column: Ragged, target: Any, rule: PadRule, dtype: Any) -> Any:
+    value = fill_value(rule, dtype)
     sizes = tf.reduce_prod(column.shapes, axis=1)
     rows = tf.RaggedTensor.from_row_lengths(column.values, sizes, validate=False)
     if column.shapes.shape[1] == 1:
-        return rows.to_tensor(value, shape=tf.concat([[rows.nrows()], target], 0))
+        shape = tf.concat([[rows.nrows()], target], 0)
+        if rule.is_left:
+            return tf.reverse(tf.reverse(rows, [1]).to_tensor(value, shape=shape), [1])
+        return rows.to_tensor(value, shape=shape)
 
     def pad_row(row: Any) -> Any:
         shape = column.shapes[row]
-        paddings = tf.stack([tf.zeros_like(shape), target - shape], axis=1)
+        paddings = tf.stack(_sides(tf.zeros_like(shape), target - shape, rule), axis=1)
         padded = tf.pad(tf.reshape(rows[row], shape), paddings, constant_values=value)
         return tf.reshape(padded, [-1])
 

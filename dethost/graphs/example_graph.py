@@ -193,7 +193,11 @@ def _dense_if_padded(leaf: Any, rule: PadRule) -> Any:
     if rule.shape is None:
         return leaf
     if isinstance(leaf, tf.RaggedTensor):
-        return leaf.to_tensor(fill_value(rule, leaf.dtype))
+        fill = fill_value(rule, leaf.dtype)
+        if not rule.is_left:
+            return leaf.to_tensor(fill)
+        axes = list(range(1, leaf.shape.rank))
+        return tf.reverse(tf.reverse(leaf, axes).to_tensor(fill), axes)
     if leaf.shape.rank is None:
         return tf.ensure_shape(leaf, [None] * len(rule.shape))
     return leaf

@@ -46,7 +46,9 @@ class _Window:
             return []
         wanted = _draws_at(draws, rows)
         found = np.searchsorted(self._draws.keys[:-1], wanted.keys)
-        is_held = np.all(list(map(np.equal, _draws_at(self._draws, found), wanted)), axis=0)
+        held = _draws_at(self._draws, found)
+        is_held = (held.sources == wanted.sources) & (held.indices == wanted.indices)
+        is_held &= held.keys == wanted.keys
         rows = rows[is_held]
         found = found[is_held]
         taken = []
@@ -99,7 +101,8 @@ class WindowBuffer:
         if not len(real):
             return Input(draws, [])
         is_first_read = not self._held
-        last_step_start = real[-1] - real[-1] % len(task.rows)
+        width = len(draws.indices) // task.count
+        last_step_start = real[-1] - real[-1] % width
         in_last_step: list[WindowKey] = []
         pieces = []
         for key, rows in self._windows.group(task.step, task.count, real):
@@ -160,6 +163,6 @@ def window_buffer(engine: Engine, view: View, step: int) -> WindowBuffer | None:
     """Returns a buffer where the order has windows, and refuses those that are too large."""
     if all(reader.facts.example_bytes is None for reader in engine.readers):
         return None
-    rows = view.rows(engine.order.batch_size(step))
-    windows = engine.order.windows(rows, view.microbatches)
+    slots = view.rows(engine.order.batch_size(step)) // engine.order.repeats
+    windows = engine.order.windows(slots, view.microbatches)
     return None if windows is None else WindowBuffer(engine, windows)

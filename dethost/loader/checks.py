@@ -26,8 +26,8 @@ class Checks:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        # By the numbers of rows that the hosts have.
-        self._expected_shapes: dict[frozenset[int], Shapes | None] = {}
+        # By the bucket, and the numbers of rows that the hosts have.
+        self._expected_shapes: dict[tuple[int, frozenset[int]], Shapes | None] = {}
         # By all that may rightly change a batch's shape.
         self._first_shapes: dict[Hashable, Shapes] = {}
         self._has_warned = False
@@ -39,50 +39,54 @@ class Checks:
         return Checks, (self._engine,)
 
     def shapes_to_agree_on(self, view: View, step: int) -> list[str] | None:
-        """Returns the shapes of a row, if the hosts' batches are joined."""
+        """Returns the shapes of each bucket's rows, if the hosts' batches are joined."""
         engine = self._engine
-        hosts = view.joined_rows(engine.order.batch_size(step))
-        if not hosts or not engine.has_examples:
-            return None
-        return sorted(self._expected(hosts) or _row_shapes(engine.finisher.blank_batch(1)))
+        found = []
+        for bucket, size in dict(reversed(engine.order.shapes(step))).items():
+            hosts = view.joined_rows(size)
+            if not hosts or not engine.has_examples:
+                return None
+            shapes = self._expected(bucket, hosts)
+            found += sorted(shapes or _row_shapes(engine.finishers[bucket].blank_batch(1)))
+        return found
 
     def check_shapes(self, batch: Batch, view: View) -> None:
         """Notices a `batch_fn` whose result's shape depends on the data."""
         if self._engine.batch_fn is None:
             return
-        size = self._engine.order.batch_size(batch.step)
-        hosts = view.joined_rows(size)
+        hosts = view.joined_rows(batch.shape.batch_size)
         if len(hosts) > 1:
             self._compare_with_hosts(batch, hosts)
         if isinstance(view, HostView) and view.host_count > 1:
             # Shapes that vary do no harm until the hosts join their rows.
-            layout = (size, view.host_count, view.batch_dims, view.microbatches)
+            layout = (batch.shape, view.host_count, view.batch_dims, view.microbatches)
             shapes = _row_shapes(batch.tree)
             if self._first_shapes.setdefault(layout, shapes) != shapes:
                 self._warn_of_varying_shapes()
 
-    def _expected(self, hosts: Mapping[int, Ints]) -> Shapes | None:
+    def _expected(self, bucket: int, hosts: Mapping[int, Ints]) -> Shapes | None:
         """Returns the shapes that made-up rows give on every host, or None if those vary."""
         counts = frozenset(map(len, hosts.values()))
-        if counts not in self._expected_shapes:
+        if (bucket, counts) not in self._expected_shapes:
             try:
                 found = {
                     _row_shapes(batch)
                     for count in counts
-                    for batch in self._engine.finisher.outlines(count)
+                    for batch in self._engine.finishers[bucket].outlines(count)
                 }
             except ExampleError:  # This batch_fn takes only real batches.
                 found = set()
-            self._expected_shapes[counts] = found.pop() if len(found) == 1 else None
-        return self._expected_shapes[counts]
+            self._expected_shapes[bucket, counts] = found.pop() if len(found) == 1 else None
+        return self._expected_shapes[bucket, counts]
 
     def _compare_with_hosts(self, batch: Batch, hosts: Mapping[int, Ints]) -> None:
         """Raises if another host gives other shapes to the same global arrays."""
         shapes_here = _row_shapes(batch.tree)
-        if shapes_here == self._expected(hosts):
+        bucket, size = batch.shape
+        if shapes_here == self._expected(bucket, hosts):
             return
         by_host = {
-            f"host {number}": _row_shapes(self._engine.batch(batch.step, rows).tree)
+            f"host {number}": _row_shapes(self._engine.batch(batch.step, {size: rows}).tree)
             for number, rows in hosts.items()
         }
         by_host["this host"] = shapes_here

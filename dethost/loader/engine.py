@@ -1,10 +1,13 @@
 """The engine: NumPy batches as a pure function of steps and rows."""
 
+import bisect
 import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
@@ -27,7 +30,7 @@ from dethost.loader.collate import UNSIZED_ROWS, Collator, Finisher, Rows
 from dethost.loader.options import LoaderOptions
 from dethost.loader.reading import Reading, TaskReader
 from dethost.planning.exclusion import Exclusion
-from dethost.planning.order import FILLER, Draws, Order
+from dethost.planning.order import FILLER, Draws, Order, Shape
 from dethost.sources.mixture import Member
 from dethost.sources.reader import walk
 from dethost.util.pickling import Snapshot
@@ -39,16 +42,17 @@ _DEFAULT_TASK_BYTES = 64 << 20
 
 
 class Task(NamedTuple):
-    """Some rows of `count` consecutive steps that have one shape.
+    """Some rows of `count` consecutive steps, which end by the order's `next_size_change`.
 
     Attributes:
+        rows: By batch size, the rows to make of such a step.
         batch_dims: The leading axes of each leaf, if not just the rows.
         max_bytes: The task ends early to stay within this. It always makes one batch.
     """
 
     step: int
     count: int  # type: ignore[assignment]
-    rows: Ints
+    rows: Mapping[int, Ints]
     batch_dims: tuple[int, ...] = ()
     max_bytes: float = _DEFAULT_TASK_BYTES
 
@@ -64,8 +68,19 @@ class Batch(NamedTuple):
     """A step's NumPy arrays, and the damaged records in whose place they have filler."""
 
     step: int
+    shape: Shape
     tree: Tree
     damage: list[RowError]
+
+
+class _Steps(NamedTuple):
+    """The shape of each of a task's steps, and where its rows begin. `starts` has the end too."""
+
+    shapes: list[Shape]
+    starts: list[int]
+
+    def number_of(self, row: int) -> int:
+        return bisect.bisect(self.starts, row) - 1
 
 
 @dataclasses.dataclass
@@ -103,6 +118,7 @@ class Engine:
         options: LoaderOptions,
         index_key: str | None = None,
         exclusion: Exclusion | None = None,
+        host_keys: Sequence[str] = (),
     ) -> None:
         self.members = members
         self.readers = [member.reader for member in members]
@@ -113,6 +129,7 @@ class Engine:
         self.options = options
         self.index_key = index_key
         self.exclusion = exclusion
+        self.host_keys = host_keys
         # A graph keeps the values that it was traced with, and workers trace the function later.
         self._as_traced: Snapshot | None = None
         if options.num_workers and preprocess_fn is not None and not is_numpy_fn(preprocess_fn):
@@ -125,44 +142,54 @@ class Engine:
         if preprocess_fn is not None:
             preprocess = Preprocess(preprocess_fn, seeded=order.seed is not None)
         processing = ProcessOptions("preprocess_fn", preprocess, padding, options.allow_stateful)
-        self.collator = Collator(members, order, processing, exclusion, masks_damage=masks_damage)
+        self.collator = Collator(
+            members, order, processing, exclusion, masks_damage=masks_damage, host_keys=host_keys
+        )
         self.template = self.collator.template
-        self._batch_function = _as_batch_function(batch_fn, options)
+        self._batch_function = _as_batch_function(batch_fn, options, host_keys)
         self.has_examples = any(map(len, self.readers))
         has_numpy_fn = is_numpy_fn(preprocess_fn) or is_numpy_fn(batch_fn)
         self.runs_python = has_numpy_fn or any(x.facts.runs_python for x in self.readers)
 
     def __reduce__(self) -> tuple[Any, ...]:
         functions = self._as_traced or self.preprocess_fn, self.batch_fn
-        others = self.padding, self.options, self.index_key, self.exclusion
+        others = self.padding, self.options, self.index_key, self.exclusion, self.host_keys
         return Engine, (self.members, self.order, *functions, *others)
 
     @functools.cached_property
-    def finisher(self) -> Finisher:
-        return Finisher(self.template, self.mask_key, self.index_key, self._batch_function)
+    def finishers(self) -> list[Finisher]:
+        """One for each bucket."""
+        return [
+            Finisher(self.template, bucket, self.mask_key, self.index_key, self._batch_function)
+            for bucket in range(len(self.template.layouts))
+        ]
 
     @functools.cached_property
     def task_reader(self) -> TaskReader:
-        processes_alike = self.preprocess_fn is None and self.members[0].source_key is None
-        return TaskReader(self.readers, processes_alike=processes_alike)
+        is_labelled = self.members[0].source_key is not None
+        differ = self.preprocess_fn is not None or is_labelled or self.order.has_buckets
+        return TaskReader(self.readers, processes_alike=not differ)
 
     def check_settings(self) -> None:
         """Raises now whatever would fail every batch. An example's own failure waits its step."""
         if not self.has_examples:
             return
         with contextlib.suppress(ExampleError, DataError):
-            blank = self.finisher.blank_batch(1)
-            if self._batch_function is not None:
-                self._batch_function.check(blank, self.order.batch_size(0))
-            if self.exclusion is not None:
-                _ = self.template.filler
+            self.template.check_host_keys()
+            first_sizes = dict(reversed(self.order.shapes()))
+            for bucket, finisher in enumerate(self.finishers):
+                blank = finisher.blank_batch(1)
+                if self._batch_function is not None:
+                    self._batch_function.check(blank, first_sizes[bucket])
+                if self.exclusion is not None:
+                    self.template.filler(bucket)
         self.template.check_boundaries()
 
-    def check_shape(self, rows: int, batch_dims: tuple[int, ...]) -> None:
+    def check_shape(self, bucket: int, rows: int, batch_dims: tuple[int, ...]) -> None:
         """Raises now whatever would fail every batch of this shape."""
         if isinstance(self._batch_function, TracedBatchFunction) and self.has_examples:
             with contextlib.suppress(ExampleError, DataError):
-                self._batch_function.outline(self.finisher.blank_batch(rows, batch_dims))
+                self._batch_function.outline(self.finishers[bucket].blank_batch(rows, batch_dims))
 
     def warn_of_filler(self) -> None:
         if self._has_filler and self.has_examples:
@@ -180,12 +207,12 @@ class Engine:
         """Returns a context within which the sources' files may stay open between tasks."""
         return self.task_reader.kept_open()
 
-    def draws(self, step: int, count: int, rows: Ints) -> Draws:
+    def draws(self, step: int, count: int, rows: Mapping[int, Ints]) -> Draws:
         """Returns the order's draws, with filler in the place of excluded examples."""
         draws = self.order.draws(step, count, rows)
         return draws if self.exclusion is None else self.exclusion.applied(draws)
 
-    def batch(self, step: int, rows: Ints) -> Batch:
+    def batch(self, step: int, rows: Mapping[int, Ints]) -> Batch:
         """Makes these rows of one step, or raises its error."""
         outcome = self.make(Task(step, 1, rows))
         if outcome.error is not None:
@@ -217,10 +244,11 @@ class Engine:
 
     def _batches(self, task: Task, given: Input, meter: "_MemoryMeter") -> Iterator[Batch]:
         """Yields the task's batches, until one fails or the meter is full."""
-        for start, stop in self._chunks(task, given.readings):
+        steps = self._steps(task, given.draws)
+        for start, stop in self._chunks(task, steps, given.readings):
             rows = self.collator.collate(given.draws, given.readings, start, stop)
             meter.add_rows(rows)
-            for batch in self._finish(task, given.draws, rows):
+            for batch in self._finish(task, steps, given.draws, rows):
                 if self.batch_fn is not None:
                     meter.add_result(batch.tree)
                 yield batch
@@ -228,39 +256,61 @@ class Engine:
                 if self.batch_fn is not None and meter.is_full:
                     return
             if rows.failure is not None:
-                raise self._name_failure(task, given.draws, rows.failure, start)
+                raise self._name_failure(task, steps, given.draws, rows)
             if not meter.has_room_for_rows:
                 return
 
-    def _chunks(self, task: Task, readings: Sequence[Reading]) -> Iterator[tuple[int, int]]:
-        """Cuts a task's rows into runs of whole steps, which are short where sizes are unknown."""
-        width = len(task.rows)
-        steps = task.count if self.collator.is_sized(readings) else max(1, UNSIZED_ROWS // width)
-        for first in range(0, task.count, steps):
-            yield first * width, min(first + steps, task.count) * width
+    def _steps(self, task: Task, draws: Draws) -> _Steps:
+        sizes = self.order.step_sizes(task.step, task.count)
+        starts = [0, *itertools.accumulate(len(task.rows[size]) for size in sizes)]
+        if not self.order.has_buckets:
+            return _Steps([Shape(0, sizes[0])] * task.count, starts)
+        return _Steps(list(map(Shape, draws.sources[starts[:-1]].tolist(), sizes)), starts)
 
-    def _finish(self, task: Task, draws: Draws, rows: Rows) -> Iterator[Batch]:
+    def _chunks(
+        self, task: Task, steps: _Steps, readings: Sequence[Reading]
+    ) -> Iterator[tuple[int, int]]:
+        """Cuts a task's rows into runs of whole steps, which are short where sizes are unknown."""
+        costs = steps.starts
+        limit: float = math.inf
+        if not self.collator.is_sized(readings):
+            limit = UNSIZED_ROWS
+        elif self.order.has_buckets:  # The task's steps may be larger than those it was sized by.
+            row_bytes = np.array([layout.row_bytes for layout in self.template.layouts])
+            step_bytes = np.diff(steps.starts) * row_bytes[[shape.bucket for shape in steps.shapes]]
+            costs = [0, *step_bytes.cumsum().tolist()]
+            limit = task.max_bytes
+        first = 0
+        while first < task.count:
+            stop = max(first + 1, bisect.bisect(costs, costs[first] + limit) - 1)
+            yield steps.starts[first], steps.starts[stop]
+            first = stop
+
+    def _finish(self, task: Task, steps: _Steps, draws: Draws, rows: Rows) -> Iterator[Batch]:
         """Yields the batch of each step that these rows hold whole."""
-        width = len(task.rows)
         damage = collections.defaultdict(list)
         for failure in in_row_order(rows.damage):
-            damage[(failure.row or 0) // width].append(failure)
+            damage[steps.number_of(failure.row or 0)].append(failure)
         indices = draws.indices[rows.start : rows.start + len(rows.is_real)]
         indices = np.where(rows.is_real, indices, FILLER)
-        for number in range(rows.start // width, rows.stop // width):
+        for number in range(steps.number_of(rows.start), steps.number_of(rows.stop)):
             stop_if_cancelled()
             step = task.step + number
-            part = slice(number * width - rows.start, (number + 1) * width - rows.start)
-            leaves = [leaf[part] for leaf in rows.leaves]
-            tree = self.finisher.finish(leaves, indices[part], task.batch_dims, step)
-            yield Batch(step, tree, damage.get(number, []))
+            shape = steps.shapes[number]
+            start, stop = steps.starts[number : number + 2]
+            leaves = rows.take(shape.bucket, start, stop)
+            of_step = indices[start - rows.start : stop - rows.start]
+            tree = self.finishers[shape.bucket].finish(leaves, of_step, task.batch_dims, step)
+            yield Batch(step, shape, tree, damage.get(number, []))
 
-    def _name_failure(self, task: Task, draws: Draws, failure: RowError, start: int) -> Error:
-        width = len(task.rows)
+    def _name_failure(self, task: Task, steps: _Steps, draws: Draws, rows: Rows) -> Error:
+        failure = rows.failure
+        assert failure is not None
+        step = task.step + steps.number_of(rows.stop)
         if failure.row is None:
-            return failure.named(f"At or soon after step {task.step + start // width}")
+            return failure.named(f"At or soon after step {step}")
         example = self.members[draws.sources[failure.row]].describe(draws.indices[failure.row])
-        return failure.named(f"At step {task.step + failure.row // width}, {example}")
+        return failure.named(f"At step {step}, {example}")
 
 
 class _MemoryMeter:
@@ -303,9 +353,11 @@ class _MemoryMeter:
         return self._bytes_made + last <= self._max_bytes
 
 
-def _as_batch_function(function: Function | None, options: LoaderOptions) -> BatchFunction | None:
+def _as_batch_function(
+    function: Function | None, options: LoaderOptions, host_keys: Sequence[str]
+) -> BatchFunction | None:
     if function is None:
         return None
     if is_numpy_fn(function):
         return PythonBatchFunction(function)
-    return TracedBatchFunction(function, options.allow_stateful)
+    return TracedBatchFunction(function, options.allow_stateful, host_keys)

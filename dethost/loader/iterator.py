@@ -17,9 +17,9 @@ from dethost.loader.block_buffer import window_buffer
 from dethost.loader.checks import Checks
 from dethost.loader.engine import Engine
 from dethost.loader.prefetch import Delivery
-from dethost.loader.views import View
+from dethost.loader.views import View, rows_by_size
 from dethost.planning.exclusion import no_longer_excluded
-from dethost.planning.order import ONLY
+from dethost.planning.order import ONLY, Order
 from dethost.planning.state import State, changed_fingerprint, parse
 from dethost.util import threads, trees
 
@@ -83,8 +83,9 @@ class LoaderIterator:
     def _checked_start(self, step: Any) -> int:
         """Returns the step as an `int`. Raises now whatever would fail batches from there on."""
         start = self._order.checked_step(step, "start_step", may_be_end=True)
-        for size in set(self._order.batch_sizes(start)):
-            self._engine.check_shape(len(self._view.rows(size)), self._view.batch_dims)
+        rows = rows_by_size(self._view, self._order, start)
+        for bucket, size in set(self._order.shapes(start)):
+            self._engine.check_shape(bucket, len(rows[size]), self._view.batch_dims)
         window_buffer(self._engine, self._view, start)  # Refuses windows that are too large.
         return start
 
@@ -108,11 +109,15 @@ class LoaderIterator:
     def _compare_with_hosts(self, start_step: int | str, shapes: list[str] | None) -> None:
         engine = self._engine
         padding = engine.padding
+        bucket_shapes = {x.name: x.shapes or x.lengths for x in engine.members}
         fields = {
+            "repeats": self._order.repeats,
             **self._codec.settings(),
             "mask": engine.mask_key,
             "filler": padding.filler,
-            "padding": [_describe_leaves(padding.shapes), _describe_leaves(padding.values)],
+            "padding": [*map(_describe_leaves, (padding.shapes, padding.values)), padding.side],
+            "the buckets' shapes": _describe_leaves(bucket_shapes),
+            "host_keys": engine.host_keys,
             "start_step": start_step,
             "the shape of a row": shapes,
             # It matters only where the batches become global arrays.
@@ -252,6 +257,11 @@ class LoaderIterator:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def order_of(iterator: LoaderIterator) -> Order:
+    """Returns an iterator's order, for `verify`."""
+    return iterator._order
 
 
 def _describe_leaves(tree: Any) -> list[str]:

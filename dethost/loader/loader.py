@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from absl import logging
 
+from dethost.batching.host_features import as_host_keys
 from dethost.batching.padding import Padding, as_padding
 from dethost.batching.user_functions import Function
 from dethost.devices.hosts import resolve_host
@@ -15,13 +16,14 @@ from dethost.formats.base import Facts
 from dethost.graphs import runtime
 from dethost.graphs.tracing import tensor_spec
 from dethost.loader.checks import Checks
+from dethost.loader.collate import spec_of
 from dethost.loader.engine import Engine
 from dethost.loader.iterator import LoaderIterator
 from dethost.loader.options import LoaderOptions
-from dethost.loader.views import HostView, MeshView, View
+from dethost.loader.views import HostView, MeshView, View, rows_by_size
 from dethost.planning.block_shuffle import BlockShuffle
 from dethost.planning.exclusion import Exclusion
-from dethost.planning.order import Order, OrderSettings
+from dethost.planning.order import Order, OrderSettings, Shape
 from dethost.planning.seeds import Seed
 from dethost.sources.mixture import SourceGroup, order_and_members
 from dethost.sources.pack import PackedReader
@@ -49,8 +51,10 @@ class Loader:
     True
 
     Args:
-        source: The examples: a `FileSource`, a `TfdsSource`, any other `Source`, or a `Mixture`.
-        global_batch_size: The rows of a step over all hosts, or a schedule of them by step.
+        source: The examples: a `FileSource`, a `TfdsSource`, any other `Source`, a `Mixture`,
+            or `Buckets`.
+        global_batch_size: The rows of a step over all hosts, or a schedule of them by step. Only
+            `Buckets` that all have a batch size need none.
         seed: An integer or a JAX key, the same on every host.
         shuffle: True, False or a `BlockShuffle`.
         num_epochs: None means without end.
@@ -65,16 +69,20 @@ class Loader:
             and -1 in filler. In a plain tuple, it comes last, after the mask if there is one.
         exclude: Indices, or for a mixture a dict of them by name. These examples are not read,
             and their rows become filler. No other row moves, and `plan` still names them.
+        repeats: Puts each example in so many neighbouring rows, each with a key of its own. The
+            first has the usual key. Batch sizes count rows, and a host reads an example once.
+        host_keys: Features that are never stacked or padded. Each comes as an array of objects,
+            with None in filler and where an example lacks it.
 
     Attributes:
-        plan: The `Plan` or `MixturePlan` that says which example stands in each row.
+        plan: The `Plan`, `MixturePlan` or `BucketPlan` that says which example stands in each row.
     """
 
     def __init__(
         self,
         source: Source | SourceGroup,
         *,
-        global_batch_size: int | Mapping[int, int],
+        global_batch_size: int | Mapping[int, int] | None = None,
         seed: Seed = None,
         shuffle: bool | BlockShuffle = True,
         num_epochs: int | None = None,
@@ -85,11 +93,14 @@ class Loader:
         options: LoaderOptions | None = None,
         index_key: str | None = None,
         exclude: Iterable[int] | Mapping[str, Iterable[int]] | None = None,
+        repeats: int = 1,
+        host_keys: Sequence[str] = (),
     ) -> None:
         if not isinstance(source, Source | SourceGroup):
             raise ArgumentTypeError(
                 "source must be a TfdsSource, a FileSource, a TokenSource, an ArraySource, a "
-                f"SequenceSource, a subclass of dethost.Source or a Mixture, not {source!r:.80}."
+                "SequenceSource, a subclass of dethost.Source, a Mixture or Buckets, not "
+                f"{source!r:.80}."
             )
         if not isinstance(options, LoaderOptions | None):
             raise ArgumentTypeError(f"options must be LoaderOptions or None, not {options!r:.80}.")
@@ -104,6 +115,7 @@ class Loader:
             shuffle=shuffle,
             num_epochs=num_epochs,
             last_batch=last_batch,
+            repeats=repeats,
         )
         order, members = order_and_members(source, settings)
         # Not typed as an Order, since users also reach the members of its subclasses.
@@ -117,6 +129,7 @@ class Loader:
             options or LoaderOptions(),
             index_key,
             None if exclude is None else Exclusion(exclude, order),
+            as_host_keys(host_keys),
         )
         self._engine.check_settings()
         self._checks = Checks(self._engine)
@@ -142,11 +155,30 @@ class Loader:
 
     @property
     def element_spec(self) -> Tree:
-        """The global batch's structure, with a `.shape` and a `.dtype` for each leaf."""
-        return self._spec(HostView((0, 1)))
+        """The global batch's structure, with a `.shape` and a `.dtype` for each leaf.
 
-    def _spec(self, view: View) -> Tree:
-        return self._engine.finisher.spec(view, self.plan.batch_sizes())
+        An axis that changes from step to step has the length None.
+        """
+        return self._spec(HostView((0, 1)), self.plan.shapes())
+
+    @property
+    def element_specs(self) -> dict[str, Tree]:
+        """For `Buckets`, the `element_spec` of each bucket that has steps, by its name.
+
+        With these, a jitted step can be compiled for every shape beforehand.
+        """
+        order: Order = self.plan
+        if not order.has_buckets:
+            return dict.fromkeys(order.names, self.element_spec)
+        specs = {order.names[x.bucket]: self._spec(HostView((0, 1)), [x]) for x in order.shapes()}
+        return {name: specs[name] for name in order.sizes if name in specs}
+
+    def _spec(self, view: View, shapes: Sequence[Shape]) -> Tree:
+        outlines = []
+        for bucket, size in shapes:
+            finisher = self._engine.finishers[bucket]
+            outlines += finisher.outlines(len(view.rows(size)), view.batch_dims)
+        return spec_of(outlines)
 
     def batch(
         self, step: int, *, host_id: int | None = None, host_count: int | None = None
@@ -157,7 +189,12 @@ class Loader:
         """
         view = HostView(resolve_host(host_id, host_count))
         step = self.plan.checked_step(step)
-        batch = self._engine.batch(step, view.rows(self.plan.batch_size(step)))
+        if self.plan.has_buckets:  # Any of them may come next, so all must fit the hosts.
+            rows = rows_by_size(view, self.plan, step)
+        else:
+            size = self.plan.batch_size(step)
+            rows = {size: view.rows(size)}
+        batch = self._engine.batch(step, rows)
         self._checks.check_shapes(batch, view)
         self._checks.count_damage(batch, view)
         return batch.tree
@@ -229,6 +266,11 @@ class Loader:
 
         Each pass over it begins at `start_step` and gives the same batches.
         """
+        if self._engine.host_keys:
+            raise ArgumentError(
+                f"TensorFlow cannot hold the objects of host_keys={self._engine.host_keys}. Use "
+                "iterate, or leave host_keys out."
+            )
         view = HostView(resolve_host(host_id, host_count), arguments.batch_dims(batch_dims))
         host_is_from_jax = host_id is None and host_count is None
         # tf.data starts passes from its own threads, where the hosts could not meet in order.
@@ -237,7 +279,7 @@ class Loader:
         with runtime.on_cpu():
             dataset = runtime.from_iterators(
                 lambda: self._iterator(view, step, agree=False),
-                trees.map_leaves(tensor_spec, self._spec(view)),
+                trees.map_leaves(tensor_spec, self._spec(view, self.plan.shapes())),
             )
             count = tf.data.INFINITE_CARDINALITY if steps is None else steps - step
             return dataset.apply(tf.data.experimental.assert_cardinality(count))

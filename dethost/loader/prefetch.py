@@ -12,12 +12,14 @@ import math
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from absl import logging
+
 from dethost.batching.copying import CALLS_TO_NOTICE
 from dethost.devices import settings
 from dethost.loader.block_buffer import window_buffer
 from dethost.loader.checks import Checks
 from dethost.loader.engine import Batch, Engine, Input, Outcome, Task
-from dethost.loader.views import MeshView, View
+from dethost.loader.views import MeshView, View, rows_by_size
 from dethost.util.threads import ThreadPool, result_of
 
 # A task has a fixed cost, so small steps are made together, up to these limits.
@@ -140,6 +142,7 @@ class Lookahead:
     def __init__(self, engine: Engine, view: View, step: int, executor: Executor) -> None:
         self._order = engine.order
         self._view = view
+        self._rows = rows_by_size(view, engine.order, step)
         self._executor = executor
         self._prefetch = engine.options.prefetch
         self._budget = engine.options.prefetch_bytes
@@ -221,9 +224,10 @@ class Lookahead:
         next_step = self._end - len(self._ready)
         return min(end, next_step + 1 + self._prefetch - held)
 
-    def _width(self, step: int) -> int:
-        """Returns how many of a step's rows this host makes."""
-        return len(self._view.rows(self._order.batch_size(step)))
+    def _width(self, step: int) -> float:
+        """Returns how many rows this host makes of an average step near this one."""
+        size = self._order.batch_sizes(step)[0]
+        return self._order.mean_batch_size(step) * len(self._rows[size]) / size
 
     def _expected_bytes(self, step: int, count: int) -> float:
         return count * self._width(step) * self._row_bytes
@@ -241,22 +245,21 @@ class Lookahead:
         taken = self._end - self._first_step
         # Growing only as batches are taken keeps a short loop from reading far ahead.
         if self._executor.has_slow_rows:
-            limits = [_SLOW_TASK_ROWS // self._width(step), 1 + taken // (2 * capacity)]
+            limits = [int(_SLOW_TASK_ROWS / self._width(step)), 1 + taken // (2 * capacity)]
         else:
-            limits = [_TASK_ROWS // self._width(step), 1 + 2 * taken]
+            limits = [int(_TASK_ROWS / self._width(step)), 1 + 2 * taken]
         limits.append(int(self._task_bytes / max(self._expected_bytes(step, 1), 1)))
         if self._prefetch is not None:
             limits.append(self._prefetch // (capacity + 1))
         if self._order.num_steps is not None:  # The last steps are shared among all threads.
             limits.append((self._order.num_steps - step) // capacity)
-        # A task has one shape, and stops short of any that is pending.
-        ends = [self._order.next_shape_change(step), *self._pending]
+        # A task stops short of any that is pending.
+        ends = [self._order.next_size_change(step), *self._pending]
         limits += [end - step for end in ends if end is not None and end > step]
         return max(1, min(limits))
 
     def _submit(self, step: int, count: int) -> None:
-        rows = self._view.rows(self._order.batch_size(step))
-        task = Task(step, count, rows, self._view.batch_dims, self._max_bytes(step, count))
+        task = Task(step, count, self._rows, self._view.batch_dims, self._max_bytes(step, count))
         future = self._executor.submit(task)
         self._pending[step] = _Pending(future, count, self._reserved_bytes(step, count))
 
@@ -268,9 +271,10 @@ class Delivery:
     """
 
     def __init__(self, engine: Engine, view: View, step: int, checks: Checks) -> None:
-        self._order = engine.order
         self._view = view
         self._checks = checks
+        self._epoch_starts = engine.order.epoch_starts(step)
+        self._next_epoch = next(self._epoch_starts, None)
         self._executor = Executor(engine, view, step)
         self.jax_settings = self._executor.jax_settings
         self._lookahead = Lookahead(engine, view, step, self._executor)
@@ -288,6 +292,10 @@ class Delivery:
             batch = self._deliver(self._lookahead.next())
         if batch.damage:
             self._checks.count_damage(batch, self._view)
+        while self._next_epoch is not None and self._next_epoch.step <= batch.step:
+            step, source, epoch = self._next_epoch
+            logging.info("At step %d, the source %r begins epoch %d.", step, source, epoch)
+            self._next_epoch = next(self._epoch_starts, None)
         while len(self._placed) < self._depth and self._lookahead.has_next():
             following = self._lookahead.next(held=len(self._placed) + 1)
             self._placed.append(self._placer.submit(functools.partial(self._place, following)))
@@ -299,8 +307,8 @@ class Delivery:
 
     def _deliver(self, batch: Batch) -> Batch:
         self._checks.check_shapes(batch, self._view)
-        tree = self._view.deliver(batch.tree, self._order.batch_size(batch.step))
-        return Batch(batch.step, tree, batch.damage)
+        tree = self._view.deliver(batch.tree, batch.shape.batch_size)
+        return Batch(batch.step, batch.shape, tree, batch.damage)
 
     def close(self) -> None:
         self._placer.stop()

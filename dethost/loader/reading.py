@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -40,11 +41,20 @@ def readings_of(draws: Draws) -> list[Reading]:
     return [Reading(source, rows[places]) for source, places in grouped(draws.sources[rows])]
 
 
+def read_rows(reader: Reader, indices: Ints, draws: Draws, max_bytes: float = math.inf) -> RawBatch:
+    """Reads indices for some of these draws. An example that has several rows is read once."""
+    if draws.copies is None:
+        return reader.read(indices, max_bytes)
+    is_first = np.diff(indices, prepend=FILLER) != 0
+    raw = reader.read(indices[is_first], max_bytes * is_first.mean())
+    return raw.take(is_first.cumsum() - 1)
+
+
 class TaskReader:
     """Reads from a Loader's sources. Those that can be merged are read in one go."""
 
     def __init__(self, readers: Sequence[Reader], *, processes_alike: bool) -> None:
-        """`processes_alike` says that no function or label tells the sources' rows apart."""
+        """`processes_alike` says that no function, label or shape tells the sources' rows apart."""
         self._source_count = len(readers)
         # The sources' readers, and then the merged ones.
         self._readers = list(readers)
@@ -119,8 +129,9 @@ class TaskReader:
         return _call_all(calls, at_once)
 
     def _read_alone(self, source: int, draws: Draws, rows: Ints, row_bytes: float) -> Reading:
+        reader = self._readers[source]
         try:
-            raw = self._readers[source].read(draws.indices[rows], row_bytes * len(rows))
+            raw = read_rows(reader, draws.indices[rows], draws, row_bytes * len(rows))
         except OverBudget:
             return Reading(source, rows)
         return Reading(source, rows, raw)
@@ -129,8 +140,9 @@ class TaskReader:
         self, group: int, draws: Draws, rows: Ints, row_bytes: float
     ) -> RawBatch | None:
         """Returns None if anything fails. The sources themselves then tell why."""
+        indices = self._indices(draws, rows)
         try:
-            raw = self._readers[group].read(self._indices(draws, rows), row_bytes * len(rows))
+            raw = read_rows(self._readers[group], indices, draws, row_bytes * len(rows))
         except (Error, OverBudget):
             return None
         return None if raw.failures else raw

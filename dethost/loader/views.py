@@ -9,6 +9,7 @@ import numpy as np
 
 from dethost.devices.placement import Placement, split_off_objects
 from dethost.errors import ArgumentError
+from dethost.planning.order import Order
 from dethost.planning.plan import host_rows
 from dethost.planning.schedule import in_each_microbatch, microbatch_size
 from dethost.util import trees
@@ -131,6 +132,19 @@ class MeshView:
         if self.microbatches:
             objects, rows = _split_into_microbatches(objects, rows, (self.microbatches, -1))
         return arrays, _host_data(objects, rows)
+
+
+def rows_by_size(view: View, order: Order, start_step: int) -> dict[int, Ints]:
+    """Returns a view's rows at each batch size from a step on, or refuses a size."""
+    rows: dict[int, Ints] = {}
+    for bucket, size in order.shapes(start_step):
+        try:
+            rows[size] = rows[size] if size in rows else view.rows(size)
+        except ArgumentError as error:
+            if not order.has_buckets:
+                raise
+            raise type(error)(f"In the bucket {order.names[bucket]!r}: {error}") from None
+    return rows
 
 
 def with_batch_dims(rows: np.ndarray, batch_dims: tuple[int, ...]) -> np.ndarray:

@@ -60,12 +60,12 @@ class WorkerPool:
 
     def _write_pipeline(self) -> None:
         engine = self._engine
-        layout = None
+        layouts = None
         # The workers meet such an error again, at the step where threads would.
         with contextlib.suppress(Error):
-            layout = engine.template.layout
+            layouts = engine.template.layouts
         try:
-            memfd.write(self._files[0].fileno(), (engine, layout))
+            memfd.write(self._files[0].fileno(), (engine, layouts))
         except DataError:
             raise
         except Exception as error:
@@ -74,7 +74,9 @@ class WorkerPool:
                 f"source {name!r}" if engine.order.has_names else "source": reader
                 for name, reader in zip(engine.order.names, engine.readers, strict=True)
             }
-            culprit = pickling.unpicklable({**functions, **sources, "example": layout})
+            culprit = pickling.unpicklable(
+                {**functions, **sources, "example": layouts and layouts[0]}
+            )
             # Users know a SequenceSource, and not the attribute in which it holds their object.
             culprit = culprit and culprit.replace(" > _sequence", "")
             raise ArgumentError(
@@ -122,7 +124,7 @@ class WorkerPool:
             raise error
         if self._first_row is None or theirs is None or self._engine.options.allow_stateful:
             return
-        leaves = zip(self._engine.template.layout.leaves, self._first_row, theirs, strict=True)
+        leaves = zip(self._engine.template.layouts[0].leaves, self._first_row, theirs, strict=True)
         names = [leaf.rule.name for leaf, here, there in leaves if _differ(here, there)]
         if names:
             logging.warning(
@@ -180,9 +182,9 @@ def _start_worker(files: Sequence[Connection]) -> None:
 
 @functools.cache
 def _worker_engine() -> Engine:
-    """Loads the pool's engine, which takes over the layout that the main process has found."""
+    """Loads the pool's engine, which takes over the layouts that the main process has found."""
     try:
-        pipeline: tuple[Engine, Layout | None] = memfd.share(_files[0].fileno())
+        pipeline: tuple[Engine, list[Layout] | None] = memfd.share(_files[0].fileno())
     except Error:
         raise
     except Exception as error:
@@ -190,15 +192,16 @@ def _worker_engine() -> Engine:
             f"A worker cannot load the source and functions: {error!r}. All that they use must "
             "load in a fresh Python process. Or use threads, with num_workers=0."
         ) from error
-    engine, layout = pipeline
-    if layout is not None:
+    engine, layouts = pipeline
+    if layouts is not None:
+        layout = layouts[0]
         paths = [path for path, _ in trees.flatten(layout.structure)]
         if paths != [leaf.path for leaf in layout.leaves]:
             raise WorkerError(
                 f"The examples are like {layout.structure!r:.120}, whose class is no pytree in a "
                 "worker. Define and register it in a module, and not in the script or notebook."
             )
-        engine.template.layout = layout
+        engine.template.layouts = layouts
     _resources.enter_context(engine.kept_open())
     return engine
 

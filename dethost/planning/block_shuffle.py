@@ -52,14 +52,16 @@ class BlockShuffle:
             )
             object.__setattr__(self, name, checked)
 
-    def resolved(self, global_batch_size: int) -> "BlockShuffle":
+    def resolved(self, global_batch_size: int, repeats: int = 1) -> "BlockShuffle":
         """Returns this shuffle with its defaults filled in."""
-        host_counts = (n for n in range(1, _MAX_HOST_COUNT + 1) if global_batch_size % n == 0)
+        examples = global_batch_size // repeats
+        host_counts = (n for n in range(1, _MAX_HOST_COUNT + 1) if examples % n == 0)
         lanes = self.lanes or math.lcm(*host_counts)
-        if global_batch_size % lanes:
+        if examples % lanes:
+            divided = f" / {repeats=}" if repeats > 1 else ""
             raise ArgumentError(
-                f"lanes={lanes} must divide global_batch_size={global_batch_size}. "
-                f"Use {arguments.join_with_or(arguments.divisors_near(global_batch_size, lanes))}."
+                f"lanes={lanes} must divide global_batch_size={global_batch_size}{divided}. "
+                f"Use {arguments.join_with_or(arguments.divisors_near(examples, lanes))}."
             )
         window = self.window or max(_MIN_WINDOW, -(-_BLOCKS_MIXED // lanes))
         return BlockShuffle(self.block_size or _BLOCK_SIZE, window, lanes)
@@ -85,7 +87,7 @@ class HostLanes:
         width = batch_size // shuffle.lanes
         self.numbers = np.unique(rows // width)
         of_lanes = (self.numbers[:, np.newaxis] * width + np.arange(width)).ravel()
-        self.rows = rows if microbatches else of_lanes
+        self.rows = np.unique(rows) if microbatches else of_lanes
         self.is_whole = len(self.rows) == len(of_lanes)
         self.count = len(self.rows) / width
 

@@ -8,7 +8,7 @@ import difflib
 import heapq
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias, Unpack
 
@@ -18,13 +18,16 @@ from absl import logging
 from dethost.errors import ArgumentError, ArgumentTypeError, Error, FormatError
 from dethost.planning import state
 from dethost.planning.order import (
+    FILLER,
     MAX_POSITIONS,
     Cells,
     Described,
+    EpochStart,
     Order,
     OrderSettings,
     StateCodec,
     loader_settings,
+    repeats_setting,
 )
 from dethost.planning.permutation import permute, permute_each
 from dethost.planning.schedule import StepFunction, step_number
@@ -44,6 +47,7 @@ Ratios: TypeAlias = dict[str, Any]
 # Python does not print an integer from here on.
 _TOO_LONG = 10**4300
 
+_REQUIRED_FIELDS = ("weights", "sources", "source_order", "seed", "shuffle", "global_batch_size")
 _FORMS = "{'web': 7, 'code': 3}, or a schedule such as {0: {'web': 1}, 1000: {'web': 7, 'code': 3}}"
 # Shares are fixed-point fractions of 64 bits.
 _WHOLE = 2**64
@@ -93,15 +97,47 @@ def _as_schedule(weights: Any) -> Mapping[Any, Any]:
     raise ArgumentTypeError(f"weights must be a dict such as {_FORMS}, not {weights!r:.80}.")
 
 
-def _ratios(stage: Mapping[Any, Any], when: str, names: Collection[str] | None) -> Ratios:
-    """Reduces one stage's weights. `when` names the stage in an error."""
-    for name in stage:
-        if names is not None and name not in names:
+def refuse_unknown_names(
+    argument: str, given: Collection[Any], names: Collection[str], when: str = ""
+) -> None:
+    """Refuses an argument by name, such as `weights`, that names something other than a source."""
+    for name in given:
+        if name not in names:
             near = difflib.get_close_matches(str(name), list(names), n=5, cutoff=0)
             raise ArgumentError(
-                f"weights names {name!r}{when}, which is not among the sources. Add that source, "
-                f"or use one of their names, such as {arguments.join_with_or(map(repr, near))}."
+                f"{argument} names {name!r}{when}, which is not among the sources. Add that "
+                f"source, or use one of their names, such as "
+                f"{arguments.join_with_or(map(repr, near))}."
             )
+
+
+def counts_of_epochs(epochs: Any, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Returns how many examples each source gives, for `Mixture`'s argument `epochs`.
+
+    >>> counts_of_epochs({"chat": 3, "math": 0.5}, {"chat": 10, "math": 9, "web": 7})
+    {'chat': 30, 'math': 4}
+    """
+    given = epochs if isinstance(epochs, Mapping) else dict.fromkeys(sizes, epochs)
+    refuse_unknown_names("epochs", given, sizes)
+    counts = {}
+    for name, value in given.items():
+        exact = arguments.fraction(f"The epochs of {name!r}", value)
+        is_float = exact.denominator > 1 and not isinstance(value, Fraction)
+        counts[name] = round((float(exact) if is_float else exact) * sizes[name])
+        if exact and not counts[name]:
+            logging.warning(
+                "%s epochs of %r, with %d examples, are none.", value, name, sizes[name]
+            )
+    if not any(counts.values()):
+        raise ArgumentError(f"epochs={epochs!r:.200} gives no example. Raise one of the numbers.")
+    arguments.integer("The examples in all epochs", sum(counts.values()), most=MAX_POSITIONS - 1)
+    return counts
+
+
+def _ratios(stage: Mapping[Any, Any], when: str, names: Collection[str] | None) -> Ratios:
+    """Reduces one stage's weights. `when` names the stage in an error."""
+    if names is not None:
+        refuse_unknown_names("weights", stage, names, when)
     exact = {
         name: arguments.fraction(f"The weight of {name!r}{when}", weight)
         for name, weight in stage.items()
@@ -133,8 +169,12 @@ class MixturePlan(Order):
     >>> plan.locate(0, epoch=1, source="web")
     (1, 3)
 
+    Args:
+        length: For a mixture that ends, the examples that it gives in all. Its one stage then has
+            each source's count as its weight, and `Interleaving` gives exactly those counts.
+
     Attributes:
-        num_steps: None, since a mixture has no end.
+        num_steps: None, unless the mixture has `epochs`.
         steps_per_round: Only under a `BlockShuffle`. The weights may change at its multiples.
     """
 
@@ -148,9 +188,16 @@ class MixturePlan(Order):
         stages: Stages,
         *,
         is_labelled: bool = False,
+        length: int | None = None,
         **settings: Unpack[OrderSettings],
     ) -> None:
+        self.length = length
+        self.allows_end = length is not None
         super().__init__(sizes, **settings)
+        # The first position that no step holds.
+        self._end = MAX_POSITIONS
+        if length is not None:
+            self._end_at(length)
         self.stages = stages
         # With a `source_key`, the sources' places in `sizes` show in the batches.
         self.is_labelled = is_labelled
@@ -167,6 +214,17 @@ class MixturePlan(Order):
         # For each stage and source, the draws before that stage.
         self._before = np.cumsum([np.zeros_like(self._sizes), *counts], axis=0)
         self._warn_of_rounding(counts)
+
+    def _end_at(self, length: int) -> None:
+        if self.num_epochs is not None:
+            raise ArgumentError(
+                f"num_epochs={self.num_epochs} does not apply to a Mixture, whose epochs= say how "
+                "often each source comes. Leave it out, and multiply those."
+            )
+        whole_steps, left_over = self.schedule.place(length)
+        self.allows_filler = self.last_batch != "drop"
+        self.num_steps = whole_steps + 1 if left_over and self.allows_filler else whole_steps
+        self._end = length if self.allows_filler else length - left_over
 
     def _warn_of_rounding(self, counts: list[Ints]) -> None:
         """Warns where a stage misses a source, or the stages before the last add up errors."""
@@ -194,14 +252,21 @@ class MixturePlan(Order):
                 " ".join(problems[:_MAX_PROBLEMS_SHOWN]),
             )
 
-    def cells(self, step: int, count: int, rows: Ints) -> Cells:
-        sources, counts = self._interleave(step, count, rows)
+    def cells(self, step: int, count: int, slots: Ints) -> Cells:
+        positions = self._interleaved_positions(step, count, slots)
+        sources, counts = self._interleave(step, positions.reshape(count, len(slots)))
         epochs, offsets = np.divmod(counts, self._sizes[sources])
-        return Cells(self._indices_at(sources, epochs, offsets), epochs, sources)
+        indices = self._indices_at(sources, epochs, offsets)
+        if self.allows_filler:
+            indices[positions >= self._end] = FILLER
+        return Cells(indices, epochs, sources)
 
-    def _interleave(self, step: int, count: int, rows: Ints) -> tuple[Ints, Ints]:
-        """Returns each row's source, and how many examples that source has given before."""
-        positions = self._interleaved_positions(step, count, rows).reshape(count, len(rows))
+    def _interleave(self, step: int, positions: Ints) -> tuple[Ints, Ints]:
+        """Returns each position's source, and how many examples that source has given before.
+
+        `positions` has a row for each step from `step` on.
+        """
+        count = len(positions)
         stages = np.searchsorted(self.stages.steps, step + np.arange(count), "right") - 1
         all_sources = []
         all_counts = []
@@ -214,23 +279,43 @@ class MixturePlan(Order):
 
     def counts_before(self, step: int) -> list[int]:
         stage = self.stages.number_at(step)
-        in_stage = self._trees[stage].counts(self.schedule.position(step) - self._starts[stage])
+        position = min(self.schedule.position(step), self._end)
+        in_stage = self._trees[stage].counts(position - self._starts[stage])
         return list((self._before[stage] + in_stage).tolist())
 
     def place_of(self, source: int, index: int, epoch: int) -> tuple[int, int] | None:
         count = epoch * int(self._sizes[source]) + self._offset_of(source, epoch, index)
+        return self._place_of_draw(source, count)
+
+    def _place_of_draw(self, source: int, count: int) -> tuple[int, int] | None:
+        """Returns the step and slot of the example that a source gives after `count` others."""
         before_stages = self._before[:, source].tolist()
         for stage, (first, stop) in enumerate(itertools.pairwise(before_stages)):
             if count < stop:
-                position = self._trees[stage].position(source, count - first)
-                return self._place_of_position(self._starts[stage] + position)
+                position = self._starts[stage] + self._trees[stage].position(source, count - first)
+                return self._place_of_position(position) if position < self._end else None
         return None
+
+    def epoch_starts(self, step: int) -> Iterator[EpochStart]:
+        """In a mixture without end, these are each source's epochs 1, 2, 4, 8 and so on."""
+        if self.length is not None:
+            return iter(())
+        counts = self.counts_before(step)
+        return heapq.merge(*map(self._doubling_epochs, range(len(counts)), counts))
+
+    def _doubling_epochs(self, source: int, drawn: int) -> Iterator[EpochStart]:
+        size = int(self._sizes[source])
+        epochs_begun = -(-drawn // size)
+        epoch = 1 << max(epochs_begun - 1, 0).bit_length()
+        while place := self._place_of_draw(source, epoch * size):
+            yield EpochStart(place[0], self.names[source], epoch)
+            epoch *= 2
 
     # What another shuffle overrides: two maps with their inverses, and where stages may begin.
 
-    def _interleaved_positions(self, step: int, count: int, rows: Ints) -> Ints:
-        """Returns each row's position in the interleaving, which lies in the stage of its step."""
-        return self.positions(step, count, rows)
+    def _interleaved_positions(self, step: int, count: int, slots: Ints) -> Ints:
+        """Returns each slot's position in the interleaving, which lies in the stage of its step."""
+        return self.positions(step, count, slots)
 
     def _place_of_position(self, position: int) -> tuple[int, int]:
         return self.schedule.place(position)
@@ -280,6 +365,7 @@ class MixtureCodec(StateCodec):
             str(step): {name: str(weight) for name, weight in ratios.items()}
             for step, ratios in plan.stages.changes(before).items()
         }
+        ending = {"length": str(plan.length), "drops": not plan.allows_filler}
         return {
             "mixture": VERSION,
             "weights": weights,
@@ -288,6 +374,8 @@ class MixtureCodec(StateCodec):
             "seed": plan.seed,
             "shuffle": loader_settings(plan)["shuffle"],
             "global_batch_size": plan.schedule.as_json(),
+            **({} if plan.length is None else ending),
+            **repeats_setting(plan),
         }
 
     def _identity_of(self, name: str) -> State:
@@ -305,17 +393,33 @@ class MixtureCodec(StateCodec):
     def check(self, saved: State, step: int) -> None:
         state.check_version("mixture's order", saved.get("mixture"), VERSION)
         current = self.settings(before=0)
-        state.require(saved, current)
+        state.require(saved, _REQUIRED_FIELDS)
         for field in ("seed", "shuffle"):
             state.refuse_difference(field, saved[field], current[field])
         self.check_schedule(saved, step)
         stages = _stages_in(saved)
+        if "length" in saved or self.order.length is not None:
+            self._check_epochs(saved.get("length"), stages, step)
         self._check_weights(stages, step)
         for name in stages.names():
             if name in self.sources:
                 identity = self._identity_of(name)
                 state.refuse_difference(f"sources/{name}", saved["sources"][name], identity)
         self._check_labels(saved["source_order"], current["source_order"])
+
+    def _check_epochs(self, saved_length: Any, saved: Stages, step: int) -> None:
+        """All epochs may be multiplied alike, unless a step so far has felt either run's end."""
+        plan = self.order
+        lengths = [_length_in(saved_length), plan.length or MAX_POSITIONS]
+        reached = plan.schedule.position(plan.next_stage_start(step))
+        has_same_past = lengths[0] == lengths[1] or reached <= min(lengths)
+        if has_same_past and saved.changes(before=step) == plan.stages.changes(before=step):
+            return
+        raise ArgumentError(
+            f"The state was saved at step {step} of a mixture with {_describe(saved, lengths[0])}, "
+            f"but this one has {_describe(plan.stages, lengths[1])}, under which the steps before "
+            "that are others. Give it the same epochs and sources as before."
+        )
 
     def _check_weights(self, saved: Stages, step: int) -> None:
         stages = self.order.stages
@@ -345,6 +449,21 @@ class MixtureCodec(StateCodec):
                     f"it does for {now!r}. Keep the sources in the order {list(saved)}, and put "
                     "new ones last."
                 )
+
+
+def _length_in(saved: Any) -> int:
+    if saved is not None and not (isinstance(saved, str) and saved.isdecimal() and len(saved) < 20):
+        raise FormatError(f"The state's length {saved!r:.40} is damaged. Pass it as it was saved.")
+    return MAX_POSITIONS if saved is None else int(saved)
+
+
+def _describe(stages: Stages, length: int) -> str:
+    """Describes a mixture by its weights, or if it ends by its counts."""
+    if length == MAX_POSITIONS:
+        return f"the weights {stages.value!r:.200}"
+    ratios = stages.values[0]
+    counts = {name: weight * length // sum(ratios.values()) for name, weight in ratios.items()}
+    return f"so many examples from each source: {counts!r:.200}"
 
 
 def _stages_in(saved: State) -> Stages:

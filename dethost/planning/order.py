@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Required, TypeAlias, TypedDict
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.planning import state
 from dethost.planning.block_shuffle import BlockShuffle
 from dethost.planning.schedule import Schedule
-from dethost.planning.seeds import Seed, as_seed, example_keys, source_seed
+from dethost.planning.seeds import Seed, as_seed, copy_keys, example_keys, source_seed
 from dethost.planning.state import State
 from dethost.util import arguments
 from dethost.util.arguments import check_range
@@ -39,11 +39,19 @@ WindowKey: TypeAlias = tuple[int, ...]
 class OrderSettings(TypedDict, total=False):
     """The Loader's arguments that concern the order, as the user gave them."""
 
-    global_batch_size: Required[int | Mapping[int, int]]
+    global_batch_size: int | Mapping[int, int] | None
     seed: Seed
     shuffle: bool | BlockShuffle
     num_epochs: int | None
     last_batch: str
+    repeats: int
+
+
+class Shape(NamedTuple):
+    """All that tells one shape of batch from another: its bucket's number, and its rows."""
+
+    bucket: int
+    batch_size: int
 
 
 class Cells(NamedTuple):
@@ -67,12 +75,27 @@ class Draws(NamedTuple):
     Attributes:
         sources: For each row, the number of its source.
         indices: The example's index in that source, or `FILLER`.
-        keys: The key from which `preprocess_fn` draws.
+        keys: The example's key in this epoch.
+        copies: Which of its example's rows each one is, if examples have several.
     """
 
     sources: Ints
     indices: Ints
     keys: UInt64s
+    copies: Ints | None = None
+
+    def keys_of(self, rows: Ints) -> UInt64s:
+        """Returns the keys from which `preprocess_fn` draws in these rows."""
+        keys = self.keys[rows]
+        return keys if self.copies is None else copy_keys(keys, self.copies[rows])
+
+
+class EpochStart(NamedTuple):
+    """About the step at which a source, by its name, begins an epoch."""
+
+    step: int
+    source: str
+    epoch: int
 
 
 class Windows(Protocol):
@@ -122,6 +145,9 @@ class Order(abc.ABC):
     `counts_before` and `place_of`. It writes `parameters` too if it has arguments that shape the
     order. The other members have defaults for an endless order with one batch size and no filler.
 
+    A subclass has one *slot* for each example of a step, and `schedule` counts those. This class
+    turns each slot into `repeats` neighbouring rows.
+
     Attributes:
         kind: What messages and states call this order. By default, the name of the class.
         sizes: The number of examples of every source, by name.
@@ -129,6 +155,8 @@ class Order(abc.ABC):
         schedule: The `global_batch_size` that was given.
         num_steps: The number of steps, or None if there is no end.
         has_names: Whether the user named the sources. If not, `names` is `[ONLY]`.
+        has_buckets: Whether each step draws from one source, whose batches have their own shape.
+            That source is then the step's *bucket*. Otherwise all steps have the bucket 0.
         allows_end: Whether `num_epochs` and `last_batch` apply. If not, they are refused. If so,
             the subclass must honour or refuse each of their values.
         allows_blocks: Whether `shuffle` may be a `BlockShuffle`.
@@ -139,6 +167,7 @@ class Order(abc.ABC):
     kind: str
     num_steps: int | None = None
     has_names = True
+    has_buckets = False
     allows_end = False
     allows_blocks = False
     allows_schedule = False
@@ -152,19 +181,23 @@ class Order(abc.ABC):
         self,
         sizes: Mapping[str, int],
         *,
-        global_batch_size: int | Mapping[int, int],
+        global_batch_size: int | Mapping[int, int] | None = None,
         seed: Seed = None,
         shuffle: bool | BlockShuffle = True,
         num_epochs: int | None = None,
         last_batch: str = "carry",
+        repeats: int = 1,
     ) -> None:
         self.sizes = dict(sizes)
         self.names = list(sizes)
-        self.schedule = Schedule(global_batch_size)
+        if global_batch_size is None:
+            raise ArgumentTypeError("Pass global_batch_size, the rows of a step over all hosts.")
+        self.repeats = arguments.integer("repeats", repeats, least=1)
+        self.schedule = Schedule(global_batch_size, self.repeats)
         self.seed = as_seed(seed)
         self.last_batch = arguments.choice("last_batch", last_batch, LAST_BATCH_MODES)
         self._refuse_unsupported(shuffle, num_epochs)
-        self.shuffle = _as_shuffle(shuffle, self.schedule.sizes[0])
+        self.shuffle = _as_shuffle(shuffle, self.schedule.rows(0), self.repeats)
         self.num_epochs = arguments.optional_integer(
             "num_epochs", num_epochs, least=1, most=arguments.MAX_SIZE
         )
@@ -177,10 +210,10 @@ class Order(abc.ABC):
         if not self.allows_end and (num_epochs is not None or self.last_batch != "carry"):
             given = f"last_batch={self.last_batch!r}" if num_epochs is None else f"{num_epochs=}"
             raise ArgumentError(
-                f"{given} does not apply to a {self.kind}, which has no end: each source passes "
-                "through epochs of its own. To train, stop after a number of steps. To see every "
-                "example once, give the Loader dethost.concatenate(sources), or each source in "
-                "turn."
+                f"{given} does not apply to a {self.kind} with weights, which has no end: each "
+                "source passes through epochs of its own. To train, stop after a number of steps. "
+                "To see every example once, use Mixture(sources, epochs=1), or "
+                "dethost.concatenate(sources)."
             )
         is_in_blocks = isinstance(shuffle, BlockShuffle)
         if not self.allows_blocks and is_in_blocks:
@@ -198,10 +231,10 @@ class Order(abc.ABC):
     # What a subclass writes. The arguments have been checked.
 
     @abc.abstractmethod
-    def cells(self, step: int, count: int, rows: Ints) -> Cells:
-        """Returns these ascending rows of `count` steps from `step` on, which have one shape.
+    def cells(self, step: int, count: int, slots: Ints) -> Cells:
+        """Returns these slots of `count` steps from `step` on, which have one batch size.
 
-        What stands in a row must not depend on which other rows and steps are asked for.
+        The slots never descend. What stands in one must not depend on which others are asked for.
         """
 
     @abc.abstractmethod
@@ -210,7 +243,7 @@ class Order(abc.ABC):
 
     @abc.abstractmethod
     def place_of(self, source: int, index: int, epoch: int) -> tuple[int, int] | None:
-        """Inverts `cells`: returns an example's step and row, or None if it never comes."""
+        """Inverts `cells`: returns an example's step and slot, or None if it never comes."""
 
     def parameters(self) -> dict[str, Any]:
         """Returns, as JSON values, whatever shapes the order besides the sources and the settings.
@@ -229,14 +262,27 @@ class Order(abc.ABC):
 
     def batch_size(self, step: int) -> int:
         """Returns the rows of a step over all hosts."""
-        return self.schedule.size(step)
+        return self.step_sizes(step, 1)[0]
+
+    def step_sizes(self, step: int, count: int) -> list[int]:
+        """Returns the batch size of each of `count` steps, which end by `next_size_change`."""
+        return [self.schedule.rows(step)] * count
+
+    def mean_batch_size(self, step: int) -> float:
+        """Returns the rows that steps near this one have on average."""
+        return self.batch_size(step)
+
+    def shapes(self, start_step: int = 0) -> list[Shape]:
+        """Returns the shapes that batches may have from a step on."""
+        first = self.schedule.number_at(start_step)
+        return [Shape(0, size) for size in self.schedule.values[first:]]
 
     def batch_sizes(self, start_step: int = 0) -> list[int]:
-        """Returns the batch sizes that occur from a step on."""
-        return self.schedule.sizes_from(start_step)
+        """Returns the batch sizes that may occur from a step on."""
+        return [shape.batch_size for shape in self.shapes(start_step)]
 
-    def next_shape_change(self, step: int) -> int | None:
-        """Returns the first later step whose batch may have another shape, if there is one."""
+    def next_size_change(self, step: int) -> int | None:
+        """Returns the first later step at which the schedule has another size, if there is one."""
         return self.schedule.next_change(step)
 
     @property
@@ -244,24 +290,34 @@ class Order(abc.ABC):
         """Step 0, and each step at which the sources' shares change."""
         return [0]
 
-    def positions(self, step: int, count: int, rows: Ints) -> Ints:
-        """Numbers these rows of `count` steps, counting all rows of all steps from 0."""
+    def positions(self, step: int, count: int, slots: Ints) -> Ints:
+        """Numbers these slots of `count` steps, counting all slots of all steps from 0."""
         steps_ahead = np.arange(count, dtype=np.int64)[:, np.newaxis]
-        within = steps_ahead * self.batch_size(step) + rows
+        within = steps_ahead * self.schedule.size(step) + slots
         return within.ravel() + self.schedule.position(step)
 
     # Making batches.
 
-    def draws(self, step: int, count: int, rows: Ints) -> Draws:
-        """Returns what `cells` does, with each row's key in place of its epoch."""
-        cells = self.cells(step, count, rows)
+    def cells_by_size(self, step: int, count: int, slots: Mapping[int, Ints]) -> Cells:
+        """Returns what `cells` does, given the slots that are wanted at each batch size."""
+        return self.cells(step, count, slots[self.batch_size(step)])
+
+    def draws(self, step: int, count: int, rows: Mapping[int, Ints]) -> Draws:
+        """Returns some rows of `count` steps. `rows` has those that are wanted, by batch size."""
+        slots = rows
+        copies = None
+        if self.repeats > 1:
+            slots = {size: wanted // self.repeats for size, wanted in rows.items()}
+            wanted = np.concatenate([rows[size] for size in self.step_sizes(step, count)])
+            copies = wanted % self.repeats
+        cells = self.cells_by_size(step, count, slots)
         # A reader would take a negative index from the end, and filler without a mask is data.
         lowest = FILLER if self.allows_filler else 0
         is_valid = (cells.indices >= lowest) & (
             cells.indices < self._sizes_by_number[cells.sources]
         )
         assert is_valid.all(), f"The {self.kind} draws an index that its source does not have."
-        return Draws(cells.sources, cells.indices, self.keys(cells))
+        return Draws(cells.sources, cells.indices, self.keys(cells), copies)
 
     @functools.cached_property
     def _sizes_by_number(self) -> Ints:
@@ -280,9 +336,13 @@ class Order(abc.ABC):
         """A seed for each source, by its number. It depends only on `seed` and on the name."""
         return np.concatenate([source_seed(self.seed or 0, name) for name in self.names])
 
-    def windows(self, rows: Ints, microbatches: int | None) -> Windows | None:
-        """Returns the windows of the host that makes these rows, or None to read row by row."""
+    def windows(self, slots: Ints, microbatches: int | None) -> Windows | None:
+        """Returns the windows of a host whose rows have these slots, or None to read row by row."""
         return None
+
+    def epoch_starts(self, step: int) -> Iterator[EpochStart]:
+        """Yields those from a step on that are worth logging, in the order of their steps."""
+        return iter(())
 
     def state_codec(self, sources: Sequence[Described]) -> "StateCodec":
         """Returns what writes and checks this order's states. `sources` are by number."""
@@ -295,18 +355,33 @@ class Order(abc.ABC):
         count = len(self.sizes)
         return f"a {self.kind.lower()} of {count} {'source' if count == 1 else 'sources'}"
 
+    def describe_batch_size(self) -> str:
+        """Returns the batch sizes in a few words, for a command's headline."""
+        repeated = f" in groups of {self.repeats}" if self.repeats > 1 else ""
+        return f"{self.schedule.value}{repeated}"
+
+    def steps_in_one_pass(self) -> int:
+        """Returns how many steps hold as many examples as the sources have."""
+        last_step, _ = self.schedule.place(sum(self.sizes[name] for name in self.names) - 1)
+        return last_step + 1
+
+    def steps_before(self, step: int) -> Sequence[int]:
+        """Returns how many of the steps before this one each bucket has."""
+        return [step]
+
     def sources(self, step: int) -> np.ndarray:
         """Returns an array with the name of each row's source."""
-        names: np.ndarray = objects(self.names)[self._whole_step(step).sources]
+        names: np.ndarray = objects(self.names)[self.cells_of_step(step).sources]
         return names
 
     def indices(self, step: int) -> Ints:
         """Returns each row's index within its source, with -1 for filler."""
-        return self._whole_step(step).indices
+        return self.cells_of_step(step).indices
 
-    def _whole_step(self, step: int) -> Cells:
+    def cells_of_step(self, step: int) -> Cells:
+        """Returns what stands in each row of a step."""
         step = self.checked_step(step)
-        return self.cells(step, 1, np.arange(self.batch_size(step)))
+        return self.cells(step, 1, np.arange(self.batch_size(step)) // self.repeats)
 
     def drawn(self, step: int) -> dict[str, int]:
         """Returns how many examples each source has given before this step."""
@@ -320,14 +395,16 @@ class Order(abc.ABC):
         """Returns the step and row of an example in one of its source's epochs.
 
         It is None if that epoch drops the example, or if the source never gets that far. `source`
-        is a name, and is needed only where there are several.
+        is a name, and is needed only where there are several. Under `repeats`, it is the first row.
         """
         name = self._checked_name(source)
         index = check_range("index", index, self.sizes[name])
         epoch = check_range("epoch", epoch, self.num_epochs or arguments.MAX_SIZE)
-        if name not in self.names:
+        place = self.place_of(self.names.index(name), index, epoch) if name in self.names else None
+        if place is None:
             return None
-        return self.place_of(self.names.index(name), index, epoch)
+        step, slot = place
+        return step, slot * self.repeats
 
     def _checked_name(self, source: Any) -> str:
         if source is None and len(self.sizes) == 1:
@@ -338,9 +415,9 @@ class Order(abc.ABC):
         raise ArgumentError(f"source={source!r:.80} is none of the sources. Pass one, as {some}.")
 
 
-def _as_shuffle(shuffle: Any, batch_size: int) -> bool | BlockShuffle:
+def _as_shuffle(shuffle: Any, batch_size: int, repeats: int) -> bool | BlockShuffle:
     if isinstance(shuffle, BlockShuffle):
-        return shuffle.resolved(batch_size)
+        return shuffle.resolved(batch_size, repeats)
     if shuffle is None or (isinstance(shuffle, int | np.integer | np.bool_) and shuffle in (0, 1)):
         return bool(shuffle)
     raise ArgumentTypeError(f"shuffle must be True, False or a BlockShuffle(), not {shuffle!r}.")
@@ -405,6 +482,7 @@ class StateCodec:
             )
         state.require(saved, ["step"])
         step = arguments.integer("The state's step", saved["step"])
+        state.refuse_difference("repeats", saved.get("repeats", 1), self.order.repeats)
         self.check(saved, step)
         return self.order.checked_step(step, "The state's step", may_be_end=True)
 
@@ -426,7 +504,7 @@ class StateCodec:
             return
         if self.order.allows_schedule:
             future = {at: size for at, size in schedule.changes().items() if at > step}
-            onward = Schedule({**past, step: schedule.size(step), **future})
+            onward = Schedule({**past, step: schedule.rows(step), **future})
             hint = (
                 "To go on with no example skipped or repeated, use "
                 f"global_batch_size={onward.value}."
@@ -451,4 +529,10 @@ def loader_settings(order: Order) -> State:
         "last_batch": order.last_batch,
         "global_batch_size": order.schedule.as_json(),
         "num_epochs": order.num_epochs,
+        **repeats_setting(order),
     }
+
+
+def repeats_setting(order: Order) -> State:
+    """States and locks name `repeats` only where it changes the order."""
+    return {"repeats": order.repeats} if order.repeats > 1 else {}

@@ -52,6 +52,7 @@ class Plan(Order):
         last_batch: What becomes of the examples left over at an epoch's end. `"carry"` runs on
             into the next epoch, and fills only the very last batch. `"drop"` leaves them out.
             `"pad"` fills each epoch's last batch.
+        repeats: How many neighbouring rows each example has.
 
     Attributes:
         num_steps: The number of steps, or None if there is no end.
@@ -67,11 +68,12 @@ class Plan(Order):
         self,
         size: int,
         *,
-        global_batch_size: int | Mapping[int, int],
+        global_batch_size: int | Mapping[int, int] | None,
         seed: Seed = None,
         shuffle: bool | BlockShuffle = True,
         num_epochs: int | None = None,
         last_batch: str = "carry",
+        repeats: int = 1,
     ) -> None:
         self.size = arguments.integer("size", size, most=arguments.MAX_SIZE)
         super().__init__(
@@ -81,6 +83,7 @@ class Plan(Order):
             shuffle=shuffle,
             num_epochs=num_epochs,
             last_batch=last_batch,
+            repeats=repeats,
         )
         carries = self.last_batch == "carry"
         self.allows_schedule = carries and not isinstance(self.shuffle, BlockShuffle)
@@ -110,8 +113,8 @@ class Plan(Order):
                 "end would wait forever. Set num_epochs, or use more examples or a smaller batch."
             )
 
-    def cells(self, step: int, count: int, rows: Ints) -> Cells:
-        epochs, offsets = self.epochs_and_offsets(step, count, rows)
+    def cells(self, step: int, count: int, slots: Ints) -> Cells:
+        epochs, offsets = self.epochs_and_offsets(step, count, slots)
         is_real = offsets < self.size
         if self.num_epochs is not None:
             is_real &= epochs < self.num_epochs
@@ -119,11 +122,11 @@ class Plan(Order):
         indices[is_real] = self._indices_at(offsets[is_real], epochs[is_real])
         return Cells(indices, epochs, np.zeros(len(indices), np.int64))
 
-    def epochs_and_offsets(self, step: int, count: int, rows: Ints) -> tuple[Ints, Ints]:
-        """Returns each row's epoch, and its position within that epoch."""
+    def epochs_and_offsets(self, step: int, count: int, slots: Ints) -> tuple[Ints, Ints]:
+        """Returns each slot's epoch, and its position within that epoch."""
         # Not from `positions`, which would pass 64 bits in a late epoch of a large source.
         epoch, offset = divmod(self.schedule.position(step), self._period)
-        ahead = np.arange(count, dtype=np.int64)[:, np.newaxis] * self.batch_size(step) + rows
+        ahead = np.arange(count, dtype=np.int64)[:, np.newaxis] * self.schedule.size(step) + slots
         offsets = ahead.ravel() + offset
         epochs_ahead = offsets // self._period  # Several times as fast as `divmod`.
         return epochs_ahead + epoch, offsets - epochs_ahead * self._period
@@ -143,7 +146,7 @@ class Plan(Order):
     def block_epoch(self, epoch: int) -> BlockEpoch:
         """Returns one epoch's order under this plan's `BlockShuffle`."""
         assert isinstance(self.shuffle, BlockShuffle)
-        batch_size = self.batch_size(0)
+        batch_size = self.schedule.size(0)
         return BlockEpoch(
             self.shuffle,
             size=self.size,
@@ -180,10 +183,10 @@ class Plan(Order):
     def keys(self, cells: Cells) -> UInt64s:
         return example_keys(self.seed or 0, _one_if_equal(cells.epochs), cells.indices)
 
-    def windows(self, rows: Ints, microbatches: int | None) -> Windows | None:
+    def windows(self, slots: Ints, microbatches: int | None) -> Windows | None:
         if not isinstance(self.shuffle, BlockShuffle):
             return None
-        return _LaneWindows(self, self.shuffle, rows, microbatches)
+        return _LaneWindows(self, self.shuffle, slots, microbatches)
 
     def state_codec(self, sources: Sequence[Described]) -> StateCodec:
         return _PlanCodec(self, sources)
@@ -192,9 +195,11 @@ class Plan(Order):
         return f"{self.size:,} examples"
 
     def __repr__(self) -> str:
+        repeats = f", repeats={self.repeats}" if self.repeats > 1 else ""
         return (
             f"Plan({self.size}, global_batch_size={self.schedule.value}, seed={self.seed}, "
-            f"shuffle={self.shuffle}, num_epochs={self.num_epochs}, last_batch={self.last_batch!r})"
+            f"shuffle={self.shuffle}, num_epochs={self.num_epochs}, last_batch={self.last_batch!r}"
+            f"{repeats})"
         )
 
 
@@ -212,7 +217,7 @@ class _LaneWindows:
         assert shuffle.block_size and shuffle.window and shuffle.lanes
         self._plan = plan
         self._rows = rows
-        self._lanes = HostLanes(shuffle, plan.batch_size(0), rows, microbatches)
+        self._lanes = HostLanes(shuffle, plan.schedule.size(0), rows, microbatches)
         longest_lane = -(-plan.size // shuffle.lanes)
         self.size = self._lanes.count * min(shuffle.block_size * shuffle.window, longest_lane)
 

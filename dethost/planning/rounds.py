@@ -3,11 +3,12 @@
 Each source's epoch is its blocks in a permuted order, and the mixture interleaves the sources as
 it always does. A *round* is a fixed number of steps. Each lane gets one contiguous run of a round's
 positions in that interleaving, and permutes it. So a lane holds one window, however many sources
-there are, and reads a run of each source.
+there are, and reads a run of each source. In a mixture that ends, the last round has the
+whole steps that are left, and a step with filler holds its positions in their order.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -15,7 +16,15 @@ from dethost.errors import ArgumentError
 from dethost.planning import state
 from dethost.planning.block_shuffle import BlockShuffle, HostLanes
 from dethost.planning.mixture import MixtureCodec, MixturePlan, Stages
-from dethost.planning.order import Cells, Described, OrderSettings, StateCodec, WindowKey, Windows
+from dethost.planning.order import (
+    MAX_POSITIONS,
+    Cells,
+    Described,
+    OrderSettings,
+    StateCodec,
+    WindowKey,
+    Windows,
+)
 from dethost.planning.permutation import derive, permute, permute_each
 from dethost.planning.seeds import Purpose, epoch_keys
 from dethost.planning.state import State
@@ -50,9 +59,10 @@ class RoundPlan(MixturePlan):
         stages: Stages,
         *,
         is_labelled: bool = False,
+        length: int | None = None,
         **settings: Unpack[OrderSettings],
     ) -> None:
-        super().__init__(sizes, stages, is_labelled=is_labelled, **settings)
+        super().__init__(sizes, stages, is_labelled=is_labelled, length=length, **settings)
         shuffle = self.shuffle
         assert isinstance(shuffle, BlockShuffle)
         assert shuffle.block_size and shuffle.window and shuffle.lanes
@@ -60,10 +70,10 @@ class RoundPlan(MixturePlan):
         arguments.integer(
             "block_size * window * lanes", window_size * shuffle.lanes, most=_MAX_ROUND_ROWS
         )
-        self._lane_width = self.batch_size(0) // shuffle.lanes
+        self._lane_width = self.schedule.size(0) // shuffle.lanes
         self.steps_per_round = max(1, window_size // self._lane_width)
-        self._run_length = self.steps_per_round * self._lane_width
-        self._round_rows = self._run_length * shuffle.lanes
+        self._round_slots = self.steps_per_round * self.schedule.size(0)
+        self._whole_steps, _ = self.schedule.place(self._end)
         self._block_sizes = np.clip(self._sizes // _MIN_BLOCKS, 1, shuffle.block_size)
         self._check_stages()
 
@@ -86,21 +96,33 @@ class RoundPlan(MixturePlan):
 
     # Which position of the interleaving stands in which row.
 
-    def _interleaved_positions(self, step: int, count: int, rows: Ints) -> Ints:
-        steps = step + np.arange(count, dtype=np.int64)[:, np.newaxis]
+    def _interleaved_positions(self, step: int, count: int, slots: Ints) -> Ints:
+        whole = max(0, min(count, self._whole_steps - step))
+        steps = step + np.arange(whole, dtype=np.int64)[:, np.newaxis]
         rounds, in_round = np.divmod(steps, self.steps_per_round)
-        lanes, in_lane = np.divmod(rows, self._lane_width)
+        lanes, in_lane = np.divmod(slots, self._lane_width)
         turns = in_round * self._lane_width + in_lane
-        mixed = permute(turns.ravel(), self._run_length, self._run_keys(rounds, lanes).ravel())
-        run_starts = rounds * self._round_rows + lanes * self._run_length
-        positions: Ints = run_starts.ravel() + mixed
-        return positions
+        keys = self._run_keys(rounds, lanes)
+        positions = self.positions(step, count, slots).reshape(count, len(slots))
+        for run_length, part in runs(self._run_length(rounds[:, 0])):
+            mixed = permute(turns[part].ravel(), run_length, keys[part].ravel())
+            run_starts = rounds[part] * self._round_slots + lanes * run_length
+            positions[part] = run_starts + mixed.reshape(run_starts.shape)
+        return positions.ravel()
+
+    def _run_length(self, rounds: Ints | int) -> Any:
+        """Returns how many positions each lane has in a round."""
+        steps_left = self._whole_steps - rounds * self.steps_per_round
+        return np.minimum(steps_left, self.steps_per_round) * self._lane_width
 
     def _place_of_position(self, position: int) -> tuple[int, int]:
-        number, in_round = divmod(position, self._round_rows)
-        lane, mixed = divmod(in_round, self._run_length)
+        if position >= self.schedule.position(self._whole_steps):
+            return self.schedule.place(position)
+        number, in_round = divmod(position, self._round_slots)
+        run_length = int(self._run_length(number))
+        lane, mixed = divmod(in_round, run_length)
         key = self._run_keys(number, lane)
-        (turn,) = permute(np.array([mixed]), self._run_length, key, inverse=True).tolist()
+        (turn,) = permute(np.array([mixed]), run_length, key, inverse=True).tolist()
         steps, in_lane = divmod(turn, self._lane_width)
         return number * self.steps_per_round + steps, lane * self._lane_width + in_lane
 
@@ -109,12 +131,13 @@ class RoundPlan(MixturePlan):
 
     def counts_before(self, step: int) -> list[int]:
         """Within a round, this looks at each row since the round began."""
-        round_start = step - step % self.steps_per_round
+        round_start = step if step >= self._whole_steps else step - step % self.steps_per_round
         counts = np.array(super().counts_before(round_start))
-        rows = np.arange(self.batch_size(0))
-        at_once = max(1, _ROWS_COUNTED_AT_ONCE // len(rows))
+        slots = np.arange(self.schedule.size(0))
+        at_once = max(1, _ROWS_COUNTED_AT_ONCE // len(slots))
         for first in range(round_start, step, at_once):
-            sources, _ = self._interleave(first, min(at_once, step - first), rows)
+            positions = self._interleaved_positions(first, min(at_once, step - first), slots)
+            sources, _ = self._interleave(first, positions.reshape(-1, len(slots)))
             counts += np.bincount(sources, minlength=len(counts))
         return list(counts.tolist())
 
@@ -152,10 +175,10 @@ class RoundPlan(MixturePlan):
         first_slots = (derive(keys, 2) % sizes).astype(np.int64)
         return derive(keys, 0), first_indices, first_slots
 
-    def windows(self, rows: Ints, microbatches: int | None) -> Windows:
+    def windows(self, slots: Ints, microbatches: int | None) -> Windows:
         assert isinstance(self.shuffle, BlockShuffle)
-        lanes = HostLanes(self.shuffle, self.batch_size(0), rows, microbatches)
-        return _RoundWindows(self, lanes, len(rows))
+        lanes = HostLanes(self.shuffle, self.schedule.size(0), slots, microbatches)
+        return _RoundWindows(self, lanes, len(slots))
 
     def state_codec(self, sources: Sequence[Described]) -> StateCodec:
         return _RoundCodec(self, sources)
@@ -168,7 +191,8 @@ class _RoundWindows:
         self._plan = plan
         self._lanes = lanes
         self._width = width
-        self.size = plan.steps_per_round * len(lanes.rows)
+        self._end = MAX_POSITIONS if plan.num_steps is None else plan.num_steps
+        self.size = min(plan.steps_per_round, self._end) * len(lanes.rows)
 
     def mean_bytes(self, example_bytes: Sequence[float]) -> float:
         by_name = dict(zip(self._plan.names, example_bytes, strict=True))
@@ -183,11 +207,13 @@ class _RoundWindows:
         return (((number,), places[run]) for number, run in runs(rounds))
 
     def contents(self, key: WindowKey) -> Cells:
-        length = self._plan.steps_per_round
-        return self._plan.cells(key[0] * length, length, self._lanes.rows)
+        first = key[0] * self._plan.steps_per_round
+        count = min(self._plan.steps_per_round, self._end - first)
+        return self._plan.cells(first, count, self._lanes.rows)
 
-    def after(self, key: WindowKey) -> WindowKey:
-        return (key[0] + 1,)
+    def after(self, key: WindowKey) -> WindowKey | None:
+        following = key[0] + 1
+        return (following,) if following * self._plan.steps_per_round < self._end else None
 
     def fitting_shuffle(self, max_size: float) -> BlockShuffle | None:
         # No round is shorter than a step.

@@ -51,9 +51,13 @@ class Schedule(StepFunction[int]):
     >>> schedule = Schedule({0: 4, 10: 8})
     >>> schedule.position(12), schedule.place(57)
     (56, (12, 1))
+
+    Attributes:
+        values: The batch sizes in rows, as the user gave them.
+        sizes: The same in examples, each of which takes `repeats` rows. Positions count these.
     """
 
-    def __init__(self, global_batch_size: Any) -> None:
+    def __init__(self, global_batch_size: Any, repeats: int = 1) -> None:
         given = global_batch_size
         if not isinstance(given, Mapping):
             given = {0: given}
@@ -64,18 +68,18 @@ class Schedule(StepFunction[int]):
                 "{0: 256, 10_000: 512}."
             )
         super().__init__(changes)
-        self.sizes = self.values
+        self.sizes = [examples_in("global_batch_size", rows, repeats) for rows in self.values]
         self._positions = [0]
         for (start, stop), size in zip(itertools.pairwise(self.steps), self.sizes, strict=False):
             self._positions.append(self._positions[-1] + (stop - start) * size)
 
     def size(self, step: int) -> int:
-        """Returns the batch size of a step."""
+        """Returns the number of examples in a step."""
         return self.sizes[self.number_at(step)]
 
-    def sizes_from(self, step: int) -> list[int]:
-        """Returns the size of this step, and those that follow it."""
-        return self.sizes[self.number_at(step) :]
+    def rows(self, step: int) -> int:
+        """Returns the number of rows in a step."""
+        return self.values[self.number_at(step)]
 
     def next_change(self, step: int) -> int | None:
         """Returns the first later step at which the size changes, if there is one."""
@@ -94,9 +98,20 @@ class Schedule(StepFunction[int]):
 
     def as_json(self) -> int | dict[str, int]:
         """Returns `value` with strings for its steps, as a state has it."""
-        if len(self.sizes) == 1:
-            return self.sizes[0]
+        if len(self.values) == 1:
+            return self.values[0]
         return {str(step): size for step, size in self.changes().items()}
+
+
+def examples_in(name: str, rows: int, repeats: int) -> int:
+    """Returns the examples in a batch of so many rows. `name` is the argument that gave those."""
+    if rows % repeats:
+        below = rows - rows % repeats
+        fitting = arguments.join_with_or([below, below + repeats] if below else [repeats])
+        raise ArgumentError(
+            f"{name}={rows} counts rows, so it must be a multiple of {repeats=}. Use {fitting}."
+        )
+    return rows // repeats
 
 
 def _checked_change(step: Any, size: Any) -> tuple[int, int]:

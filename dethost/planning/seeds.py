@@ -61,6 +61,7 @@ class Purpose(enum.IntEnum):
     EXAMPLES = 1
     BLOCKS = 2
     SOURCES = 3
+    STEPS = 4
     SPLIT = 16
     SHUFFLE = 17
 
@@ -73,6 +74,11 @@ def epoch_keys(seed: Any, purpose: Purpose, epochs: Any) -> UInt64s:
 def example_keys(seed: Any, epochs: Ints, indices: Ints) -> UInt64s:
     """Returns each example's key, which depends on nothing but these three."""
     return derive(epoch_keys(seed, Purpose.EXAMPLES, epochs), indices)
+
+
+def copy_keys(keys: UInt64s, copies: Ints) -> UInt64s:
+    """Returns the keys of rows that repeat an example. Copy 0 has the example's key itself."""
+    return np.where(copies > 0, derive(keys, copies), keys)
 
 
 def source_seed(seed: int, name: str) -> UInt64s:

@@ -94,15 +94,11 @@ class ExampleReader(Reader):
 
     def _read_together(self, indices: Ints) -> RawExamples:
         # Ascending and distinct, so that a store which sorts or merges them changes nothing.
-        distinct, first_rows, places = np.unique(indices, return_index=True, return_inverse=True)
+        distinct, places = np.unique(indices, return_inverse=True)
         found = self._get_many(distinct.tolist())
         if len(found) != len(distinct):
             raise ValueError(f"{len(distinct)} examples were asked for, and {len(found)} came")
-        examples = objects(found)[places]
-        repeats = np.flatnonzero(first_rows[places] != np.arange(len(indices)))
-        for row in repeats:
-            examples[row] = copy_example(examples[row])
-        return RawExamples(examples)
+        return RawExamples(objects(found)).take(places)
 
     def _get_many(self, indices: list[int]) -> list[Tree]:
         """Returns examples that nobody else holds."""

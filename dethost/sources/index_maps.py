@@ -156,12 +156,14 @@ class Prefix(IndexMap):
 
 
 class _OntoMerged(IndexMap):
-    """Readers end to end, onto one reader that has their innermost readers end to end."""
+    """Readers end to end, onto one reader that has the `distinct` innermost ones end to end."""
 
-    def __init__(self, readers: Sequence[Reader]) -> None:
+    def __init__(self, readers: Sequence[Reader], distinct: Sequence[Reader]) -> None:
         self._readers = readers
         self._outer = Concatenation(list(map(len, readers)))
-        self._inner = Concatenation([len(_innermost(reader)) for reader in readers])
+        starts = Concatenation(list(map(len, distinct))).starts
+        by_id = dict(zip(map(id, distinct), starts, strict=False))
+        self._inner_starts = [by_id[id(_innermost(reader))] for reader in readers]
 
     def __len__(self) -> int:
         return len(self._outer)
@@ -173,7 +175,7 @@ class _OntoMerged(IndexMap):
             while isinstance(reader, IndexMapReader):
                 ((_, _, inner),) = reader.index_map.split(inner)
                 (reader,) = reader.parts
-            mapped[rows] = inner + self._inner.starts[part]
+            mapped[rows] = inner + self._inner_starts[part]
         return [Share(0, np.arange(len(indices)), mapped)]
 
     def indices_of(self, part: int, inner: int) -> list[int]:
@@ -287,11 +289,12 @@ def merge(readers: Sequence[Reader]) -> Reader | None:
     It is only a shortcut, and only reads and slices. Where that fails, the readers themselves must
     tell why.
     """
-    innermost: list[Any] = list(map(_innermost, readers))
-    whole: Reader | None = innermost[0].merged(innermost)
-    if whole is None or not any(isinstance(reader, IndexMapReader) for reader in readers):
+    # Buckets are often selections of one source.
+    distinct: list[Any] = list({id(x): x for x in map(_innermost, readers)}.values())
+    whole: Reader | None = distinct[0].merged(distinct)
+    if whole is None or distinct == list(readers):
         return whole
-    return IndexMapReader([whole], _OntoMerged(readers))
+    return IndexMapReader([whole], _OntoMerged(readers, distinct))
 
 
 def _innermost(reader: Reader) -> Reader:

@@ -7,7 +7,7 @@ import abc
 import copy
 import dataclasses
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from dethost.batching.user_functions import Function, Preprocess, invoke, is_num
 from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.graphs.tracing import ProcessOptions
 from dethost.planning.block_shuffle import BlockShuffle
-from dethost.planning.mixture import MixturePlan, Stages
+from dethost.planning.mixture import MixturePlan, Stages, counts_of_epochs
 from dethost.planning.order import ONLY, Order, OrderSettings
 from dethost.planning.plan import Plan
 from dethost.planning.rounds import RoundPlan
@@ -29,10 +29,10 @@ from dethost.sources.pack import warn_of_other_pad_values
 from dethost.sources.reader import Reader, processor_for
 from dethost.sources.source import Source, reader_of
 from dethost.util.lazy import tf
-from dethost.util.trees import Tree
+from dethost.util.trees import Path, Tree
 from dethost.util.vectors import UInt64s
 
-_SOURCE_METHODS = ("select", "find", "filter", "map", "prepare", "pack")
+_SOURCE_METHODS = ("select", "find", "filter", "group_by", "map", "prepare", "pack")
 
 
 class SourceGroup(abc.ABC):
@@ -49,6 +49,7 @@ class SourceGroup(abc.ABC):
         if not isinstance(source_key, str | None):
             raise ArgumentTypeError(f"source_key must be a string or None, not {source_key!r:.80}.")
         self._sources = dict(sources)
+        self._places = {name: place for place, name in enumerate(sources)}
         self._source_key = source_key
         self._readers = {name: reader_of(source) for name, source in sources.items()}
         self.sizes = {name: len(reader) for name, reader in self._readers.items()}
@@ -58,6 +59,19 @@ class SourceGroup(abc.ABC):
     @abc.abstractmethod
     def make_order(self, settings: OrderSettings) -> Order:
         """Returns the order of one Loader, as in `MyOrder(self.sizes, **settings)`."""
+
+    def _check_drawn(self, names: Sequence[str]) -> None:
+        """Checks the sources that have weight."""
+        for name in names:
+            if not self.sizes[name]:
+                raise ArgumentError(
+                    f"The source {name!r} has weight, but is empty. Give it examples, or weight 0."
+                )
+        warn_of_other_pad_values(self._readers[name] for name in names)
+
+    def member(self, name: str) -> "Member":
+        """Returns a source as the Loader's engine takes it."""
+        return Member(self._readers[name], name, self._source_key, self._places[name])
 
     @property
     def sources(self) -> Mapping[str, Source]:
@@ -77,7 +91,7 @@ class SourceGroup(abc.ABC):
 
 
 class Mixture(SourceGroup):
-    """Sources that a `Loader` draws from by weight, without end.
+    """Sources that a `Loader` draws from by weight without end, or for some epochs of each.
 
     Each source passes through its own epochs, in an order that depends only on the seed and its
     name. Within a stage, every source's count stays within 2 of its exact share. Under a
@@ -89,12 +103,17 @@ class Mixture(SourceGroup):
     >>> loader = dethost.Loader(mixture, global_batch_size=4, shuffle=False)
     >>> loader.batch(0), loader.batch(100)
     (array([ 0, 99,  1,  2]), array([99, 99, 99, 99]))
+    >>> blend = Mixture(sources, epochs={"low": 1, "high": 3})
+    >>> len(dethost.Loader(blend, global_batch_size=4, seed=0))
+    3
 
     Args:
         sources: Sources by name. They need the same features and shapes only after
             `preprocess_fn`.
         weights: Numbers by name, of which only the ratios count, or a schedule of such dicts by
             step. A name that is left out draws nothing. By default, the sources' sizes.
+        epochs: In place of `weights`, numbers by name, or one for all. Each source then gives
+            exactly `round(epochs * size)` examples, spread evenly over a run that ends.
         source_key: Adds a feature of this name, with each row's place in `sources` as int32,
             and -1 in filler. `preprocess_fn` sees it.
     """
@@ -104,17 +123,21 @@ class Mixture(SourceGroup):
         sources: Mapping[str, Source],
         weights: Mapping[str, float] | Mapping[int, Mapping[str, float]] | None = None,
         *,
+        epochs: float | Mapping[str, float] | None = None,
         source_key: str | None = None,
     ) -> None:
         super().__init__(sources, source_key=source_key)
-        self._stages = Stages(self.sizes if weights is None else weights, self.sizes)
-        drawn = self._stages.names()
-        for name in drawn:
-            if not self.sizes[name]:
+        self._length = None
+        if epochs is not None:
+            if weights is not None:
                 raise ArgumentError(
-                    f"The source {name!r} has weight, but is empty. Give it examples, or weight 0."
+                    "A Mixture takes weights or epochs, since each decides the sources' shares. "
+                    "Keep epochs for a run that ends, and weights for one that does not."
                 )
-        warn_of_other_pad_values(self._readers[name] for name in drawn)
+            weights = counts_of_epochs(epochs, self.sizes)
+            self._length = sum(weights.values())
+        self._stages = Stages(self.sizes if weights is None else weights, self.sizes)
+        self._check_drawn(self._stages.names())
 
     @property
     def weights(self) -> dict[str, int] | dict[int, dict[str, int]]:
@@ -124,7 +147,9 @@ class Mixture(SourceGroup):
     def make_order(self, settings: OrderSettings) -> Order:
         is_labelled = self.source_key is not None
         plan = RoundPlan if isinstance(settings.get("shuffle"), BlockShuffle) else MixturePlan
-        return plan(self.sizes, self._stages, is_labelled=is_labelled, **settings)
+        return plan(
+            self.sizes, self._stages, is_labelled=is_labelled, length=self._length, **settings
+        )
 
     def __repr__(self) -> str:
         return f"Mixture({list(self._sources)!r:.200}, weights={self._stages.value!r:.300})"
@@ -137,12 +162,18 @@ class Member:
     Attributes:
         name: None for a source that the Loader was given alone.
         source_key: The name of a feature to add to each example, which holds `place`.
+        shapes: For a bucket, what overrides `Padding.shapes`.
+        lengths: For a bucket of `by_length`, the length to which each measured feature is padded.
+        other_length: That of further sequences which `preprocess_fn` makes, if all share one.
     """
 
     reader: Reader
     name: str | None = None
     source_key: str | None = None
     place: int = 0
+    shapes: Any = None
+    lengths: Mapping[Path, int] = dataclasses.field(default_factory=dict)
+    other_length: int | None = None
 
     @property
     def pad_values(self) -> dict[str, Any]:
@@ -174,10 +205,7 @@ def order_and_members(
         reader = reader_of(source)
         return Plan(len(reader), **settings), [Member(reader)]
     order = source.make_order(settings)
-    places = {name: place for place, name in enumerate(source.sources)}
-    return order, [
-        Member(source._readers[name], name, source.source_key, places[name]) for name in order.names
-    ]
+    return order, list(map(source.member, order.names))
 
 
 def sources_by_name(source: Source | SourceGroup) -> Mapping[str, Source]:
@@ -193,11 +221,13 @@ def _check_sources(kind: str, sources: Any) -> None:
         )
     for name, source in sources.items():
         if not isinstance(name, str):
-            raise ArgumentTypeError(f"A source's name must be a string, not {name!r:.80}.")
-        if isinstance(source, Mixture):
             raise ArgumentTypeError(
-                f"{name!r} is a Mixture, and mixtures do not nest. Name its sources here, with "
-                "their weights multiplied by its own."
+                f"A source's name must be a string, not {name!r:.80}. Use str(name)."
+            )
+        if isinstance(source, SourceGroup):
+            raise ArgumentTypeError(
+                f"{name!r} is a {type(source).__name__}, and mixtures do not nest. Name its "
+                "sources here, with their weights multiplied by its own."
             )
         if not isinstance(source, Source):
             raise ArgumentTypeError(

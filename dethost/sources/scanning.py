@@ -1,6 +1,9 @@
-"""Going through a source's examples outside a Loader: by index, in order, or with a predicate."""
+"""Going through a source's examples outside a Loader: by index, in order, or with a function."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -8,13 +11,15 @@ from dethost.batching.columns import Columns
 from dethost.batching.failures import RowError
 from dethost.batching.processors import Processed, examples_of, no_keys
 from dethost.batching.raw import RawBatch, size_of
-from dethost.batching.user_functions import Function, Preprocess
+from dethost.batching.user_functions import Function, Preprocess, is_numpy_fn
 from dethost.errors import ArgumentTypeError, Error
 from dethost.graphs.tracing import ProcessOptions
 from dethost.sources.reader import Reader, is_damage, process_rows, processor_for
 from dethost.util.progress import progress
 from dethost.util.trees import Tree
-from dethost.util.vectors import Ints, as_ints
+from dethost.util.vectors import Ints, as_ints, grouped
+
+T = TypeVar("T")
 
 _MAX_ROWS = 1024
 _MAX_REMOTE_ROWS = 8192
@@ -60,23 +65,45 @@ def find(reader: Reader, predicate: Function) -> Ints:
     """Returns the indices of the examples for which the predicate holds."""
     if not callable(predicate):
         raise ArgumentTypeError(f"predicate must be a function, not {predicate!r:.80}.")
-    options = ProcessOptions("the predicate", Preprocess(predicate, seeded=False))
-    processor = processor_for(reader, options)
+    results = _apply(reader, predicate, "the predicate", _as_booleans, "Finding")
+    found = [indices[verdicts] for indices, verdicts in results]
+    return np.concatenate([np.zeros(0, np.int64), *found])
 
-    def judge(raw: RawBatch, rows: Ints) -> np.ndarray:
-        return _as_booleans(processor.run(raw, no_keys(len(rows))))
 
-    found = [np.zeros(0, np.int64)]
-    with reader.kept_open(), progress("Finding", len(reader), " examples") as bar:
+def group(reader: Reader, function: Function) -> dict[Any, Ints]:
+    """Returns the indices of the examples by the function's result, sorted if those sort."""
+    if not callable(function):
+        raise ArgumentTypeError(f"group_by needs a function, not {function!r:.80}.")
+    as_keys = functools.partial(_as_keys, decodes_text=not is_numpy_fn(function))
+    numbers: dict[Any, int] = {}
+    groups = np.empty(len(reader), np.int64)
+    for indices, keys in _apply(reader, function, "group_by's function", as_keys, "Grouping"):
+        groups[indices] = [numbers.setdefault(key, len(numbers)) for key in keys]
+    by_number = dict(grouped(groups))
+    ordered = list(numbers)
+    with contextlib.suppress(TypeError):
+        ordered = sorted(numbers)
+    return {key: by_number[numbers[key]] for key in ordered}
+
+
+def _apply(
+    reader: Reader, function: Function, role: str, convert: Callable[[Processed], T], label: str
+) -> Iterator[tuple[Ints, T]]:
+    """Calls a user's function on all examples. It yields runs of indices, with their results."""
+    processor = processor_for(reader, ProcessOptions(role, Preprocess(function, seeded=False)))
+
+    def process(raw: RawBatch, rows: Ints) -> T:
+        return convert(processor.run(raw, no_keys(len(rows))))
+
+    with reader.kept_open(), progress(label, len(reader), " examples") as bar:
         for start in range(0, len(reader), _FOUND_AT_ONCE):
             indices = np.arange(start, min(start + _FOUND_AT_ONCE, len(reader)))
-            for outcome in process_rows(reader, indices, reader.read(indices), judge):
+            for outcome in process_rows(reader, indices, reader.read(indices), process):
                 if isinstance(outcome, RowError):
                     raise _named(outcome, reader, indices)
-                rows, verdicts = outcome
-                found.append(indices[rows[verdicts]])
+                rows, results = outcome
+                yield indices[rows], results
             bar.update(len(indices))
-    return np.concatenate(found)
 
 
 def _decode(
@@ -112,3 +139,25 @@ def _as_booleans(results: Processed) -> np.ndarray:
         if not is_scalar or np.asarray(verdict).dtype.kind not in "biu":
             raise RowError(row, f"the predicate must return one boolean, not {verdict!r:.80}.")
     return np.array(verdicts, bool)
+
+
+def _as_keys(results: Processed, decodes_text: bool) -> list[Any]:
+    """TensorFlow has only bytes, so with `decodes_text` those become text where they are UTF-8."""
+
+    def as_key(row: int, value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            value = value.tolist()
+        if isinstance(value, list | tuple):
+            return tuple(as_key(row, item) for item in value)
+        if decodes_text and isinstance(value, bytes):
+            with contextlib.suppress(UnicodeDecodeError):
+                return value.decode()
+        if not isinstance(value, int | float | str | bytes | None) or value != value:
+            raise RowError(
+                row,
+                "group_by's function must return a string, a number other than NaN, None or a "
+                f"tuple of those, not {value!r:.80}.",
+            )
+        return value
+
+    return [as_key(row, result) for row, result in enumerate(examples_of(results))]

@@ -123,6 +123,23 @@ class Source(abc.ABC):
         """Returns `select(find(predicate))`: a source with a length like any other."""
         return self.select(self.find(predicate))
 
+    def group_by(self, function: Function) -> dict[Any, "Source"]:
+        """Returns a source for each result of `function`, with the examples that give it.
+
+        It scans the whole source once, as `find` does. The keys are sorted.
+
+        >>> import dethost
+        >>> groups = dethost.SequenceSource(["to", "be", "a"]).group_by(dethost.numpy_fn(len))
+        >>> {length: list(words) for length, words in groups.items()}
+        {1: ['a'], 2: ['to', 'be']}
+
+        Args:
+            function: A TensorFlow function or a `numpy_fn`, from one example to a string, a
+                number, None, or a tuple of those. An array becomes a tuple.
+        """
+        groups = scanning.group(reader_of(self), function)
+        return {key: self.select(indices) for key, indices in groups.items()}
+
     def map(self, function: Function) -> "Source":
         """Returns a source that applies `function` to an example each time that it is read.
 

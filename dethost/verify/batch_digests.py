@@ -157,8 +157,9 @@ def describe_row(loader: Loader, step: int, row: int) -> str:
 
 def draws_at(loader: Loader, step: int, row: int | None = None) -> Draws:
     """Returns what stands in a row, or with None in all rows. An excluded example is filler."""
-    rows = np.arange(loader.plan.batch_size(step)) if row is None else np.array([row])
-    return engine_of(loader).draws(step, 1, rows)
+    size = loader.plan.batch_size(step)
+    rows = np.arange(size) if row is None else np.array([row])
+    return engine_of(loader).draws(step, 1, {size: rows})
 
 
 def sources_at(loader: Loader, step: int) -> set[int]:
@@ -178,7 +179,7 @@ def has_step(loader: Loader, step: int) -> bool:
 def choose_steps(loader: Loader, first_count: int) -> tuple[list[int], list[str]]:
     """Chooses steps that between them pass through all of a pipeline.
 
-    They are the first steps and the last, those at which the shape or the weights change, and
+    They are the first steps and the last, those at which the size or the weights change, and
     one for each source, and for each part of a concatenation, that the others may not reach.
 
     Returns:
@@ -187,7 +188,7 @@ def choose_steps(loader: Loader, first_count: int) -> tuple[list[int], list[str]
     order: Order = loader.plan
     last = (order.num_steps or 1) - 1
     stage_changes = order.stage_steps[1 : 1 + _MAX_CHANGE_STEPS]
-    candidates = [*range(first_count), last, *stage_changes, *_shape_changes(order)]
+    candidates = [*range(first_count), last, *stage_changes, *_size_changes(order)]
     steps = {step for step in candidates if has_step(loader, step)}
     reached = {source for step in steps for source in sources_at(loader, step)}
     max_steps = len(steps) + _MAX_PART_STEPS
@@ -205,13 +206,13 @@ def choose_steps(loader: Loader, first_count: int) -> tuple[list[int], list[str]
     return sorted(steps), missed
 
 
-def _shape_changes(order: Order) -> list[int]:
-    """Returns the first few steps whose batch may have another shape than the one before."""
+def _size_changes(order: Order) -> list[int]:
+    """Returns the first few steps at which the schedule has another batch size."""
     steps: list[int] = []
-    step = order.next_shape_change(0)
+    step = order.next_size_change(0)
     while step is not None and len(steps) < _MAX_CHANGE_STEPS:
         steps.append(step)
-        step = order.next_shape_change(step)
+        step = order.next_size_change(step)
     return steps
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeAlias
 import numpy as np
 
 from dethost.errors import ArgumentError
-from dethost.loader.iterator import LoaderIterator
+from dethost.loader.iterator import LoaderIterator, order_of
 from dethost.loader.loader import Loader
 from dethost.util import arguments
 from dethost.util.arguments import format_list
@@ -87,7 +87,7 @@ def _is_endless(batches: Any) -> bool:
     if isinstance(batches, Loader):
         return batches.plan.num_steps is None
     if isinstance(batches, LoaderIterator):
-        return batches.get_state().get("num_epochs") is None
+        return order_of(batches).num_steps is None
     if callable(getattr(batches, "cardinality", None)):
         return bool(batches.cardinality() == -1)
     try:

@@ -374,3 +374,23 @@ def test_masked_values_get_a_warning(warnings_logged):
     assert not warnings_logged()
     ArraySource(np.ma.array([1, -999], mask=[0, 1]))
     assert "array.filled" in warnings_logged()[0]
+
+
+@pytest.mark.parametrize("function", [None, lambda example: example])
+def test_left_padding_comes_before_the_values_on_every_axis(function):
+    rows = [{"line": np.ones(n, int), "grid": np.ones((n, 3 - n), int)} for n in (1, 2)]
+    padding = dethost.Padding({"line": [3], "grid": [2, 3]}, values=-1, side="left")
+    batch = in_order(
+        dethost.SequenceSource(rows), 2, padding=padding, preprocess_fn=function
+    ).batch(0)
+    assert batch["line"].tolist() == [[-1, -1, 1], [-1, 1, 1]]
+    assert batch["grid"].tolist() == [[[-1, -1, -1], [-1, 1, 1]], [[-1, -1, 1], [-1, -1, 1]]]
+
+
+def test_left_padding_of_a_ragged_tensor():
+    padding = dethost.Padding([3, 3], side="left")
+    ragged = lambda example: tf.ragged.constant([[1, 2], [3]])  # noqa: E731
+    batch = in_order(dethost.ArraySource(np.arange(1)), 1, padding=padding, preprocess_fn=ragged)
+    assert batch.batch(0)["example"].tolist() == [[[0, 0, 0], [0, 1, 2], [0, 0, 3]]]
+    with pytest.raises(dethost.Error, match="'right' or 'left'"):
+        dethost.Padding(side="start")

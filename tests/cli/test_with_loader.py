@@ -458,3 +458,53 @@ def test_locate_takes_a_new_order(as_json, job):
     ]
     by_index = ["--index", 3, "--source", "b", "--epochs", 2]
     assert as_json("locate", job(NEW_ORDER), *by_index)["rows"][1] == rows[1]
+
+
+ORDERS = """
+import numpy as np, dethost
+
+EXAMPLES = [{"tokens": [n] * (1 + n % 8), "notes": {"n": [n]}} for n in range(40)]
+SOURCE = dethost.SequenceSource(EXAMPLES)
+LENGTHS = [{"tokens": n} for n in (2, 8, 99)]
+BUCKETS = dethost.Buckets.by_length(SOURCE, LENGTHS, batch_sizes=[8, 4, 1])
+BLEND = dethost.Mixture({"a": SOURCE, "b": SOURCE.select(range(5))}, epochs={"a": 1, "b": 2})
+PADDING = dethost.Padding({"tokens": [8]}, side="left")
+
+def train():
+    return dethost.Loader(DATA, global_batch_size=4, seed=0, host_keys=["notes"], **SETTINGS)
+"""
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "name"),
+    [
+        ("BUCKETS", "num_epochs=1", "tokens=8"),
+        ("BUCKETS", "repeats=2", "tokens=2"),
+        ("BLEND", "padding=PADDING", "b"),
+        ("BLEND", "padding=PADDING, repeats=2, shuffle=dethost.BlockShuffle(2, 2)", "b"),
+    ],
+)
+def test_the_commands_take_buckets_blends_and_repeats(job, as_json, command, data, settings, name):
+    option = job(ORDERS, f"DATA, SETTINGS = {data}, dict({settings})")
+    assert as_json("verify", option, "--hosts", "2,4", "--write-lock", "lock.json")["ok"]
+    assert as_json("verify", option, "--lock", "lock.json")["ok"]
+    assert command("plan", option, "--hosts", 2, "--plot", "plan.png")[0] == 0
+    (found,) = as_json("locate", option, "--source", name, "--index", 3, "--hosts", 2)["rows"]
+    rows = as_json("locate", option, "--step", found["step"], "--hosts", 2)["rows"]
+    assert rows[found["row"]] == found
+    copies = [row for row in rows if (row["source"], row["index"], row["epoch"]) == (name, 3, 0)]
+    assert len(copies) == (2 if "repeats" in settings else 1)
+
+
+def test_plan_shows_each_buckets_examples_steps_and_padding(job, as_json, command):
+    option = job(ORDERS, "DATA, SETTINGS = BUCKETS, dict(num_epochs=2)")
+    fields = ("bucket", "examples", "batch_size", "steps", "filler", "padding")
+    assert [[line[x] for x in fields] for line in as_json("plan", option)["buckets"]] == [
+        ["tokens=2", 10, 8, 4, 12, 1 - 1.5 / 2],
+        ["tokens=8", 30, 4, 16, 4, 1 - 5.5 / 8],
+        ["tokens=99", 0, None, 0, 0, None],
+    ]
+    _, text, _ = command("plan", option, "--hosts", 4)
+    assert "40 examples in 3 buckets" in text and "31.2%" in text and "1 or 2 rows" in text
+    status, _, error = command("plan", option, "--hosts", 8)
+    assert status == 2 and "In the bucket 'tokens=8'" in error

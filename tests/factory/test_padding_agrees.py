@@ -78,6 +78,7 @@ def test_the_factory_pads_as_the_loader_does(data):
         values=data.draw(st.sampled_from([structure(*values), None, *shared])),
         mask_key=data.draw(st.sampled_from(["mask", "is_real", None])),
         filler=data.draw(st.sampled_from(["zeros", "repeat"])),
+        side=data.draw(st.sampled_from(["left", "right"])),
     )
 
     def example_at(index):

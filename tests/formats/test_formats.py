@@ -90,7 +90,7 @@ def test_a_mixtures_pinned_order_and_its_state_of_version_1():
     assert plan.sources(10**9).tolist() == ["code", "web", "code", "web"]
     assert plan.indices(10**9).tolist() == [97, 142, 166, 47]
     assert plan.drawn(10**9) == {"web": 2000000040, "code": 1999999960}
-    keys = plan.draws(3, 1, np.arange(2)).keys.tolist()
+    keys = plan.draws(3, 1, {plan.batch_size(3): np.arange(2)}).keys.tolist()
     assert keys == [15865769150518993494, 3573411664456307066]
     iterator.set_state((FORMATS / "mixture-state-1.json").read_text())
     assert (iterator.step, next(iterator)["tokens"][:, 0].tolist()) == (100, [368, 282, 194, 165])

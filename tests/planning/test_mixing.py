@@ -39,7 +39,8 @@ def stream(plan, steps):
     """Lists the name, index and key of each position."""
     found = []
     for step in steps:
-        sources, indices, keys = plan.draws(step, 1, np.arange(plan.schedule.size(step)))
+        size = plan.batch_size(step)
+        sources, indices, keys, _ = plan.draws(step, 1, {size: np.arange(size)})
         names = [plan.names[source] for source in sources]
         assert (names, indices.tolist()) == (list(plan.sources(step)), list(plan.indices(step)))
         found += zip(names, indices.tolist(), keys.tolist(), strict=True)
@@ -137,9 +138,9 @@ def test_indices_sources_drawn_and_locate_agree(sizes, weights, batch_size, step
 @given(SIZES, STAGES, st.integers(0, 30), st.integers(1, 9), st.sets(st.integers(0, 5), min_size=1))
 def test_any_rows_of_many_steps_are_those_of_each_step(sizes, weights, step, count, rows):
     plan, rows = plan_of(sizes, weights, 6), sorted(rows)
-    together = plan.draws(step, count, np.array(rows))
-    apart = [plan.draws(at, 1, np.arange(6)) for at in range(step, step + count)]
-    for field, values in zip(together, zip(*apart, strict=True), strict=True):
+    together = plan.draws(step, count, {6: np.array(rows)})
+    apart = [plan.draws(at, 1, {6: np.arange(6)}) for at in range(step, step + count)]
+    for field, values in zip(together[:3], zip(*apart, strict=True), strict=False):
         assert field.tolist() == np.stack(values)[:, rows].ravel().tolist()
 
 

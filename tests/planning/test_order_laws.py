@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import alone
 
-from dethost import ArraySource, BlockShuffle, Loader, Mixture
+from dethost import ArraySource, BlockShuffle, Buckets, Loader, Mixture
 from dethost.errors import ArgumentError
 from dethost.planning.order import FILLER, Cells, Order
 from dethost.planning.permutation import permute
@@ -34,8 +34,8 @@ class ChainPlan(Order):
         key = epoch_keys(self.source_seeds[source], Purpose.ORDER, 0)
         return permute(offsets, self.sizes[self.names[source]], key, inverse=inverse)
 
-    def cells(self, step, count, rows):
-        positions = self.positions(step, count, rows)
+    def cells(self, step, count, slots):
+        positions = self.positions(step, count, slots)
         indices = np.full_like(positions, FILLER)
         sources = np.zeros_like(positions)
         for source in range(len(self.names)):
@@ -71,6 +71,10 @@ ORDERS = {
     "blocks": (SOURCES["a"], {"shuffle": BlockShuffle(2, 2, 2)}),
     "mixture": (Mixture(SOURCES), {}),
     "rounds": (Mixture(SOURCES), {"shuffle": BlockShuffle(2, 4, 2)}),
+    "blend": (Mixture(SOURCES, epochs={"a": 2, "b": 3}), {}),
+    "blend in rounds": (Mixture(SOURCES, epochs=2), {"shuffle": BlockShuffle(2, 4, 2)}),
+    "buckets": (Buckets(SOURCES), {"num_epochs": 3}),
+    "weighted buckets": (Buckets(SOURCES, {"a": 1, "b": 2}), {}),
     "chain": (Chain(SOURCES), {}),
 }
 

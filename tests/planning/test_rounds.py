@@ -65,7 +65,7 @@ def test_the_order_is_its_plain_definition(case, step):
     size = plan.batch_size(0)
     trees = {at * size: plain.tree_of(weights[at]) for at in plan.stage_steps}
     shuffle = plan.shuffle.block_size, plan.shuffle.window, plan.shuffle.lanes
-    sources, indices, keys = plan.draws(step, 1, np.arange(size))
+    sources, indices, keys, _ = plan.draws(step, 1, {size: np.arange(size)})
     found = zip([plan.names[n] for n in sources], indices.tolist(), keys.tolist(), strict=True)
     assert list(found) == [
         plain.draw_in_round(step, row, size, trees, plan.sizes, 7, *shuffle) for row in range(size)
