@@ -14,6 +14,7 @@ nav:
       - jax.md
       - sources.md
       - preparing.md
+      - bucketing.md
       - recipes.md
       - workers.md
       - shuffles.md

@@ -227,16 +227,17 @@ def _new_host(address: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _timing_listings(seconds: list[float]) -> Iterator[None]:
-    """Adds the CPU time of each listing, which is mostly that of the client's parser."""
-    listing = RemoteStore._list
+    """Adds the CPU time of fetching and parsing each page of a listing."""
+    pages_of = RemoteStore._pages
 
-    def timed(*arguments: Any) -> Any:
+    def timed(*arguments: Any) -> Iterator[Any]:
         started = time.process_time()
-        result = listing(*arguments)
-        seconds.append(time.process_time() - started)
-        return result
+        for page in pages_of(*arguments):
+            seconds.append(time.process_time() - started)
+            yield page
+            started = time.process_time()
 
-    with mock.patch.object(RemoteStore, "_list", timed):
+    with mock.patch.object(RemoteStore, "_pages", timed):
         yield
 
 

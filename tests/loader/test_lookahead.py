@@ -92,7 +92,7 @@ def test_the_bound_holds_with_the_worst_timing(size, threads, monkeypatch):
 
     def submit(executor, task):
         outcome, future = executor._make(task), Unfinished()
-        held.update({step: sum(map(len, tree["blob"])) for step, tree, _ in outcome.batches})
+        held.update({step: sum(map(len, tree["blob"])) for step, _, tree, _ in outcome.batches})
         totals.append(sum(held.values()))
         future.set_result(outcome)
         return future
