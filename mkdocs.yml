@@ -12,6 +12,7 @@ nav:
   - object-storage.md
   - How to:
       - jax.md
+      - trainers.md
       - sources.md
       - preparing.md
       - bucketing.md
