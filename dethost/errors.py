@@ -41,6 +41,10 @@ class ForkError(ArgumentError):
         )
 
 
+class MissingLibraryError(ArgumentError, ImportError):
+    """Something needs TensorFlow, TFDS or array_record, which dethost-lite does not bring."""
+
+
 class WorkerError(Error):
     """A worker process has died, or could not load the pipeline."""
 

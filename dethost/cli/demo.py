@@ -20,14 +20,16 @@ from dethost.graphs.runtime import without_autograph
 from dethost.loader.loader import Loader
 from dethost.loader.options import LoaderOptions
 from dethost.planning.shares import RemainderOptions, describe
+from dethost.sources.arrays import ArraySource
 from dethost.sources.files import TokenSource
 from dethost.sources.mixture import Mixture
 from dethost.testing.datasets import write_dataset
-from dethost.util.lazy import tfds
+from dethost.util.lazy import is_installed, tfds
 from dethost.verify import playback
 from dethost.verify.findings import plural
 from dethost.verify.job import Job
 
+_EXAMPLES = 1003
 _HOSTS = 4
 _BATCH_SIZE = 40
 _STEPS = 30
@@ -57,28 +59,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    catalog = None if options.dataset is None else Catalog.of(options.dataset)
-    output.start_tensorflow()
+    has_tfds = is_installed("tensorflow") and is_installed("tensorflow_datasets")
     with tempfile.TemporaryDirectory() as folder:
-        index_dir = None
-        if catalog is None:
-            catalog = Catalog(write_dataset(folder, {"train": 1003}, name="demo", shards=3))
-            # The indexes of a dataset that is about to be deleted are of no use in the cache.
-            index_dir = folder
-        split = options.split or flags.default_split(catalog)
-        parts = tfds_splits.resolve(split, catalog.info.splits)
-        job = Job(catalog, parts, _BATCH_SIZE, seed=0, index_dir=index_dir)
-        if not job.size:
-            raise ArgumentError(f"{describe(parts)} has no examples to play.")
-        job, steps = _scale_to_examples(job)
-        print(
-            f"{catalog.info.full_name} {describe(parts)}: {job.size:,} examples, global batch "
-            f"{job.batch_size}"
-        )
-        _show_shares(dataclasses.replace(job, seed=None if catalog.info.disable_shuffling else 0))
-        loader_passes = _show_loader(job, steps)
+        if has_tfds or options.dataset is not None or options.split:
+            loader_passes = _show_tfds(options, folder)
+        else:
+            loader_passes = _show_arrays()
         mixture_passes = _show_mixture(folder)
     return 0 if loader_passes and mixture_passes else 1
+
+
+def _show_tfds(options: argparse.Namespace, folder: str) -> bool:
+    catalog = None if options.dataset is None else Catalog.of(options.dataset)
+    output.start_tensorflow()
+    index_dir = None
+    if catalog is None:
+        catalog = Catalog(write_dataset(folder, {"train": _EXAMPLES}, name="demo", shards=3))
+        # The indexes of a dataset that is about to be deleted are of no use in the cache.
+        index_dir = folder
+    split = options.split or flags.default_split(catalog)
+    parts = tfds_splits.resolve(split, catalog.info.splits)
+    job = Job(catalog, parts, _BATCH_SIZE, seed=0, index_dir=index_dir)
+    if not job.size:
+        raise ArgumentError(f"{describe(parts)} has no examples to play.")
+    job, steps = _scale_to_examples(job)
+    print(
+        f"{catalog.info.full_name} {describe(parts)}: {job.size:,} examples, global batch "
+        f"{job.batch_size}"
+    )
+    _show_shares(dataclasses.replace(job, seed=None if catalog.info.disable_shuffling else 0))
+    return _show_loader(job, steps)
+
+
+def _show_arrays() -> bool:
+    print(f"An array of {_EXAMPLES:,} examples, global batch {_BATCH_SIZE}")
+    print("Host shares are left out, since they need TensorFlow and TFDS.")
+    source = ArraySource({"id": np.arange(_EXAMPLES)})
+    loader = Loader(source, global_batch_size=_BATCH_SIZE, seed=0)
+    return _show_digests("The Loader", lambda: loader, "id", _STEPS)
 
 
 def _scale_to_examples(job: Job) -> tuple[Job, int]:

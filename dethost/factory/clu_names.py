@@ -2,8 +2,7 @@
 
 from typing import Protocol, TypeAlias
 
-import tensorflow as tf
-import tensorflow_datasets as tfds
+from dethost.util.lazy import tf, tfds
 
 AUTOTUNE: int = tf.data.AUTOTUNE
 

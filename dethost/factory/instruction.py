@@ -6,10 +6,12 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tensorflow_datasets.core import splits as core_splits
-
 from dethost.formats import tfds_splits
 from dethost.planning.shares import Cut, Part, RemainderOptions, share_sizes
+from dethost.util import lazy
+
+lazy.require("tensorflow_datasets", "Reading a TFDS split in host shares")
+core_splits: Any = lazy.load("tensorflow_datasets.core.splits")
 
 
 class HostShare(core_splits.AbstractSplit):  # type: ignore[misc]

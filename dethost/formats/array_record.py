@@ -12,13 +12,13 @@ from typing import Any, Self
 import numpy as np
 
 from dethost.batching.raw import RawRecords, check_budget
-from dethost.errors import ArgumentError, DataError
+from dethost.errors import DataError
 from dethost.formats.base import Description, Format, ShardFiles, ShardReader
 from dethost.formats.discovery import NUMBERED
 from dethost.formats.index import map_in_task
 from dethost.formats.shards import UNCOUNTED, LocalCopies, Shard, digests_of_ends, file_set
 from dethost.storage.store import Store
-from dethost.util import threads
+from dethost.util import lazy, threads
 from dethost.util.vectors import Ints, objects, runs
 
 _MAX_OPEN_FILES = 64
@@ -35,6 +35,9 @@ class ArrayRecord(Format["ArrayRecordReader"]):
     name = "array_record"
     suffix = rf"\.array[_-]?records?{NUMBERED}"
     has_columns = False
+
+    def __post_init__(self) -> None:
+        lazy.require("array_record", "Reading ArrayRecord files")
 
     @classmethod
     def for_tfds(cls) -> Self:
@@ -139,10 +142,7 @@ class _OpenFile:
         self.length = int(self._reader.num_records())
 
     def _open(self) -> Any:
-        try:
-            from array_record.python import array_record_module
-        except ImportError as error:
-            raise ArgumentError("ArrayRecord files need `pip install array_record`.") from error
+        array_record_module = lazy.load("array_record.python.array_record_module")
         try:
             reader = array_record_module.ArrayRecordReader(
                 self._path,

@@ -30,7 +30,7 @@ from dethost.storage.store import (
     is_url,
     redact_url,
 )
-from dethost.util.lazy import tfds
+from dethost.util.lazy import require, tfds
 
 _INFO = "dataset_info.json"
 _FEATURES = "features.json"
@@ -121,6 +121,7 @@ def _open(folder: str, root: str | None = None) -> Catalog:
     `root` is TFDS's `data_dir`. With it, an old dataset whose files do not describe its features
     takes them from the builder class of its name.
     """
+    require("tensorflow_datasets", f"Opening {redact_url(folder)} as a TFDS dataset")
     store = store_for(folder)
     (info,) = store.read_optional([f"{folder}/{_INFO}"])
     if info is None:

@@ -11,7 +11,7 @@ from dethost.errors import ArgumentError, ArgumentTypeError
 from dethost.formats.shards import ShardRange
 from dethost.planning.shares import Part, describe, overlaps
 from dethost.util import arguments
-from dethost.util.lazy import tfds
+from dethost.util.lazy import require, tfds
 
 
 class AnySplit(dict[str, Any]):
@@ -31,6 +31,7 @@ class AnySplit(dict[str, Any]):
 def _parse(spec: Any) -> Any:
     """Returns TFDS's instruction for a spec. Spaces in a string do not matter."""
     if isinstance(spec, str):
+        require("tensorflow_datasets", f"The split {spec!r}")
         try:
             return tfds.core.ReadInstruction.from_spec("".join(spec.split()))
         except (ValueError, NotImplementedError) as error:

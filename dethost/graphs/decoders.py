@@ -13,7 +13,7 @@ from dethost.graphs import parsing
 from dethost.graphs.runtime import on_cpu
 from dethost.graphs.tracing import error_summary, graph_error_types
 from dethost.util import trees
-from dethost.util.lazy import tf, tfds
+from dethost.util.lazy import require, tf, tfds
 from dethost.util.trees import Tree
 
 _OP_NAMES = re.compile(r"{{.*?}} *| *\[Op:.*")
@@ -219,6 +219,7 @@ class FeatureSpec:
     @classmethod
     def of(cls, features: Any) -> "FeatureSpec":
         """Checks and reads a dict of features, as `tf.io.parse_example` takes it."""
+        require("tensorflow", "Parsing records by features=", "Without that, they come as bytes.")
         if not isinstance(features, Mapping) or not features:
             raise ArgumentTypeError(
                 "features must be a dict such as {'text': tf.io.FixedLenFeature([], tf.string)}, "

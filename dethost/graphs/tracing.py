@@ -12,11 +12,11 @@ from dethost.batching.columns import Ragged
 from dethost.batching.layout import NOTHING_RETURNED
 from dethost.batching.padding import Padding
 from dethost.batching.spec import ArraySpec
-from dethost.batching.user_functions import Function, Preprocess, code_of
+from dethost.batching.user_functions import Function, Preprocess, code_of, is_numpy_fn
 from dethost.errors import ArgumentError, Error
 from dethost.graphs import purity
 from dethost.graphs.runtime import on_cpu
-from dethost.util.lazy import tf
+from dethost.util.lazy import require, tf
 
 _NUMPY_FN_HINT = "If it is plain Python, wrap it in dethost.numpy_fn."
 # AutoGraph's messages for a function that returns a value in only one branch.
@@ -44,6 +44,12 @@ class ProcessOptions:
     allow_stateful: bool = False
     doubts: set[str] = dataclasses.field(default_factory=set)
     excluded: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        # A `batch_fn` has options only if it is traced.
+        is_unmarked = self.preprocess and not is_numpy_fn(self.preprocess.function)
+        if is_unmarked or self.role == "batch_fn":
+            require("tensorflow", f"Tracing {self.role}", _NUMPY_FN_HINT)
 
     def trace(self, make: Callable[[], Any]) -> Any:
         """Returns `make()`, which traces. If that fails, it raises an error with a hint."""

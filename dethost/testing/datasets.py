@@ -12,7 +12,7 @@ import numpy as np
 from dethost.errors import ArgumentError
 from dethost.formats import tfds_splits
 from dethost.util import arguments
-from dethost.util.lazy import tf, tfds
+from dethost.util.lazy import require, tf, tfds
 
 
 def write_dataset(
@@ -44,6 +44,7 @@ def write_dataset(
         supervised_keys: The features that `as_supervised=True` gives.
         ordered: Whether to mark the dataset as one that TFDS reads in stored order.
     """
+    require("tensorflow_datasets", "write_dataset")
     directory = pathlib.Path(data_dir) / name / "1.0.0"
     directory.mkdir(parents=True, exist_ok=True)
     features = {"id": np.int64} if features is None else features
@@ -111,6 +112,7 @@ class FakeBuilder:
     """
 
     def __init__(self, splits: Mapping[str, int | Sequence[int]]) -> None:
+        require("tensorflow_datasets", "FakeBuilder")
         infos = {}
         for name, layout in splits.items():
             shard_lengths = [layout] if np.ndim(layout) == 0 else layout
