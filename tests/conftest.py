@@ -2,6 +2,7 @@ import gc
 import json
 import logging
 import os
+import re
 import shutil
 import sys
 
@@ -20,6 +21,7 @@ from helpers import SMALL
 
 from dethost import cli
 from dethost.testing import write_dataset
+from dethost.util.lazy import is_installed
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -29,6 +31,39 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+# A test imports what dethost-lite lacks, or dethost refuses a step that is known to need it.
+# "This needs" is the error for a use that nobody foresaw, so it fails the test.
+NEEDS_TENSORFLOW = re.compile(
+    r"No module named '(tensorflow|array_record|clu|grain)"
+    r"|(?<!This) needs (TensorFlow( Datasets)?|array_record), which is not installed"
+)
+
+
+def needs_tensorflow(path, error):
+    """Returns whether an error only says that this test cannot run on dethost-lite."""
+    if is_installed("tensorflow") or path.name == "test_without_tensorflow.py":
+        return False
+    return bool(NEEDS_TENSORFLOW.search(str(error)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and needs_tensorflow(collector.path, report.longrepr):
+        report.outcome = "skipped"
+        report.longrepr = (str(collector.path), 0, "needs TensorFlow")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed and call.excinfo and needs_tensorflow(item.path, call.excinfo.value):
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), 0, "needs TensorFlow")
+    return report
 
 
 def pytest_collection_finish():
@@ -115,7 +150,7 @@ def cache_dir(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, request):
     """Runs the `dethost` command, and returns its status, output and error output."""
 
     def run(*words):
@@ -123,7 +158,10 @@ def command(capsys):
             status = cli.main(list(map(str, words)))
         except SystemExit as exit_:
             status = exit_.code
-        return status, *capsys.readouterr()
+        out, err = capsys.readouterr()
+        if needs_tensorflow(request.path, err):
+            pytest.skip("needs TensorFlow")
+        return status, out, err
 
     return run
 
