@@ -11,6 +11,7 @@ nav:
   - language-models.md
   - object-storage.md
   - How to:
+      - install.md
       - jax.md
       - trainers.md
       - sources.md

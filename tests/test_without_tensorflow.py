@@ -46,6 +46,7 @@ USES = {
     "map": (same, lambda s, f: s.map(f), lambda source: source[3]["id"], 3),
     "find": (is_even, lambda s, f: s.find(f), list, [0, 2]),
     "filter": (is_even, lambda s, f: s.filter(f), len, 2),
+    "group_by": (is_even, lambda s, f: s.group_by(f), sorted, [False, True]),
 }
 
 

@@ -30,7 +30,7 @@ from dethost.sources.pack import PackedReader
 from dethost.sources.reader import Reader, walk
 from dethost.sources.source import Source
 from dethost.util import arguments, trees
-from dethost.util.lazy import tf
+from dethost.util.lazy import require, tf
 from dethost.util.trees import Tree
 
 # How many times the examples that it uses a read may decode, without a warning.
@@ -271,6 +271,7 @@ class Loader:
                 f"TensorFlow cannot hold the objects of host_keys={self._engine.host_keys}. Use "
                 "iterate, or leave host_keys out."
             )
+        require("tensorflow", "as_dataset", "iterate gives the same batches without it.")
         view = HostView(resolve_host(host_id, host_count), arguments.batch_dims(batch_dims))
         host_is_from_jax = host_id is None and host_count is None
         # tf.data starts passes from its own threads, where the hosts could not meet in order.
