@@ -76,6 +76,25 @@ def parquet():
     pyarrow.parquet.write_table(pyarrow.table({"text": texts}), "web/train.parquet")
 
 
+def scripts_of(page):
+    return re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text())
+
+
+def assert_resumes(job, capsys):
+    """Runs a job for 2 steps and then up to 5, and compares that with 5 steps at once."""
+
+    def run(steps):
+        exec(re.sub(r"\d+, \d+_000\n", f"4, {steps}\n", job, count=1), {"__name__": "job"})
+        return capsys.readouterr().out.splitlines()
+
+    early = run(2)
+    resumed = run(5)
+    shutil.rmtree("checkpoints")
+    assert "Resuming at step 2" in resumed
+    assert resumed[-1] == run(5)[-1]
+    assert early[-1].split()[1] != resumed[-1].split()[1]
+
+
 @pytest.mark.parametrize(("page", "write"), [("index", jpegs), ("language-models", parquet)])
 def test_a_complete_job_goes_on_as_if_it_had_not_stopped(
     page, write, tmp_path, monkeypatch, capsys
@@ -83,18 +102,10 @@ def test_a_complete_job_goes_on_as_if_it_had_not_stopped(
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     write()
-    job = re.search(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text())[1]
-
-    def run(steps):
-        exec(re.sub(r"\d+, 10_000", f"4, {steps}", job), {"__name__": "job"})
-        return capsys.readouterr().out.splitlines()[-1]
-
-    early, resumed = run(2), run(5)
-    shutil.rmtree("checkpoints")
-    assert resumed == run(5) and early.split()[1] != resumed.split()[1]
+    assert_resumes(scripts_of(page)[0], capsys)
 
 
-def test_the_job_in_object_storage(command, tmp_path, capsys):
+def test_the_job_in_object_storage(command, tmp_path, monkeypatch, capsys):
     import pyarrow.parquet
 
     for number in range(20):
@@ -102,13 +113,14 @@ def test_the_job_in_object_storage(command, tmp_path, capsys):
         texts = [None, *(f"word {number} " * n for n in range(49))]
         pyarrow.parquet.write_table(pyarrow.table({"text": texts}), folder / f"{number}.parquet")
     page = (ROOT / "docs/object-storage.md").read_text()
+    prepare, train = scripts_of("object-storage")
+    monkeypatch.chdir(tmp_path)
     with s3_server.serve() as s3:
         s3.upload_tree(tmp_path, "corpus")
         assert command(*shlex.split(re.search(r"```sh\ndethost (.*)", page)[1]))[0] == 0
-        for job in re.findall(r"(?s)```python\n(.*?)```", page)[:2]:
-            exec(job.replace("2048, 600_000", "4, 3"), {"__name__": "__main__"})
+        exec(prepare, {"__name__": "__main__"})
         assert len(dethost.FileSource("s3://corpus/rows/web-val")) <= 1
-    assert capsys.readouterr().out == "3 (4, 8192)\n"
+        assert_resumes(train, capsys)
 
 
 def test_the_commands_on_the_documented_job(tmp_path):
