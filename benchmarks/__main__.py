@@ -24,6 +24,7 @@ from benchmarks import (
     rounds,
     scale,
     stored_rows,
+    tars,
     throughput,
 )
 
@@ -44,6 +45,7 @@ SECTIONS = {
     "rounds": rounds.run,
     "mixing": mixing.run,
     "packing": packing.run,
+    "webdataset": tars.run,
 }
 
 

@@ -10,10 +10,11 @@ from concurrent.futures import CancelledError, Executor
 from dethost.cli import flags, output
 from dethost.errors import ArgumentError, DataError, WorkerError
 from dethost.formats import registry, tfds_splits, tokens
-from dethost.formats.discovery import Lister, as_index_dir, is_glob, places_of
+from dethost.formats.discovery import Lister, as_index_dir, has_braces, is_glob, places_of
 from dethost.formats.indexing import Outcome, write_indexes
 from dethost.formats.prepared_folder import is_prepared
-from dethost.formats.registry import FORMATS, TOKEN_SUFFIX, Listing, format_of
+from dethost.formats.registry import FORMATS, TAR_INDEX, TOKEN_SUFFIX, Listing, format_of
+from dethost.formats.webdataset import WebDataset
 from dethost.storage.files import store_for
 from dethost.storage.store import base_name, without_query
 from dethost.util import arguments
@@ -127,7 +128,7 @@ def _kind_of(places: list[str]) -> str | None:
         if store.stat_if_exists([f"{place}.idx"]) != [None]:
             return _TOKENS
         # A TFDS name, or a folder on a server that lists none.
-        return "tfds" if len(places) == 1 else None
+        return "tfds" if len(places) == 1 and not has_braces(place) else None
     lister = Lister(store)
     paths = [place] if version else lister.matching(place)
     is_folder = version is not None and version.is_folder
@@ -136,7 +137,8 @@ def _kind_of(places: list[str]) -> str | None:
     seems_tfds = "features.json" in names or {"dataset_info.json", "tfrecord"} <= names or not names
     if is_folder and seems_tfds and len(places) == 1:
         return "tfds"
-    return _TOKENS if names.isdisjoint(FORMATS) and any(map(TOKEN_SUFFIX.search, names)) else None
+    has_tokens = any(TOKEN_SUFFIX.search(x) and not x.endswith(TAR_INDEX) for x in names)
+    return _TOKENS if has_tokens and names.isdisjoint(FORMATS.keys() - {WebDataset.name}) else None
 
 
 def _find_tfds(options: argparse.Namespace) -> Listing | str:

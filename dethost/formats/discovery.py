@@ -5,6 +5,7 @@ import collections
 import contextlib
 import fnmatch
 import itertools
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -42,6 +43,8 @@ _AUXILIARY = re.compile(
 _COMPRESSED_END = re.compile(f"{COMPRESSED}$")
 _SERIES = re.compile(r"(?P<stem>.*?)(?P<number>\d+)[-_]of[-_](?P<count>\d+)[^/]*")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev)(?![a-z])")
+_BRACES = re.compile(r"\{(\d+\.\.\d+|[^{},]*(?:,[^{},]*)+)\}")
+_MAX_EXPANDED_PATHS = 1_000_000
 # How many absent members of a series to look through for one that a glob would have matched.
 _MAX_GAP = 100_000
 # A folder is listed at all depths at once if it has a subfolder to enter for so many entries.
@@ -115,6 +118,7 @@ def list_files(places: list[str], lister: "Lister") -> list[File]:
     """Returns all files that the places name, hold or match."""
     store = lister.store
     files = []
+    places = [each for place in places for each in _expanded(place, lister)]
     for place, version in zip(places, store.stat_if_exists(places), strict=True):
         if version is None and not is_glob(without_query(place)):
             (version,) = store.stat([place])  # This raises, with the cause.
@@ -135,6 +139,39 @@ def list_files(places: list[str], lister: "Lister") -> list[File]:
             abbreviate(sorted(lister.repeated)),
         )
     return files
+
+
+def has_braces(place: str) -> bool:
+    return _BRACES.search(without_query(place)) is not None
+
+
+def _expanded(place: str, lister: "Lister") -> list[str]:
+    """Expands `{08..11}` and `{a,b}` as a shell does, unless the place exists as it is spelt."""
+    if not has_braces(place) or lister.store.stat_if_exists([place]) != [None]:
+        return [place]
+    path = without_query(place)
+    if is_glob(path) and lister.matching(place):
+        return [place]
+    pieces = _BRACES.split(path)
+    choices = [_choices(piece) if number % 2 else [piece] for number, piece in enumerate(pieces)]
+    if math.prod(map(len, choices)) > _MAX_EXPANDED_PATHS:
+        raise ArgumentError(
+            f"{redact_url(place)} stands for more than {_MAX_EXPANDED_PATHS} paths, which is the "
+            "limit. Use a glob."
+        )
+    return ["".join(parts) + place[len(path) :] for parts in itertools.product(*choices)]
+
+
+def _choices(braced: str) -> list[str]:
+    if "," in braced:
+        return braced.split(",")
+    ends = braced.split("..")
+    first, last = map(int, ends)
+    is_padded = any(len(end) > 1 and end[0] == "0" for end in ends)
+    width = max(map(len, ends)) if is_padded else 0
+    step = 1 if first <= last else -1
+    numbers = range(first, last + step, step)[: _MAX_EXPANDED_PATHS + 1]
+    return [str(number).zfill(width) for number in numbers]
 
 
 def root_of(place: str, path: str) -> str:

@@ -27,6 +27,7 @@ from dethost.formats.prepared_rows import PreparedRows
 from dethost.formats.shards import UNCOUNTED, Shard, ShardRange, collector_paused
 from dethost.formats.tfrecord import TfRecord
 from dethost.formats.tokens import DelimitedTokens, TokenRows
+from dethost.formats.webdataset import WebDataset
 from dethost.storage.files import store_for
 from dethost.storage.store import Store, base_name, without_query
 
@@ -36,9 +37,12 @@ FORMATS: dict[str, type[Format[Any]]] = {
     JsonLines.name: JsonLines,
     TfRecord.name: TfRecord,
     ArrayRecord.name: ArrayRecord,
+    WebDataset.name: WebDataset,
 }
 
 TOKEN_SUFFIX = re.compile(r"\.(bin|idx|npy)$")
+# Energon and NeMo keep their indexes beside the tars.
+TAR_INDEX = ".tar.idx"
 
 
 class Listing(NamedTuple):
@@ -94,7 +98,7 @@ def find_files(
     store = store_for(places[0])
     lister = Lister(store)
     everything = discovery.list_files(places, lister)
-    files = discovery.without_auxiliary(everything)
+    files = [x for x in discovery.without_auxiliary(everything) if not x.name.endswith(TAR_INDEX)]
     if not files:
         names = [file.name for file in everything]
         message = f"{abbreviate(places)} has no data, but only {abbreviate(names)}."
@@ -115,11 +119,21 @@ def find_files(
 def _formats_by_name(files: list[File], given: str | None) -> dict[str, str | None]:
     formats = {file.name: format_of(file.name) for file in files}
     # Beside files of a sure format, a plain .json is likelier to describe them than to hold lines.
-    sure = {format for format in formats.values() if format}
+    sure = set(formats.values()) - {None, WebDataset.name}
     has_sure_files = given in sure if given == JsonLines.name else bool(sure)
     for file in files:
         if file.name.lower().endswith(".json") and not (has_sure_files and file.found_by):
             formats[file.name] = JsonLines.name
+    # Beside other data, a tar may as well be a backup, or the images that a table describes.
+    others = {given} if given else set(formats.values())
+    tars = [x for x in files if formats[x.name] == WebDataset.name and (given or x.found_by)]
+    if tars and others - {None, WebDataset.name}:
+        formats.update(dict.fromkeys(file.name for file in tars))
+        if not given:
+            logging.warning(
+                'To read %s in place of the other files, pass format="webdataset".',
+                abbreviate(file.path for file in tars),
+            )
     return formats
 
 
@@ -142,8 +156,14 @@ def _only_format(files: list[File], formats: dict[str, str | None]) -> str:
 def _advise_on(name: str) -> str:
     if TOKEN_SUFFIX.search(name):
         return "For tokens, use TokenSource."
-    if name.endswith(".arrow"):
-        return "For Hugging Face's own folders, use SequenceSource(datasets.load_from_disk(...))."
+    recipe = 'as "CSV and Arrow" in docs/sources.md shows.'
+    if re.search(rf"\.[ct]sv({discovery.COMPRESSED})?$", name):
+        return f"Convert CSV to Parquet with pyarrow.csv.read_csv, {recipe}"
+    if name.endswith((".arrow", ".feather")):
+        return (
+            "For Hugging Face's own folders, use SequenceSource(datasets.load_from_disk(...)). "
+            f"Convert other Arrow files to Parquet, {recipe}"
+        )
     return f"If it is one of {tuple(FORMATS)}, pass that as format=."
 
 

@@ -22,7 +22,7 @@ Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class FileSource(PreparedSource):
-    """The examples in Parquet, JSON Lines, TFRecord or ArrayRecord files, or in a prepared folder.
+    """The examples of Parquet, JSON Lines, WebDataset, TFRecord, ArrayRecord or a prepared folder.
 
     >>> import pathlib, tempfile
     >>> folder = pathlib.Path(tempfile.mkdtemp())
@@ -32,10 +32,11 @@ class FileSource(PreparedSource):
 
     Args:
         files: A path, a glob, a folder, a URL of any of these, or a list of them. A list keeps its
-            order, and all else is sorted by path.
-        format: `"parquet"`, `"jsonl"`, `"tfrecord"` or `"array_record"`. By default, the names of
-            the files tell.
-        columns: The columns of Parquet, or the keys of JSON Lines, that examples keep.
+            order, and so do braces such as `{000..999}.tar`. All else is sorted by path.
+        format: `"parquet"`, `"jsonl"`, `"webdataset"`, `"tfrecord"` or `"array_record"`. By
+            default, the names of the files tell.
+        columns: The columns of Parquet, the keys of JSON Lines, or the suffixes of WebDataset that
+            examples keep. A WebDataset example has `bytes` by suffix, and a `"__key__"`.
         features: A `tf.io.parse_example` spec for TFRecord or ArrayRecord. A feature of variable
             length comes as a dense array. Without a spec, an example is the record's `bytes`.
         name: What a state calls this dataset, beside the names and sizes of its files.
