@@ -95,7 +95,9 @@ def _download(address: str, at_once: int) -> float:
             path = next(paths)
             size = os.path.getsize(path)
             for start in range(0, size, 8 << 20):
-                store.get_range(f"{folder}/{path.name}", start=start, end=min(start + (8 << 20), size))
+                store.get_range(
+                    f"{folder}/{path.name}", start=start, end=min(start + (8 << 20), size)
+                )
             count += _EXAMPLES_PER_SHARD
         return count
 

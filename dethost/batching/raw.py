@@ -104,7 +104,7 @@ class RawRecords(RawBatch):
     """Serialized records, such as lines, documents of tokens or `tf.train.Example`s.
 
     Attributes:
-        data: An array of objects, with the `bytes` of each record.
+        data: An array of objects, with the `bytes` of each record, or an array of them.
         dims: A row of sizes for each record, where a format stores those apart from its bytes.
     """
 

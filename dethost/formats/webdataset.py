@@ -17,7 +17,6 @@ import google_crc32c
 import numpy as np
 from absl import logging
 
-from dethost.batching.columns import Columns
 from dethost.batching.processors import Processed, Processor
 from dethost.batching.raw import RawRecords
 from dethost.errors import ArgumentError, DataError
@@ -29,15 +28,15 @@ from dethost.formats.shards import Shard
 from dethost.storage.files import StoreFile
 from dethost.storage.store import Store
 from dethost.util.threads import stop_if_cancelled
-from dethost.util.vectors import UInt64s, objects
+from dethost.util.vectors import Ints, UInt64s
 
 KEY = "__key__"
 Example = dict[str, bytes | str]
 
 _BLOCK = tarfile.BLOCKSIZE
-# A tar ends with two blocks of zeros, and then zeros up to a multiple of 20 blocks.
+# A tar ends with two blocks of zeros, and padding. `tar --concatenate` leaves up to 21 KiB.
 _MIN_END_BYTES = 2 * _BLOCK
-_MAX_END_BYTES = _BLOCK + tarfile.RECORDSIZE
+_MAX_END_BYTES = 32 << 10
 _METADATA = re.compile(r"__[^/]*__($|/)")
 _PROBED_EXAMPLES = 64
 _DECOMPRESS = (
@@ -60,7 +59,7 @@ class WebDataset(Format[IndexedReader]):
         return IndexFormat(_scan, ".members", flags=self.flags)
 
     def open(self, files: ShardFiles) -> IndexedReader:
-        return IndexedReader(files, self)
+        return _ViewReader(files, self)
 
     def decoder(self) -> Processor[RawRecords]:
         return _Splitter(self.columns)
@@ -75,7 +74,7 @@ class WebDataset(Format[IndexedReader]):
             raw = dataset.read_records(np.array([index]))
             if raw.failures:
                 return
-            seen |= dict.fromkeys(split(raw.data[0]))
+            seen |= dict.fromkeys(split(raw.data[0].tobytes()))
             missing = [name for name in self.columns if name not in seen]
             if not missing:
                 return
@@ -89,12 +88,19 @@ class WebDataset(Format[IndexedReader]):
         return dataclasses.replace(super().facts(store, shards), runs_python=True)
 
 
+class _ViewReader(IndexedReader):
+    """Its records are arrays of bytes. Copying them would take longer than fetching them."""
+
+    def cut(self, shards: Ints, starts: Ints, lengths: Ints) -> list[Any]:
+        return self.files.ranges.views(shards, starts, lengths)
+
+
 class _Splitter(Processor[RawRecords]):
     def __init__(self, columns: Sequence[str] | None) -> None:
         self._columns = columns
 
     def run(self, raw: RawRecords, keys: UInt64s) -> Processed:
-        examples: list[Any] = list(map(split, raw.data))
+        examples: list[Any] = [split(record.tobytes()) for record in raw.data]
         if self._columns is None:
             return examples
         return [{name: example.get(name) for name in self._columns} for example in examples]
@@ -312,7 +318,7 @@ def _check_end(shard: Shard, end: int, rest: bytes) -> None:
     elif zeros >= _MIN_END_BYTES:
         problem = (
             f"goes on after the end of a tar at byte {end}, as tars do that were joined with "
-            "`cat`. Keep them apart, or join them with `tar --concatenate`."
+            "`cat`. Keep those apart, or use `tar --concatenate`. If it is damaged, restore it."
         )
     elif end:
         problem = f"is cut or damaged in the header at byte {end}. Restore it."

@@ -21,6 +21,8 @@ _REQUEST_BYTES = 8 << 20
 # A remote request also fetches a gap of up to this many average ranges, and this many bytes.
 _MAX_GAP_RANGES = 3
 _MAX_GAP_BYTES = 512 << 10
+# Views may keep this many times their own bytes in memory, with the gaps between them.
+_MAX_VIEWED_RATIO = 1.1
 # A table's entries are tiny, so a wider gap between them is worth fetching.
 _TABLE_GAP_BYTES = 16 << 10
 _MAX_TABLE_BYTES_IN_MEMORY = 64 << 20
@@ -121,6 +123,26 @@ class FileSet:
         content, stops[wanted] = self.gather(files[wanted], starts[wanted], lengths[wanted])
         bounds = map(slice, (stops - lengths).tolist(), stops.tolist())
         return list(map(content.__getitem__, bounds))
+
+    def views(self, files: Ints, starts: Ints, lengths: Ints) -> list[np.ndarray]:
+        """Like `cut`, but returns arrays of bytes, which spares large ranges two copies.
+
+        Each array keeps its neighbours in memory, so this suits ranges that are dropped together.
+        """
+        views = [np.zeros(0, np.uint8)] * len(files)
+        rows = np.flatnonzero(lengths)
+        if not len(rows):
+            return views
+        requests, stops = self._coalesce(files[rows], starts[rows], lengths[rows], 0)
+        pieces = [np.frombuffer(piece, np.uint8) for piece in self.store.read_pieces(requests)]
+        piece_starts = starts_of(np.array(list(map(len, pieces))))
+        numbers = np.searchsorted(piece_starts, stops) - 1
+        places = np.column_stack([rows, numbers, stops - piece_starts[numbers], lengths[rows]])
+        for row, number, stop, length in places.tolist():
+            views[row] = pieces[number][stop - length : stop]
+        if stops[-1] > _MAX_VIEWED_RATIO * lengths.sum():
+            return [view.copy() for view in views]
+        return views
 
     def heads(self, max_bytes: int) -> list[bytes]:
         """Returns the first bytes of each file."""

@@ -91,6 +91,9 @@ class LocalStore:
             parts += _pread_each(path, ranges.sizes[file], ranges.starts[run], ranges.lengths[run])
         return b"".join(parts)
 
+    def read_pieces(self, ranges: Ranges) -> list[bytes]:
+        return [self.read(ranges)]
+
     def read_into(self, ranges: Ranges, target: np.ndarray, offsets: Ints) -> bool:
         """Tries to read each range to its offset in `target`, through `io_submit`.
 

@@ -151,6 +151,9 @@ class RemoteStore:
             raise changed(path)
 
     def read(self, ranges: Ranges) -> bytes:
+        return b"".join(self.read_pieces(ranges))
+
+    def read_pieces(self, ranges: Ranges) -> list[Any]:
         paths = [ranges.paths[file] for file in ranges.files.tolist()]
         sizes = ranges.sizes[ranges.files].tolist()
         starts = ranges.starts.tolist()
@@ -171,7 +174,7 @@ class RemoteStore:
         rest = iter(self._run_all(read, [n for n, answer in enumerate(tried) if not answer]))
         answers = [answer or next(rest) for answer in tried]
         self._check_versions(paths, answers)
-        return b"".join(answer.body for answer in answers)
+        return [answer.body for answer in answers]
 
     def _check_versions(self, paths: list[str], answers: list[Answer]) -> None:
         """Compares with the required versions, and asks for those that no answer has told."""

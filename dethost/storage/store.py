@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -96,6 +96,12 @@ class Store(RangeReader, Protocol):
     @property
     def can_create(self) -> bool:
         """Whether the store supports `create`."""
+
+    def read_pieces(self, ranges: Ranges) -> list[Any]:
+        """Returns what `read` does in several buffers, if joining them would cost a copy.
+
+        No range lies in two of them.
+        """
 
     def stat(self, paths: Sequence[str]) -> list[FileVersion]:
         """Returns the current version of each file. A bucket lists many that share a folder."""
