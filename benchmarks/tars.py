@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import os
 import pathlib
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +24,8 @@ _BUFFER = 1000
 _SECONDS = 4
 # On one host, two of the default windows would take more than `max_buffer_bytes`.
 _BLOCKS = dethost.BlockShuffle(window=1)
-_DOWNLOADS_AT_ONCE = (4, 16)
+_DOWNLOADS_AT_ONCE = (8, 32)
+_PIECE = 4 << 20
 
 
 def _write(folder: pathlib.Path) -> None:
@@ -45,6 +45,8 @@ def _write(folder: pathlib.Path) -> None:
                 key = f"{shard:05}{number:04}"
                 writer.write({"__key__": key, "jpg": jpeg, "txt": f"A picture of noise, {key}."})
     cli.main(["index", str(folder)])
+    # A catalog holds for the disk or for the bucket, and would draw a warning on the other.
+    next(folder.glob("dethost_index/_catalog-*")).unlink()
 
 
 def shards() -> list[pathlib.Path]:
@@ -75,45 +77,38 @@ def _from_bucket(address: str) -> float:
     return rate(batches(url, _BLOCKS), _SECONDS)
 
 
-def _index_bucket(address: str) -> None:
-    bucket.use(address)
-    cli.main(["index", f"s3://{shards()[0].parent.relative_to(ROOT)}"])
-
-
 def _download(address: str, at_once: int) -> float:
-    """Returns the examples a second in whole shards, which obstore fetches and nobody looks at."""
+    """Returns the examples a second in shards that obstore only fetches, in pieces of 4 MiB."""
     from obstore.store import S3Store
 
     bucket.use(address)
     name, folder = shards()[0].parent.relative_to(ROOT).parts
     store = S3Store(name, client_options={"allow_http": True})
-    paths = itertools.cycle(shards())
+    sizes = {f"{folder}/{path.name}": path.stat().st_size for path in shards()}
+    pieces = itertools.cycle([(key, x) for key in sizes for x in range(0, sizes[key], _PIECE)])
 
     def keep_downloading(until: float) -> int:
         count = 0
         while time.perf_counter() < until:
-            path = next(paths)
-            size = os.path.getsize(path)
-            for start in range(0, size, 8 << 20):
-                store.get_range(
-                    f"{folder}/{path.name}", start=start, end=min(start + (8 << 20), size)
-                )
-            count += _EXAMPLES_PER_SHARD
+            key, start = next(pieces)
+            count += len(store.get_range(key, start=start, end=min(start + _PIECE, sizes[key])))
         return count
 
     with ThreadPoolExecutor(at_once) as pool:
         for length in (_SECONDS / 3, _SECONDS):
             started = time.perf_counter()
-            count = sum(pool.map(keep_downloading, [started + length] * at_once))
-    return count / (time.perf_counter() - started)
+            fetched = sum(pool.map(keep_downloading, [started + length] * at_once))
+            seconds = time.perf_counter() - started
+    return fetched / sum(sizes.values()) * _SHARDS * _EXAMPLES_PER_SHARD / seconds
 
 
 def run(runs: int) -> None:
     fresh(shards)
     with bucket.server() as (address, _):
-        fresh(partial(_index_bucket, address))
         downloads = {
-            f"downloading with obstore, {count} shards at once": partial(_download, address, count)
+            f"downloading with obstore, {count} requests at once": partial(
+                _download, address, count
+            )
             for count in _DOWNLOADS_AT_ONCE
         }
         tasks = {

@@ -9,6 +9,7 @@ import dataclasses
 import io
 import itertools
 import re
+import struct
 import tarfile
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -34,6 +35,8 @@ KEY = "__key__"
 Example = dict[str, bytes | str]
 
 _BLOCK = tarfile.BLOCKSIZE
+# A header's name, size, type and the prefix of its name.
+_HEADER = struct.Struct("100s24x12s20xc188x155s")
 # A tar ends with two blocks of zeros, and padding. `tar --concatenate` leaves up to 21 KiB.
 _MIN_END_BYTES = 2 * _BLOCK
 _MAX_END_BYTES = 32 << 10
@@ -114,7 +117,7 @@ def key_and_suffix(path: str) -> tuple[str, str] | None:
     """
     start = path.rfind("/") + 1
     dot = path.find(".", start)
-    if dot <= start or _METADATA.match(path):
+    if dot <= start or (path[0] == "_" and _METADATA.match(path)):
         return None
     return path[:dot], path[dot + 1 :].lower()
 
@@ -123,28 +126,32 @@ def split(record: bytes) -> Example:
     """Returns a record's example. It checks nothing, since the record is as the scan saw it."""
     example: Example = {}
     long_name = None
-    header = 0
-    while header < len(record):
-        kind = record[header + 156 : header + 157]
-        size = int(record[header + 124 : header + 136].strip(b"\0 ") or b"0", 8)
-        start = header + _BLOCK
+    start = _BLOCK
+    while start <= len(record):
+        name, digits, kind, prefix = _HEADER.unpack_from(record, start - _BLOCK)
+        stop = start if kind == tarfile.DIRTYPE else start + int(digits.strip(b"\0 ") or b"0", 8)
         if kind == tarfile.XHDTYPE:
-            if record.find(b" path=", start, start + size) >= 0:
-                long_name = _pax_path(record[start : start + size])
+            if record.find(b" path=", start, stop) >= 0:
+                long_name = _pax_path(record[start:stop])
         elif kind == tarfile.GNUTYPE_LONGNAME:
-            long_name = record[start : start + size].partition(b"\0")[0]
+            long_name = _unpadded(record[start:stop])
         elif kind != tarfile.XGLTYPE:
-            name = long_name or record[header : header + 100].partition(b"\0")[0]
-            if record[header + 345] and not long_name:
-                name = record[header + 345 : header + 500].partition(b"\0")[0] + b"/" + name
+            name = _unpadded(name)
+            if long_name is not None:
+                name = long_name
+            elif prefix[0]:
+                name = _unpadded(prefix) + b"/" + name
             long_name = None
-            if kind == tarfile.DIRTYPE:
-                size = 0
-            elif parts := key_and_suffix(name.decode(errors="surrogateescape")):
+            parts = key_and_suffix(name.decode("utf-8", "surrogateescape"))
+            if parts and kind != tarfile.DIRTYPE:
                 example[KEY] = parts[0]
-                example[parts[1]] = record[start : start + size]
-        header = start + _padded(size)
+                example[parts[1]] = record[start:stop]
+        start += _padded(stop - start) + _BLOCK
     return example
+
+
+def _unpadded(text: bytes) -> bytes:
+    return text.partition(b"\0")[0]
 
 
 def _pax_path(fields: bytes) -> bytes | None:
@@ -252,8 +259,8 @@ def _scan(store: Store, shard: Shard) -> np.ndarray:
 
 def _splits_into(record: bytes, expected: Example) -> bool:
     try:
-        return split(record) == expected
-    except (ValueError, IndexError):
+        return list(split(record).items()) == list(expected.items())
+    except ValueError:
         return False
 
 

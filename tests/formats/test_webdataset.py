@@ -386,7 +386,7 @@ def test_a_tensorflow_function(folder):
 
 
 def test_locate_names_the_shard_and_the_example(folder, command, tmp_path, monkeypatch):
-    code = f"import dethost\nloader = dethost.Loader(dethost.FileSource({str(folder)!r}), "
+    code = f"import dethost\nloader = lambda: dethost.Loader(dethost.FileSource({str(folder)!r}), "
     saved(tmp_path / "tar_job.py", f"{code}global_batch_size=8, shuffle=False)".encode())
     monkeypatch.chdir(tmp_path)
     status, printed, _ = command("locate", "--loader", "tar_job.py:loader", "--index", 61)
