@@ -36,7 +36,7 @@ hypothesis.settings.load_profile("seeded")
 # A test imports what dethost-lite lacks, or dethost refuses a step that is known to need it.
 # "This needs" is the error for a use that nobody foresaw, so it fails the test.
 NEEDS_TENSORFLOW = re.compile(
-    r"No module named '(tensorflow|array_record|clu|grain)"
+    r"No module named '(tensorflow|array_record|clu|grain|keras)"
     r"|(?<!This) needs (TensorFlow( Datasets)?|array_record), which is not installed"
 )
 
