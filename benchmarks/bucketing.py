@@ -61,7 +61,8 @@ def _alone(source: Any, **settings: Any) -> Batches:
 
 def _own() -> Batches:
     source = dethost.FileSource(_documents())
-    return _alone(dethost.Buckets.by_length(source, _LENGTHS, batch_sizes=_BATCH_SIZES))
+    buckets = dethost.Buckets.by_length(source, _LENGTHS, batch_sizes=_BATCH_SIZES)
+    return _alone(buckets, last_batch="drop")  # An endless tf.data has no partial batch either.
 
 
 def _tf_data() -> Batches:

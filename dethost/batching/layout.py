@@ -120,8 +120,10 @@ class Leaf(NamedTuple):
         batch = self.filled(count)
         is_left = self.rule.is_left
         if len(self.shape) == 1:
-            places = np.arange(self.shape[0])
-            batch[(places[::-1] if is_left else places) < column.shapes] = column.values
+            # Narrow integers compare several times as fast.
+            places = np.arange(self.shape[0], dtype=np.min_scalar_type(self.shape[0]))
+            distances = places[::-1].copy() if is_left else places
+            batch[distances < column.shapes.astype(places.dtype)] = column.values
         else:
             for target, row in zip(batch, rows_of(column), strict=True):
                 starts = np.subtract(self.shape, row.shape) if is_left else [0] * row.ndim

@@ -280,14 +280,16 @@ class PageReader(ShardReader):
 
     def locate(self, shards: Ints, records: Ints) -> _Places:
         """Looks records up. Where all of a shard's have one size, its table is not needed."""
+        is_listed = ~self._is_uniform[shards]
+        if len(shards) and is_listed.all():
+            rows, is_valid = self._table_rows(shards, records)
+            return _Places(rows[:, stored.START], rows[:, stored.FIRST_DIM :], is_valid)
         dims = self._least_dims[shards]
         starts = records * self._schema.sizes(dims).sum(axis=1)
         is_valid = np.ones(len(shards), bool)
-        is_listed = ~self._is_uniform[shards]
         if is_listed.any():
-            rows, is_valid[is_listed] = self._table_rows(shards[is_listed], records[is_listed])
-            starts[is_listed] = rows[:, stored.START]
-            dims[is_listed] = rows[:, stored.FIRST_DIM :]
+            listed = self.locate(shards[is_listed], records[is_listed])
+            starts[is_listed], dims[is_listed], is_valid[is_listed] = listed
         return _Places(starts, dims, is_valid)
 
     def _table_rows(self, shards: Ints, records: Ints) -> tuple[Ints, np.ndarray]:
@@ -295,7 +297,8 @@ class PageReader(ShardReader):
         width = self._schema.width + stored.OTHER_COLUMNS
         rows = self._tables.take(shards, 8 * width * records, "<i8", width)
         is_valid = stored.row_checks(rows[:, :-1], self._salts[shards], records) == rows[:, -1]
-        return np.where(is_valid[:, None], rows[:, :-1], 0), is_valid
+        rows[~is_valid] = 0
+        return rows[:, :-1], is_valid
 
     def stretches(self, shards: Ints, starts: Ints, lengths: Ints) -> _Stretches:
         """Reads stretches of the shards' payloads, in any order, and each page once."""

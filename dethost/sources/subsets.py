@@ -186,7 +186,7 @@ def _checked_indices(indices: Any, size: int) -> Ints | range:
             f"{array.shape}. For a boolean mask, pass np.flatnonzero(mask)."
         )
     _refuse_outside(array[(array < 0) | (array >= size)], size)
-    return array.astype(np.int64)
+    return array.astype(np.int64, copy=False)
 
 
 def _refuse_outside(outside: Any, size: int) -> None:
