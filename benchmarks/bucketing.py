@@ -37,7 +37,7 @@ _BATCH_SIZES = [_TOKENS_A_STEP // length for length in _LENGTHS]
 def _documents() -> pathlib.Path:
     def write(folder: pathlib.Path) -> None:
         source = dethost.TokenSource(m.token_files("0", _DOCUMENTS))
-        source.prepare(folder / "a", lambda x: {"tokens": x["tokens"][: _LENGTHS[-1]]})
+        source.prepare(folder / "a", lambda x: {"tokens": np.uint16(x["tokens"][: _LENGTHS[-1]])})
 
     return written("bucketed-documents", write) / "a"
 
@@ -69,7 +69,7 @@ def _tf_data() -> Batches:
     import tensorflow as tf
 
     dataset = tf.data.TFRecordDataset(str(_records())).repeat().shuffle(10_000, seed=0)
-    dataset = dataset.map(lambda record: {"tokens": tf.io.decode_raw(record, tf.int32)})
+    dataset = dataset.map(lambda record: {"tokens": tf.io.decode_raw(record, tf.uint16)})
     dataset = dataset.bucket_by_sequence_length(
         lambda example: tf.shape(example["tokens"])[0],
         [length + 1 for length in _LENGTHS],
