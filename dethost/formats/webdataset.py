@@ -77,7 +77,7 @@ class WebDataset(Format[IndexedReader]):
             raw = dataset.read_records(np.array([index]))
             if raw.failures:
                 return
-            seen |= dict.fromkeys(split(raw.data[0].tobytes()))
+            seen |= dict.fromkeys(split(raw.data[0].data))
             missing = [name for name in self.columns if name not in seen]
             if not missing:
                 return
@@ -103,7 +103,7 @@ class _Splitter(Processor[RawRecords]):
         self._columns = columns
 
     def run(self, raw: RawRecords, keys: UInt64s) -> Processed:
-        examples: list[Any] = [split(record.tobytes()) for record in raw.data]
+        examples: list[Any] = [split(record.data) for record in raw.data]
         if self._columns is None:
             return examples
         return [{name: example.get(name) for name in self._columns} for example in examples]
@@ -122,7 +122,7 @@ def key_and_suffix(path: str) -> tuple[str, str] | None:
     return path[:dot], path[dot + 1 :].lower()
 
 
-def split(record: bytes) -> Example:
+def split(record: bytes | memoryview) -> Example:
     """Returns a record's example. It checks nothing, since the record is as the scan saw it."""
     example: Example = {}
     long_name = None
@@ -131,10 +131,11 @@ def split(record: bytes) -> Example:
         name, digits, kind, prefix = _HEADER.unpack_from(record, start - _BLOCK)
         stop = start if kind == tarfile.DIRTYPE else start + int(digits.strip(b"\0 ") or b"0", 8)
         if kind == tarfile.XHDTYPE:
-            if record.find(b" path=", start, stop) >= 0:
-                long_name = _pax_path(record[start:stop])
+            fields = bytes(record[start:stop])
+            if b" path=" in fields:
+                long_name = _pax_path(fields)
         elif kind == tarfile.GNUTYPE_LONGNAME:
-            long_name = _unpadded(record[start:stop])
+            long_name = _unpadded(bytes(record[start:stop]))
         elif kind != tarfile.XGLTYPE:
             name = _unpadded(name)
             if long_name is not None:
@@ -145,7 +146,7 @@ def split(record: bytes) -> Example:
             parts = key_and_suffix(name.decode("utf-8", "surrogateescape"))
             if parts and kind != tarfile.DIRTYPE:
                 example[KEY] = parts[0]
-                example[parts[1]] = record[start:stop]
+                example[parts[1]] = bytes(record[start:stop])
         start += _padded(stop - start) + _BLOCK
     return example
 
