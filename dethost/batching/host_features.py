@@ -1,6 +1,6 @@
 """The Loader's `host_keys`: features that a batch holds as objects, whatever they are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -55,19 +55,3 @@ class HostFeatureProcessor(Processor[RawBatch]):
             )
         self.met.update(key for key in self._keys if key in example)
         return {**example, **{key: boxed(example.get(key)) for key in self._keys}}
-
-
-def without_host_features(batch: Tree, keys: Sequence[str]) -> Tree:
-    return {name: value for name, value in batch.items() if name not in keys} if keys else batch
-
-
-def with_host_features(result: Tree, batch: Tree, keys: Sequence[str]) -> Tree:
-    """Adds a batch's host features to what a TensorFlow `batch_fn` has made of the others."""
-    if not keys:
-        return result
-    if not isinstance(result, Mapping) or not result.keys().isdisjoint(keys):
-        raise ArgumentError(
-            f"TensorFlow cannot hold the host_keys {list(keys)}, so they go around batch_fn, which "
-            "must return a dict of other features. To let it see them, mark it with numpy_fn."
-        )
-    return {**result, **{key: batch[key] for key in keys}}

@@ -368,7 +368,7 @@ def _scalar_types(dtype: np.dtype[Any]) -> set[type]:
 def _advise_padding(name: str) -> str:
     return (
         "All hosts need one shape, so give it a fixed one, as in "
-        f"padding=Padding(shapes={{{name!r}: [128]}})."
+        f"padding=Padding(shapes={{{name!r}: [128]}}), or for each bucket in Buckets(shapes=...)."
     )
 
 

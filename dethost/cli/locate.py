@@ -195,12 +195,16 @@ def _search_examples(
         if not holders:
             notes.append(f"No row holds {search.met[0]}: select, prepare or pack has left it out.")
 
-    limits = [count for count in (flags.given_epochs(options), order.num_epochs) if count]
+    at_end = order.drawn(order.num_steps) if order.num_steps is not None else {}
     entries = []
-    for epoch in _epochs(min(limits, default=1)):
-        for source, (index, origin) in holders:
+    for source, (index, origin) in holders:
+        begun = -(-at_end.get(source, 0) // order.sizes[source])
+        limits = [
+            count for count in (flags.given_epochs(options), order.num_epochs or begun) if count
+        ]
+        for epoch in _epochs(min(limits, default=1)):
             entries.append({**_entry_of_example(order, source, index, epoch), **origin._asdict()})
-    return entries, notes
+    return sorted(entries, key=lambda entry: entry["epoch"]), notes
 
 
 def _parse_search(text: str) -> Search:

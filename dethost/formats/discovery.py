@@ -23,6 +23,7 @@ from dethost.storage.store import (
     MissingError,
     Store,
     base_name,
+    common_prefix,
     is_url,
     redact_url,
     without_query,
@@ -329,7 +330,7 @@ def _warn_of_splits(files: list[File]) -> None:
             by_place[file.found_by].append(file.path)
     for place, paths in by_place.items():
         # Folders that all of them lie in say nothing.
-        skipped = os.path.commonprefix(paths).rfind("/") + 1
+        skipped = common_prefix(paths).rfind("/") + 1
         by_is_train = {}
         for path in paths:
             if match := _SPLIT.search(path[skipped:].lower()):

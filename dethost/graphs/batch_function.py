@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dethost.batching.host_features import with_host_features, without_host_features
 from dethost.batching.spec import ArraySpec
 from dethost.batching.user_functions import Function, as_batch, check_parameters, unpacked
 from dethost.errors import ArgumentError
@@ -39,8 +38,7 @@ class _Trace(NamedTuple):
 class TracedBatchFunction:
     """The `BatchFunction` for TensorFlow code. It is traced once for each shape of batch."""
 
-    def __init__(self, function: Function, allow_stateful: bool, host_keys: Sequence[str]) -> None:
-        self._host_keys = host_keys
+    def __init__(self, function: Function, allow_stateful: bool) -> None:
         self._function = function
         self._options = ProcessOptions("batch_fn", allow_stateful=allow_stateful)
         self._lock = threading.Lock()
@@ -48,7 +46,6 @@ class TracedBatchFunction:
 
     def check(self, row: Tree, batch_size: int) -> None:
         """Raises what every batch of such rows would, on any host count and `batch_dims`."""
-        row = without_host_features(row, self._host_keys)
         check_parameters(self._function, row)
         errors = {}
         for axes in [(None,), (batch_size,), (1, batch_size)]:
@@ -68,23 +65,21 @@ class TracedBatchFunction:
     def outline(self, batch: Tree) -> Tree | None:
         """Returns zeros in the form of the result, if its shapes are known without running."""
         with on_cpu():
-            trace = self._trace_for(without_host_features(batch, self._host_keys))
+            trace = self._trace_for(batch)
         specs = list(map(tf.type_spec_from_value, trace.function.structured_outputs))
         if not all(map(is_fixed, specs)):
             return None
         zeros = [
             np.broadcast_to(np.zeros((), spec.dtype.as_numpy_dtype), spec.shape) for spec in specs
         ]
-        return with_host_features(trees.unflatten(trace.structure, zeros), batch, self._host_keys)
+        return trees.unflatten(trace.structure, zeros)
 
     def __call__(self, batch: Tree) -> Tree:
-        tensors = without_host_features(batch, self._host_keys)
         with on_cpu():
-            function, structure = self._trace_for(tensors)
+            function, structure = self._trace_for(batch)
             dtypes = (spec.dtype for spec in function.structured_input_signature[0])
-            results = function(*map(tf.constant, trees.leaves(tensors), dtypes))
-            result = trees.unflatten(structure, map(to_numpy, results))
-        return with_host_features(result, batch, self._host_keys)
+            results = function(*map(tf.constant, trees.leaves(batch), dtypes))
+            return trees.unflatten(structure, map(to_numpy, results))
 
     def _trace_for(self, batch: Tree) -> _Trace:
         specs = tuple(ArraySpec(leaf.shape, leaf.dtype) for leaf in trees.leaves(batch))

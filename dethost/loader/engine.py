@@ -23,7 +23,7 @@ from dethost.batching.user_functions import (
     PythonBatchFunction,
     is_numpy_fn,
 )
-from dethost.errors import DataError, Error, ExampleError
+from dethost.errors import ArgumentError, DataError, Error, ExampleError
 from dethost.graphs.batch_function import TracedBatchFunction
 from dethost.graphs.tracing import ProcessOptions
 from dethost.loader.collate import UNSIZED_ROWS, Collator, Finisher, Rows
@@ -360,4 +360,9 @@ def _as_batch_function(
         return None
     if is_numpy_fn(function):
         return PythonBatchFunction(function)
-    return TracedBatchFunction(function, options.allow_stateful, host_keys)
+    if host_keys:  # Passing them around the function would be wrong if that moves rows.
+        raise ArgumentError(
+            f"batch_fn is traced by TensorFlow, which cannot hold the host_keys {list(host_keys)}. "
+            "Write it in NumPy and mark it with dethost.numpy_fn, or do its work in the step."
+        )
+    return TracedBatchFunction(function, options.allow_stateful)

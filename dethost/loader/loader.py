@@ -71,8 +71,8 @@ class Loader:
             and their rows become filler. No other row moves, and `plan` still names them.
         repeats: Puts each example in so many neighbouring rows, each with a key of its own. The
             first has the usual key. Batch sizes count rows, and a host reads an example once.
-        host_keys: Features that are never stacked or padded. Each comes as an array of objects,
-            with None in filler and where an example lacks it.
+        host_keys: Top-level features that are never stacked or padded. Each comes as an array
+            of objects, with None in filler and where an example lacks it.
 
     Attributes:
         plan: The `Plan`, `MixturePlan` or `BucketPlan` that says which example stands in each row.

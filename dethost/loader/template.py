@@ -16,8 +16,9 @@ from dethost.batching.failures import RowError
 from dethost.batching.host_features import HostFeatureProcessor, boxed
 from dethost.batching.layout import Layout, Leaf, layout_like, layout_of, merge_layouts
 from dethost.batching.padding import Padding, rules_for, with_shapes
-from dethost.batching.processors import Processor
+from dethost.batching.processors import Processor, no_keys
 from dethost.batching.rows import MARKERS
+from dethost.batching.slices import PACK_TYPES
 from dethost.errors import ArgumentError, DataError, ExampleError
 from dethost.formats.base import MAX_BOUNDARIES
 from dethost.planning.order import Order
@@ -27,8 +28,10 @@ from dethost.util import trees
 from dethost.util.trees import Path, Tree
 from dethost.util.vectors import Ints
 
-# So many examples of each bucket show which of `preprocess_fn`'s results vary in length.
+# So many examples of each bucket show which features are as long as those that were measured.
 _PROBED_FOR_LENGTHS = 8
+# As when a start and an end token are added.
+_MAX_LENGTH_OFFSET = 2
 
 
 class RowTemplate:
@@ -177,8 +180,8 @@ class RowTemplate:
         leaves = []
         for leaf in layout.leaves:
             length = member.lengths.get(leaf.path)
-            if length is None and member.other_length and leaf.shape and leaf.rule.shape is None:
-                length = member.other_length if leaf.path in self._varying_paths else None
+            if length is None and member.lengths and leaf.shape and leaf.rule.shape is None:
+                length = max(map(member.lengths.__getitem__, self._leaders[leaf.path]), default=0)
             leaves.append(leaf.with_length(length) if length and leaf.shape else leaf)
         return Layout(layout.structure, leaves)
 
@@ -204,18 +207,29 @@ class RowTemplate:
             return layout_like(examples, padding)
 
     @functools.cached_property
-    def _varying_paths(self) -> set[Path]:
-        """The features whose first axis differs among the first examples of the sources."""
-        lengths = collections.defaultdict(set)
+    def _leaders(self) -> dict[Path, list[Path]]:
+        """For each feature, the measured ones whose length it follows, as a mask does."""
+        offsets = collections.defaultdict(set)
         for source in self._live:
-            with contextlib.suppress(RowError, DataError, ExampleError):  # It fails at its step.
-                for example in itertools.islice(
-                    self._leading_examples(source), _PROBED_FOR_LENGTHS
+            member = self._members[source]
+            reader = member.reader
+            for index in leading_indices(reader, self._excluded[source])[:_PROBED_FOR_LENGTHS]:
+                try:
+                    stored = process_one(reader, reader.decoder, index, no_keys(1))
+                    processed = self._example(source, index)
+                except (RowError, DataError, ExampleError):
+                    continue  # It fails at its step.
+                measured = dict(PACK_TYPES.features(stored))
+                for (path, value), leader in itertools.product(
+                    trees.flatten(processed), member.lengths
                 ):
-                    for path, value in trees.flatten(example):
-                        if isinstance(value, list) or np.ndim(value):
-                            lengths[path].add(len(value))
-        return {path for path in lengths if len(lengths[path]) > 1}
+                    if isinstance(value, list) or np.ndim(value):
+                        offsets[path, leader].add(len(value) - len(measured[leader]))
+        leaders = collections.defaultdict(list)
+        for (path, leader), (offset, *others) in offsets.items():
+            if not others and abs(offset) <= _MAX_LENGTH_OFFSET:
+                leaders[path].append(leader)
+        return leaders
 
     def _stays_blank(self, leaf: Leaf) -> bool:
         """Whether filler has no copy of a feature, even where it repeats an example."""

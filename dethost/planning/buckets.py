@@ -284,6 +284,11 @@ class BucketPlan(Order):
         return f"BucketPlan({batch_sizes=!r:.300}, seed={self.seed}, shuffle={self.shuffle})"
 
 
+def bucket_name(key: Any) -> str:
+    """Returns the name for a user's key, which `group_by` may have made a number or a tuple."""
+    return key.decode(errors="backslashreplace") if isinstance(key, bytes) else str(key)
+
+
 def _rows_by_name(names: list[str], batch_sizes: Mapping[str, int], default: Any) -> dict[str, int]:
     if default is not None:
         default = arguments.integer(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dethost.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from dethost.planning.buckets import bucket_name
 from dethost.planning.order import FILLER, ONLY, Draws, Order
 from dethost.planning.state import State
 from dethost.util.vectors import Ints, grouped
@@ -130,6 +131,8 @@ def _indices_by_name(exclude: Any, order: Order) -> dict[str, Ints]:
             f"A {order.kind}'s indices count within each source, so exclude must be a dict such as "
             f"{{{order.names[0]!r}: [17, 42]}}, not {exclude!r:.80}."
         )
+    if order.has_buckets:  # As `Buckets` names the keys that `group_by` gives.
+        exclude = {bucket_name(key): indices for key, indices in exclude.items()}
     for name in exclude:
         if name not in sizes:
             raise ArgumentError(

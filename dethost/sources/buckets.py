@@ -12,7 +12,7 @@ from absl import logging
 from dethost.batching.slices import Slicer
 from dethost.batching.user_functions import numpy_fn
 from dethost.errors import ArgumentError, ArgumentTypeError, ExampleError
-from dethost.planning.buckets import BucketPlan
+from dethost.planning.buckets import BucketPlan, bucket_name
 from dethost.planning.mixture import Stages, refuse_unknown_names
 from dethost.planning.order import Order, OrderSettings
 from dethost.planning.packing import PackRules
@@ -115,7 +115,7 @@ class Buckets(SourceGroup):
                 dicts, each with a length for the same features.
             batch_sizes: The rows of a step for each length. By default, `global_batch_size`.
             overflow: What becomes of an example that no bucket holds: `"error"`, `"drop"`, or
-                `"truncate"`, which cuts it to fit the last one before `preprocess_fn`.
+                `"truncate"`, which keeps as much of its start as the last one holds.
         """
         if not isinstance(source, Source):
             raise ArgumentTypeError(f"by_length needs a source, not {source!r:.80}.")
@@ -138,9 +138,7 @@ class Buckets(SourceGroup):
         if is_cut:
             sources[names[-1]] = sources[names[-1]].map(numpy_fn(_Truncate(by_path[-1])))
         buckets = cls(sources, batch_sizes=sizes)
-        for name, limit, padded in zip(names, limits, by_path, strict=True):
-            shared = None if limit.names else limit.capacities[0]
-            buckets._shaping[name] = {"lengths": padded, "other_length": shared}
+        buckets._shaping = {name: {"lengths": x} for name, x in zip(names, by_path, strict=True)}
         return buckets
 
     def member(self, name: str) -> Member:
@@ -162,7 +160,7 @@ def _named(by_key: Any) -> Any:
         return by_key
     named = {}
     for key, value in by_key.items():
-        name = key.decode(errors="backslashreplace") if isinstance(key, bytes) else str(key)
+        name = bucket_name(key)
         if name in named:
             raise ArgumentError(f"Two keys give the bucket's name {name!r}. Rename one.")
         named[name] = value
@@ -225,7 +223,7 @@ def _measure(reader: Reader, limits: list[PackRules]) -> tuple[Slicer, np.ndarra
                 indices = np.arange(start, min(start + _MEASURED_AT_ONCE, len(reader)))
                 numbers[start : start + len(indices)] = _first_fit(slicer.lengths(indices), limits)
     except (ArgumentError, ExampleError) as error:
-        problem = f"by_length measures examples as pack does, and takes the same lengths. {error}"
+        problem = f"by_length measures as pack does, and takes a list of what pack takes. {error}"
         raise type(error)(problem) from error.__cause__
     return slicer, numbers
 

@@ -164,7 +164,6 @@ class Member:
         source_key: The name of a feature to add to each example, which holds `place`.
         shapes: For a bucket, what overrides `Padding.shapes`.
         lengths: For a bucket of `by_length`, the length to which each measured feature is padded.
-        other_length: That of further sequences which `preprocess_fn` makes, if all share one.
     """
 
     reader: Reader
@@ -173,7 +172,6 @@ class Member:
     place: int = 0
     shapes: Any = None
     lengths: Mapping[Path, int] = dataclasses.field(default_factory=dict)
-    other_length: int | None = None
 
     @property
     def pad_values(self) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from dethost.storage.store import (
     OnForbidden,
     Ranges,
     changed,
+    common_prefix,
     redact_url,
     unreadable,
 )
@@ -126,7 +127,7 @@ class RemoteStore:
         self, folder: str, names: list[str]
     ) -> Iterator[tuple[str, FileVersion | None]]:
         """Lists the stretch of a folder that has these sorted names, as long as that pays."""
-        query = Query(folder, os.path.commonprefix(names), after=names[0][:-1])
+        query = Query(folder, common_prefix(names), after=names[0][:-1])
         entries: Listing = {}
         for pages, page in enumerate(self._pages(query), 1):
             entries.update(page.entries)

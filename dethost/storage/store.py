@@ -166,6 +166,13 @@ def base_name(path: str) -> str:
     return os.path.basename(without_query(path))
 
 
+def common_prefix(texts: Sequence[str]) -> str:
+    """Returns the longest start that all have. Python 3.15 deprecates `os.path.commonprefix`."""
+    first = min(texts)
+    pairs = enumerate(zip(first, max(texts), strict=False))
+    return first[: next((n for n, (one, other) in pairs if one != other), len(first))]
+
+
 def common_folder(paths: Sequence[str]) -> str:
     """Returns the folder of all paths. Unlike `os.path.commonpath`, it keeps a URL's `//`."""
     folder = paths[0] if paths else ""

@@ -489,7 +489,8 @@ def test_the_commands_take_buckets_blends_and_repeats(job, as_json, command, dat
     assert as_json("verify", option, "--hosts", "2,4", "--write-lock", "lock.json")["ok"]
     assert as_json("verify", option, "--lock", "lock.json")["ok"]
     assert command("plan", option, "--hosts", 2, "--plot", "plan.png")[0] == 0
-    (found,) = as_json("locate", option, "--source", name, "--index", 3, "--hosts", 2)["rows"]
+    found, *later = as_json("locate", option, "--source", name, "--index", 3, "--hosts", 2)["rows"]
+    assert [row["epoch"] for row in later] == ([1] if data == "BLEND" else [])
     rows = as_json("locate", option, "--step", found["step"], "--hosts", 2)["rows"]
     assert rows[found["row"]] == found
     copies = [row for row in rows if (row["source"], row["index"], row["epoch"]) == (name, 3, 0)]

@@ -283,6 +283,8 @@ def shapes_of(loader, feature):
 def test_groups_of_one_shape_need_no_shapes():
     loader = Loader(images(batch_sizes={(5, 5): 3}), global_batch_size=2, seed=0, num_epochs=1)
     assert shapes_of(loader, "image") == {(2, 4, 6, 3), (2, 6, 4, 3), (3, 5, 5, 3)}
+    excluding = Loader(images(), global_batch_size=2, seed=0, num_epochs=1, exclude={(5, 5): [0]})
+    assert sum(batch["mask"].sum() for batch in alone(excluding)) == 14
     assert list(loader.element_specs) == ["(4, 6)", "(5, 5)", "(6, 4)"]
 
 
@@ -403,6 +405,29 @@ def test_sequences_that_preprocess_fn_adds_are_padded_too(prepared, mark):
     for buckets in (by_length(prepared), by_length(prepared, [20], [4])):
         specs = Loader(buckets, seed=0, preprocess_fn=mark(shift)).element_specs["20"]
         assert [specs[name].shape[1:] for name in specs] == [(20,), (20,), (2,), ()]
+
+
+@pytest.mark.parametrize("lengths", [[3, 3], [3] * 8 + [4], [1, 4, 2]])
+@pytest.mark.parametrize("limits", [[4], [{"tokens": 4, "other": 9}]])
+def test_a_mask_is_padded_like_the_feature_whose_length_it_follows(lengths, limits):
+    examples = [{"tokens": [7] * n, "other": [1] * (n if limits == [4] else 9)} for n in lengths]
+    masked = numpy_fn(lambda example: {**example, "ones": [1] * len(example["tokens"])})
+    settings = {"shuffle": False, "num_epochs": 1, "padding": Padding(side="left")}
+    buckets = by_length(SequenceSource(examples), limits, [2])
+    for batch in alone(Loader(buckets, preprocess_fn=masked, **settings)):
+        assert (7 * batch["ones"]).tolist() == batch["tokens"].tolist()
+
+
+def test_frames_are_not_padded_to_a_length_in_samples():
+    source = SequenceSource([{"audio": np.ones(n)} for n in (400, 800, 1200, 1600)])
+    framed = numpy_fn(lambda example: {"frames": example["audio"].reshape(-1, 100)})
+    buckets = by_length(source, [800, 1600], [2, 2])
+    with pytest.raises(ExampleError, match=r"Buckets\(shapes="):
+        Loader(buckets, seed=0, preprocess_fn=framed).batch(0)
+    shapes = {name: {"frames": [int(name) // 100, 100]} for name in buckets.sources}
+    settings = {"global_batch_size": 2, "seed": 0, "num_epochs": 1, "preprocess_fn": framed}
+    loader = Loader(Buckets(buckets.sources, shapes=shapes), **settings)
+    assert shapes_of(loader, "frames") == {(2, 8, 100), (2, 16, 100)}
 
 
 def test_an_example_that_fits_nowhere(warnings_logged):

@@ -5,7 +5,6 @@ import json
 import jax
 import numpy as np
 import pytest
-import tensorflow as tf
 from helpers import alone, examples, in_order, numbers, on_hosts
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -70,15 +69,14 @@ def test_under_a_sharding_they_are_in_the_hosts_data():
     assert data["tests"][0, 0] is not data["tests"][0, 1]
 
 
-def test_a_numpy_batch_fn_sees_them_and_they_go_around_a_traced_one():
-    def batch_of(function):
-        return in_order(with_tests(), 6, host_keys=["tests"], batch_fn=function).batch(0)
+def test_a_numpy_batch_fn_moves_them_with_their_rows_and_a_traced_one_is_refused():
+    def reverse(batch):
+        return {name: rows[::-1] for name, rows in batch.items()}
 
-    seen = batch_of(numpy_fn(lambda batch: {**batch, "has": batch["tests"] != None}))  # noqa: E711
-    passed = batch_of(lambda batch: {name: tf.cast(x, tf.int32) for name, x in batch.items()})
-    assert seen["has"].sum() == 5 and seen["tests"].tolist() == passed["tests"].tolist() == TESTS
-    with pytest.raises(ArgumentError, match="must return a dict"):
-        batch_of(lambda batch: batch["id"])
+    with pytest.raises(ArgumentError, match="cannot hold the host_keys.*numpy_fn"):
+        in_order(with_tests(), 6, host_keys=["tests"], batch_fn=reverse)
+    batch = in_order(with_tests(), 6, host_keys=["tests"], batch_fn=numpy_fn(reverse)).batch(0)
+    assert batch["tests"].tolist() == [TESTS[n] for n in batch["id"]] == TESTS[::-1]
 
 
 @pytest.mark.parametrize(
