@@ -25,7 +25,7 @@ from dethost.sources.sequences import SequenceSource
 from dethost.sources.source import Source, concatenate
 from dethost.sources.tfds import TfdsSource
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ArraySource",

@@ -110,6 +110,27 @@ def test_a_mixtures_pinned_order_in_blocks_and_its_state_of_version_1():
     assert (iterator.step, next(iterator)[:4].tolist()) == (200, [41589, 92284, 47000, 5])
 
 
+@pytest.mark.parametrize(
+    ("name", "indices", "drawn"),
+    [
+        ("buckets", [61567, 52099, 66415, 92781], {"web": 35960, "code": 20}),
+        ("blend", [24503, 78574, 48011, 41851], {"web": 35892, "code": 108}),
+    ],
+)
+def test_the_pinned_orders_and_states_of_buckets_and_of_a_mixture_that_ends(name, indices, drawn):
+    sizes = {"web": 100_003, "code": 50}
+    sources = {name: dethost.ArraySource(np.arange(n), name=name) for name, n in sizes.items()}
+    groups = {
+        "buckets": dethost.Buckets(sources, batch_sizes={"code": 4}),
+        "blend": dethost.Mixture(sources, epochs={"web": 0.5, "code": 3}),
+    }
+    loader = dethost.Loader(groups[name], global_batch_size=8, seed=7, repeats=2)
+    iterator = alone(loader)
+    iterator.set_state(json.loads((FORMATS / "order-states-1.json").read_text())[name])
+    assert (iterator.step, loader.plan.drawn(9000)) == (9000, drawn)
+    assert next(iterator)["example"].tolist() == np.repeat(indices, 2).tolist()
+
+
 def numbers_loader():
     source = dethost.ArraySource(np.arange(1003), name="numbers")
     return dethost.Loader(source, global_batch_size={0: 8, 5: 16}, seed=7)
