@@ -10,6 +10,7 @@ nav:
   - index.md
   - language-models.md
   - object-storage.md
+  - speech.md
   - How to:
       - install.md
       - jax.md

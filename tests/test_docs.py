@@ -3,6 +3,7 @@
 import configparser
 import doctest
 import importlib
+import io
 import json
 import pathlib
 import pkgutil
@@ -11,6 +12,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tarfile
+import wave
 
 import numpy as np
 import pytest
@@ -76,6 +79,22 @@ def parquet():
     pyarrow.parquet.write_table(pyarrow.table({"text": texts}), "web/train.parquet")
 
 
+def speech():
+    random = np.random.default_rng(0)
+    pathlib.Path("speech").mkdir()
+    for shard in range(2):
+        with tarfile.open(f"speech/{shard}.tar", "w") as tar:
+            for seconds in range(1 + shard, 36, 3):
+                sound = io.BytesIO()
+                with wave.open(sound, "wb") as wav:
+                    wav.setparams((1, 2, 16_000, 0, "NONE", ""))
+                    wav.writeframes(random.integers(-9000, 9000, 16_000 * seconds, np.int16))
+                for suffix, content in (("wav", sound.getvalue()), ("txt", b"a word " * seconds)):
+                    header = tarfile.TarInfo(f"{seconds:04}.{suffix}")
+                    header.size = len(content)
+                    tar.addfile(header, io.BytesIO(content))
+
+
 def scripts_of(page):
     return re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text())
 
@@ -95,7 +114,9 @@ def assert_resumes(job, capsys):
     assert early[-1].split()[1] != resumed[-1].split()[1]
 
 
-@pytest.mark.parametrize(("page", "write"), [("index", jpegs), ("language-models", parquet)])
+@pytest.mark.parametrize(
+    ("page", "write"), [("index", jpegs), ("language-models", parquet), ("speech", speech)]
+)
 def test_a_complete_job_goes_on_as_if_it_had_not_stopped(
     page, write, tmp_path, monkeypatch, capsys
 ):
