@@ -155,7 +155,7 @@ class Leaf(NamedTuple):
             raise RowError(
                 row,
                 f"{problem}, which does not fit Padding.shapes={list(self.shape)}. Raise that, or "
-                "cut or filter long examples.",
+                "cut or filter long examples. For a bucket, Buckets(shapes=...) overrides it.",
             )
         problem += f", and that of index 0 {list(self.shape)}."
         raise RowError(row, f"{problem} {_advise_padding(name)}")

@@ -143,7 +143,12 @@ def rows_by_size(view: View, order: Order, start_step: int) -> dict[int, Ints]:
         except ArgumentError as error:
             if not order.has_buckets:
                 raise
-            raise type(error)(f"In the bucket {order.names[bucket]!r}: {error}") from None
+            # Host counts that suit this size alone would be bad advice.
+            problem = str(error).partition(" To keep these batches")[0]
+            raise type(error)(
+                f"In the bucket {order.names[bucket]!r}: {problem} Buckets(batch_sizes=...) sets "
+                "each bucket's global batch size."
+            ) from None
     return rows
 
 

@@ -1,5 +1,6 @@
 """Opening from the catalog that `dethost index` writes."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -7,6 +8,7 @@ import pathlib
 import re
 import shlex
 import shutil
+import zlib
 
 import numpy as np
 import pyarrow
@@ -252,6 +254,9 @@ def test_a_damaged_catalog_is_not_used_and_a_newer_one_is_refused(folder, comman
         sound[:n] + bytes([sound[n] ^ 4]) + sound[n + 1 :] for n in range(10, len(sound), 29)
     ]
     for content in [b"", sound[:-1], *flipped]:
+        with contextlib.suppress(OSError, EOFError, zlib.error):
+            if gzip.decompress(content) == gzip.decompress(sound):
+                continue  # The bit chose between two equal stretches of earlier text.
         path.write_bytes(content)
         caplog.clear()
         assert len(FileSource(folder)) == 60 and "is damaged" in caplog.text
