@@ -182,6 +182,8 @@ def pad_dataset(
 ) -> "tf.data.Dataset":
     """Adds a mask to each example, and filler up to whole batches. The result stays unbatched.
 
+    TensorFlow 2.20 crashes where a feature is padded to no elements at all, and 2.22 does not.
+
     >>> padded = pad_dataset(tf.data.Dataset.range(1, 4), batch_dims=[2])
     >>> [(int(example["example"]), bool(example["mask"])) for example in padded]
     [(1, True), (2, True), (3, True), (0, False)]

@@ -102,6 +102,8 @@ def test_the_factory_pads_as_the_loader_does(data):
         options["preprocess_fn"] = example_at
         dataset = one_epoch(indices, "all", pad_up_to_batches="auto", **options)
     else:
+        # TensorFlow 2.20 crashes in `unbatch` on a tensor without elements.
+        hypothesis.assume(all(0 not in (shape or ()) for shape in shapes))
         dataset = dethost.pad_dataset(indices.map(example_at), **options).batch(batch_size)
 
     options = {"last_batch": "pad", "padding": padding}
