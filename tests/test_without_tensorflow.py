@@ -111,6 +111,12 @@ def test_a_command_that_needs_tfds_says_so_in_one_line(command, words):
     assert (status, out, err.count("\n")) == (2, "", 1) and EXTRA in err
 
 
+@pytest.mark.parametrize("name", ["mistyped", "speech/*.tar", SAMPLES / "loose-index-1"])
+def test_a_command_on_other_data_does_not_ask_for_tfds(command, name):
+    status, _, err = command("verify", name, "--read")
+    assert status == 2 and "--loader" in err and EXTRA not in err
+
+
 def test_the_folder_of_tfds_data_is_not_taken_for_the_library(tmp_path):
     (tmp_path / "tensorflow_datasets").mkdir()
     code = """

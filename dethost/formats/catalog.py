@@ -82,7 +82,7 @@ class Catalogs:
     Attributes:
         current: By path, the entries that hold for the files as they are now.
         missing: The files that a catalog lists and the user's folders or globs would find, but
-            that are gone.
+            that are gone or empty.
     """
 
     @collector_paused()
@@ -122,7 +122,7 @@ class Catalogs:
                 self._search(place)
         matched = discovery.would_find(store, self._roots, self._others)
         versions = zip(matched, store.stat_if_exists(matched), strict=True)
-        self.missing = [path for path, version in versions if version is None]
+        self.missing = [path for path, version in versions if version is None or not version.size]
 
     def _search(self, index_dir: str | None) -> None:
         """Looks in the homes, then in each folder above them, and then in those below them."""
@@ -158,9 +158,9 @@ class Catalogs:
     def refuse_missing(self) -> None:
         if self.missing:
             raise DataError(
-                f"{abbreviate(self.missing)} is missing, though it was there when the files were "
-                f"indexed. Restore it. If it was deleted on purpose, run {self._advise_command()}, "
-                "or pass the other files as a list."
+                f"{abbreviate(self.missing)} is missing or empty, though it had data when the "
+                "files were indexed. Restore it. If it was deleted on purpose, run "
+                f"{self._advise_command()}, or pass the other files as a list."
             )
 
     def warn_of_cost(self) -> None:

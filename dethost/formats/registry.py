@@ -112,7 +112,8 @@ def find_files(
     shards = discovery.choose_files(store, files, lambda name: formats[name] == wanted)
     if not shards:
         raise ArgumentError(f"format is {format!r}, but the files are {abbreviate(formats)}.")
-    shards = discovery.without_empty(shards, may_be_empty=FORMATS[format].may_be_empty)
+    if format != WebDataset.name:  # No writer leaves a tar of 0 bytes, so its scan refuses one.
+        shards = discovery.without_empty(shards, may_be_empty=FORMATS[format].may_be_empty)
     return Listing(FORMATS[format](columns=columns), store, shards, lister.emptied())
 
 
@@ -131,7 +132,7 @@ def _formats_by_name(files: list[File], given: str | None) -> dict[str, str | No
         formats.update(dict.fromkeys(file.name for file in tars))
         if not given:
             logging.warning(
-                'To read %s in place of the other files, pass format="webdataset".',
+                'To read %s in place of the other files, give a glob or format="webdataset".',
                 abbreviate(file.path for file in tars),
             )
     return formats

@@ -121,7 +121,6 @@ def _open(folder: str, root: str | None = None) -> Catalog:
     `root` is TFDS's `data_dir`. With it, an old dataset whose files do not describe its features
     takes them from the builder class of its name.
     """
-    require("tensorflow_datasets", f"Opening {redact_url(folder)} as a TFDS dataset")
     store = store_for(folder)
     (info,) = store.read_optional([f"{folder}/{_INFO}"])
     if info is None:
@@ -129,6 +128,7 @@ def _open(folder: str, root: str | None = None) -> Catalog:
         (info,) = store.read_optional([f"{folder}/{_INFO}"])
     if info is None:
         raise MissingError(f"{redact_url(folder)}/{_INFO} is listed, but cannot be found.")
+    require("tensorflow_datasets", f"Opening the TFDS dataset {redact_url(folder)}")
     name_parts = _name_parts(folder, root)
     if not store.is_remote:
         builder = _make_builder(folder, folder, name_parts)
@@ -162,7 +162,8 @@ def _find_latest(store: Store, folder: str) -> str:
     if not found:
         raise DataError(
             f"{redact_url(folder)} is no prepared TFDS dataset: {_INFO} is missing. Give a "
-            "directory such as ~/tensorflow_datasets/mnist/3.0.1."
+            "directory such as ~/tensorflow_datasets/mnist/3.0.1. For other data, use FileSource, "
+            "and give a command --loader."
         )
     if len(found) > 1:
         raise ArgumentError(

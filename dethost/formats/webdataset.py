@@ -83,8 +83,9 @@ class WebDataset(Format[IndexedReader]):
                 return
         files = abbreviate(shard.path for shard in dataset.listed)
         problem = f"examples of {files} has the column {missing[0]!r}. They have {list(seen)[:50]}."
+        problem += " A column is all that follows the first dot of a file's name, in lower case."
         if count == len(dataset) or missing[0] != missing[0].lower():
-            raise ArgumentError(f"None of the {problem} A column is a suffix in lower case.")
+            raise ArgumentError(f"None of the {problem}")
         logging.warning("None of %d sampled %s It is None where absent.", count, problem)
 
     def facts(self, store: Store, shards: Sequence[Shard]) -> Facts:

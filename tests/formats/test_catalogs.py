@@ -165,6 +165,17 @@ def test_a_missing_file_is_an_error_until_the_advice_is_followed(kind, pattern, 
     assert len(opener(folder / pattern)) == count - 20
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "eos"])
+def test_a_file_that_was_emptied_counts_as_missing(kind, folder, command):
+    opener, flags = write(kind, folder, ["a", "b", "c"])
+    command("index", folder, *flags)
+    next(folder.glob("b.*")).write_bytes(b"")
+    with pytest.raises(DataError, match=r"b\.\w+.* is missing or empty") as error:
+        opener(folder)
+    follow(command, str(error.value))
+    assert len(opener(folder)) == 40
+
+
 def test_subsets_deliveries_and_separate_runs_find_their_entries(folder, command, touched):
     write("parquet", folder, [f"{n}/deep/{x}" for n in range(10) for x in "ab"], count=2)
     command("index", folder / "*/*/a.parquet")

@@ -178,6 +178,12 @@ def test_a_tar_that_is_cut_anywhere_is_refused(tmp_path, format):
     assert list(FileSource(tmp_path / "open.tar")) == EXAMPLES
 
 
+def test_a_tar_of_0_bytes_among_others_is_refused(folder):
+    saved(folder / "failed-download.tar", b"")
+    with pytest.raises(DataError, match=r"failed-download\.tar .*cut"):
+        FileSource(folder)
+
+
 WHOLE = numbered_tar(range(30))
 
 
