@@ -184,8 +184,8 @@ def test_all_stores_share_a_bound_on_requests(s3, monkeypatch, large_bytes, most
 
 def test_many_buckets_keep_no_more_connections_than_one(s3, monkeypatch):
     def connections():
-        port = s3.server_port
-        return sum(x.raddr[1:] == (port,) for x in psutil.Process().net_connections())
+        ports = [x.raddr[1:] for x in psutil.net_connections() if x.pid == os.getpid()]
+        return ports.count((s3.server_port,))
 
     monkeypatch.setattr(obstore_client, "_REQUESTS_AT_ONCE", 16)
     monkeypatch.setattr(obstore_client, "_clients", weakref.WeakValueDictionary())
