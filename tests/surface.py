@@ -19,6 +19,9 @@ SOURCE = [
     "__getitem__",
     "__iter__",
     "select",
+    "split",
+    "shuffle",
+    "group_by",
     "find",
     "filter",
     "map",
@@ -30,6 +33,7 @@ MEMBERS = {
     "Plan": ["indices", "locate"],
     "MixturePlan": ["sources", "indices", "drawn", "locate"],
     "Mixture": ["sources", "weights", "source_key"],
+    "Buckets": ["by_length", "sources"],
     "LoaderOptions": [],
     "Source": [*SOURCE, "identity", "example_bytes", "is_remote"],
     "FileSource": [*BUILT_IN_SOURCE, "input_of"],
@@ -62,7 +66,8 @@ def of_class(kind):
         found |= {f".{field.name}": [] for field in dataclasses.fields(kind)}
     for name in MEMBERS.get(kind.__name__, own):
         member = getattr(kind, name)
-        found[f".{name}"] = parameters(member) if inspect.isfunction(member) else []
+        is_callable = inspect.isfunction(member) or inspect.ismethod(member)
+        found[f".{name}"] = parameters(member) if is_callable else []
     return found
 
 
