@@ -8,7 +8,6 @@ import configparser
 import contextlib
 import os
 import pathlib
-import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -16,18 +15,18 @@ from collections.abc import Callable
 from setuptools import build_meta
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
-# These move from the dependencies to the extra `tensorflow`.
-TENSORFLOW = {"array_record", "importlib_resources", "tensorflow", "tensorflow-datasets"}
+# Dependencies that begin like these move to the extra `tensorflow`.
+TENSORFLOW = ("array_record", "importlib_resources", "numpy<", "tensorflow")
 # These leave the extra `dev`: clu needs TensorFlow, and Grain would bring array_record.
-PEERS = {"clu", "grain"}
+PEERS = ("clu==", "grain")
 
 
-def _partition(requirements: str, names: set[str]) -> tuple[str, str]:
-    """Returns the lines that require one of `names`, and the other lines."""
+def _partition(requirements: str, starts: tuple[str, ...]) -> tuple[str, str]:
+    """Returns the lines that begin with one of `starts`, and the other lines."""
     named = ""
     others = ""
     for line in requirements.strip().splitlines():
-        if re.split(r"[^\w.-]", line)[0] in names:
+        if line.startswith(starts):
             named += f"\n{line}"
         else:
             others += f"\n{line}"

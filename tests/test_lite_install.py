@@ -79,6 +79,7 @@ def test_the_distributions_differ_only_in_tensorflow(clone, wheel, tmp_path):
 
     added = set(lite.requires) - set(full.requires)
     removed = set(full.requires) - set(lite.requires)
-    moved = ["array_record", "importlib_resources", "tensorflow", "tensorflow-datasets"]
+    moved = ["array_record", "importlib_resources", "numpy", "tensorflow", "tensorflow-datasets"]
     assert names(added) == moved and all('extra == "tensorflow"' in line for line in added)
+    assert "numpy>=2.0" in lite.requires  # Only TensorFlow's upper bound has moved.
     assert names(removed) == sorted([*moved, "clu", "grain"])
