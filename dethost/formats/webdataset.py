@@ -312,7 +312,9 @@ def _headers(tape: _Tape, shard: Shard) -> Iterator[tarfile.TarInfo]:
 def _check_end(shard: Shard, end: int, rest: bytes) -> None:
     """Raises unless `rest`, which follows the last member, is the mark of a tar's end."""
     zeros = len(rest) - len(rest.lstrip(b"\0"))
-    if zeros > _MAX_END_BYTES:
+    if not shard.size:
+        problem = "has 0 bytes, so it is cut. Restore it."
+    elif zeros > _MAX_END_BYTES:
         problem = (
             f"has more zeros from byte {end} on than a tar ends with, as after a download that has "
             f"not finished. Restore it. Or was it written with `tar --blocking-factor`? {_REPACK}"
