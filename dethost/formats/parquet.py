@@ -23,6 +23,7 @@ from dethost.batching.copying import copy_example
 from dethost.batching.processors import Processed, Processor
 from dethost.batching.raw import RawArrays, RawBatch, RawRecords, check_budget
 from dethost.errors import ArgumentError, DataError
+from dethost.formats import arrow_columns
 from dethost.formats.base import Description, Facts, Format, ShardFiles, ShardReader
 from dethost.formats.block_cache import Blocks, BlockStats, Piece
 from dethost.formats.discovery import NUMBERED, SIGNATURE_BYTES, refuse_other_content
@@ -33,7 +34,7 @@ from dethost.storage.store import Store, changed, unreadable
 from dethost.util.arguments import format_list
 from dethost.util.lazy import pa, pq
 from dethost.util.threads import map_on_threads
-from dethost.util.vectors import Ints, UInt64s, objects, runs
+from dethost.util.vectors import Ints, UInt64s, runs
 
 MAX_GROUP_BYTES = 16 << 30
 
@@ -46,10 +47,6 @@ _PIECE_ROWS = 4096
 _PARSED_FOOTER_FACTOR = 8
 _TFDS_COLUMN = "data"
 _UNSUPPORTED = re.compile("not (yet )?(implemented|supported)|crypt", re.IGNORECASE)
-_READ_APART = (
-    "Leave it out with columns=, or make a source of each kind of file, make them alike with map, "
-    "and join them with dethost.concatenate."
-)
 
 # A shard's number, and some of its rows as a record batch.
 _Part: TypeAlias = tuple[int, Any]
@@ -232,8 +229,10 @@ class ParquetReader(ShardReader):
         columns = []
         for column in pa.Table.from_batches(parts).columns:
             # Text needs no copy to be joined, since each string is made apart anyway.
-            joined = column if _is_text(column.type) else pa.concat_arrays(column.chunks)
-            columns.append(_values_of(joined))
+            joined = (
+                column if arrow_columns.is_text(column.type) else pa.concat_arrays(column.chunks)
+            )
+            columns.append(arrow_columns.values_of(joined))
         values, nulls = zip(*columns, strict=True)
         return RawArrays(list(values), np.stack(nulls, axis=1))
 
@@ -318,7 +317,7 @@ class _TfdsReader(ParquetReader):
             return self._copies.open(shard, pa.OSFile), _PIECE_BYTES
 
     def _convert(self, parts: list[Any]) -> RawBatch:
-        data, nulls = _values_of(pa.Table.from_batches(parts)[_TFDS_COLUMN])
+        data, nulls = arrow_columns.values_of(pa.Table.from_batches(parts)[_TFDS_COLUMN])
         if nulls.any():
             raise ValueError("a row group lacks records")
         return RawRecords(data)
@@ -373,20 +372,24 @@ def _column_of(shard: Shard, batch: Any, name: str, kind: Any) -> Any:
     # Text is checked when it becomes `str`.
     column.validate(full=not pa.types.is_string(column.type))
     try:
-        return _in_type(column, kind)
+        return arrow_columns.in_type(column, kind)
     except pa.ArrowInvalid as error:
         raise DataError(
-            f"The column {name!r} of {shard} has a value that would change in {_describe(kind)}, "
-            f"the type that it shares with the other files ({error}). {_READ_APART}"
+            f"The column {name!r} of {shard} has a value that would change in "
+            f"{arrow_columns.type_name(kind)}, the type that it shares with the other files "
+            f"({error}). {arrow_columns.READ_APART}"
         ) from None
 
 
 class _Decoder(Processor[RawArrays]):
     def __init__(self, types: Mapping[str, Any]) -> None:
         self._names = list(types)
-        self._are_vectors = [_is_vector(kind) for kind in types.values()]
+        self._are_vectors = [arrow_columns.is_vector(kind) for kind in types.values()]
         self.is_flat = all(
-            _is_number(kind) or _is_text(kind) or _is_vector(kind) for kind in types.values()
+            arrow_columns.is_number(kind)
+            or arrow_columns.is_text(kind)
+            or arrow_columns.is_vector(kind)
+            for kind in types.values()
         )
 
     def run(self, raw: RawArrays, keys: UInt64s) -> Processed:
@@ -401,7 +404,7 @@ class _Decoder(Processor[RawArrays]):
         ):
             columns = [column_of(list(x)) if is_vector else x for x, is_vector in pairs]
             return Columns(dict.fromkeys(self._names, 0), columns)
-        rows = zip(*map(_to_list, raw.values, raw.nulls.T), strict=True)
+        rows = zip(*map(arrow_columns.to_list, raw.values, raw.nulls.T), strict=True)
         return [copy_example(dict(zip(self._names, row, strict=True))) for row in rows]
 
 
@@ -444,7 +447,9 @@ class _CommonColumns:
             if name not in self._all_names:
                 self._refuse_unknown(name)
         lacking: dict[str, Shard] = {}
-        types = {field.name: field.type for field in _common_type(self._rows, (), lacking)}
+        types = {
+            field.name: field.type for field in arrow_columns.common_type(self._rows, (), lacking)
+        }
         if lacking:
             logging.warning(
                 "What only some of the files have is None in the others: %s. If a column was "
@@ -479,7 +484,9 @@ def _describe_file(shard: Shard, raw: bytes, columns: Sequence[str] | None) -> D
         schema = _schema_of(metadata)
         groups = _RowGroups(metadata, schema, columns)
         labels = json.dumps(_class_labels(schema, columns or schema.names))
-        plain = pa.schema([(x.name, _plain_type(x.type)) for x in schema], {"labels": labels})
+        plain = pa.schema(
+            [(x.name, arrow_columns.plain_type(x.type)) for x in schema], {"labels": labels}
+        )
     rows = sum(groups.rows.tolist())
     # Some writers leave the file's own count at 0.
     if (groups.rows < 0).any() or metadata.num_rows not in (0, rows) or rows > 2**48:
@@ -559,165 +566,3 @@ def _translate_errors(shard: Shard, note: str = "") -> Iterator[None]:
             hint = "It uses what this pyarrow cannot read. Upgrade that, or write it another way."
         detail = f"{str(error).strip().rstrip('.')}{note}. {hint}"
         raise unreadable(shard.path, OSError(detail)) from error
-
-
-def _is_list(kind: Any) -> bool:
-    return bool(
-        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    )
-
-
-def _plain_type(kind: Any) -> Any:
-    """Returns one type for all ways to store the same values."""
-    if isinstance(kind, pa.BaseExtensionType):
-        return _plain_type(kind.storage_type)
-    if pa.types.is_dictionary(kind):
-        return _plain_type(kind.value_type)
-    if pa.types.is_string(kind) or pa.types.is_string_view(kind):
-        return pa.large_string()
-    if pa.types.is_binary(kind) or pa.types.is_binary_view(kind):
-        return pa.large_binary()
-    if _is_list(kind):
-        return pa.large_list(_plain_type(kind.value_type))
-    if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _plain_type(field.type)) for field in kind])
-    return kind
-
-
-def _common_type(kinds: dict[Any, Shard], path: tuple[str, ...], lacking: dict[str, Shard]) -> Any:
-    """Returns the type that holds all values of some plain types, each of which a file has.
-
-    It notes in `lacking` each field that only some of them have, with a file that lacks it.
-    """
-    # A writer that saw only nulls has no type for them.
-    kinds = {kind: shard for kind, shard in kinds.items() if not pa.types.is_null(kind)}
-    first, *others = kinds or [pa.null()]
-    if not others:
-        return first
-    for other in others:
-        if _family_of(other) != _family_of(first):
-            raise DataError(
-                f"The column {'.'.join(path)!r} is {_describe(other)} in {kinds[other]}, but "
-                f"{_describe(first)} in {kinds[first]}. {_READ_APART}"
-            )
-    if _is_list(first):
-        inner = {kind.value_type: shard for kind, shard in kinds.items()}
-        return pa.large_list(_common_type(inner, path, lacking))
-    if not pa.types.is_struct(first):
-        # Among three types of numbers, pyarrow's result depends on their order.
-        schemas = [pa.schema([("", kind)]) for kind in sorted(kinds, key=str)]
-        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    structs = [({field.name: field.type for field in kind}, x) for kind, x in kinds.items()]
-    common = []
-    for name in dict.fromkeys(name for fields, _ in structs for name in fields):
-        inner = {}
-        for fields, shard in structs:
-            if name in fields:
-                inner.setdefault(fields[name], shard)
-            else:
-                lacking.setdefault(".".join((*path, name)), shard)
-        common.append((name, _common_type(inner, (*path, name), lacking)))
-    return pa.struct(common)
-
-
-def _family_of(kind: Any) -> Any:
-    """Returns what is equal for types whose values mean the same, at another width."""
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        return "number"
-    if pa.types.is_timestamp(kind):
-        return f"timestamp in {kind.tz}"
-    types = pa.types
-    tests = _is_list, types.is_struct, types.is_decimal, types.is_duration, types.is_time
-    return next((test for test in tests if test(kind)), str(kind))
-
-
-def _describe(kind: Any) -> str:
-    return str(kind).replace("large_", "")
-
-
-def _in_type(array: Any, kind: Any) -> Any:
-    """Converts an array to the common type of its column. If a value would change, it raises."""
-    if isinstance(array, pa.ExtensionArray):
-        array = array.storage
-    if array.type == kind:
-        return array
-    if pa.types.is_null(array.type):
-        return pa.nulls(len(array), kind)
-    nulls = array.is_null() if array.null_count else None
-    if pa.types.is_struct(array.type):
-        stored = {field.name: array.field(number) for number, field in enumerate(array.type)}
-        absent = pa.nulls(len(array))
-        children = [_in_type(stored.get(field.name, absent), field.type) for field in kind]
-        return pa.StructArray.from_arrays(children, fields=list(kind), mask=nulls)
-    if _is_list(array.type):
-        values = _in_type(array.flatten(), kind.value_type)
-        offsets = pa.array(_bounds(array))
-        return pa.LargeListArray.from_arrays(offsets, values, type=kind, mask=nulls)
-    return array.cast(kind)
-
-
-def _bounds(lists: Any) -> np.ndarray:
-    lengths = lists.value_lengths().fill_null(0).to_numpy()
-    return np.concatenate([[0], lengths.cumsum(dtype=np.int64)])
-
-
-def _is_number(kind: Any) -> bool:
-    """Whether NumPy has a dtype for it, as it has for times."""
-    is_time = pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind)
-    return bool(
-        pa.types.is_integer(kind)
-        or pa.types.is_floating(kind)
-        or pa.types.is_boolean(kind)
-        or is_time
-    )
-
-
-def _is_text(kind: Any) -> bool:
-    return bool(pa.types.is_large_string(kind) or pa.types.is_large_binary(kind))
-
-
-def _is_vector(kind: Any) -> bool:
-    return _is_list(kind) and _is_number(kind.value_type)
-
-
-def _values_of(array: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the values of an array of a plain type, and which of them stand for None."""
-    nulls = np.zeros(len(array), bool)
-    if array.null_count:
-        nulls = array.is_null().to_numpy(zero_copy_only=False)
-    if _is_number(array.type) and array.null_count:
-        # With nulls, pyarrow would make floats of integers.
-        present = array.drop_null().to_numpy(zero_copy_only=False)
-        values = np.zeros(len(array), present.dtype)
-        values[~nulls] = present
-    elif _is_number(array.type):
-        values = array.to_numpy(zero_copy_only=False)
-    elif _is_list(array.type):
-        values = objects(_lists(array))
-    elif pa.types.is_struct(array.type):
-        names = [field.name for field in array.type]
-        rows = zip(*(_to_list(*_values_of(child)) for child in array.flatten()), strict=True)
-        values = objects([dict(zip(names, row, strict=True)) for row in rows])
-    else:
-        values = objects(array.to_pylist())
-    return values, nulls
-
-
-def _to_list(values: np.ndarray, nulls: np.ndarray) -> list[Any]:
-    """Returns the values in a list, with None for the nulls."""
-    items = list(values)
-    for row in np.flatnonzero(nulls).tolist():
-        items[row] = None
-    return items
-
-
-def _lists(array: Any) -> list[Any]:
-    """A list of numbers is an array, unless it holds a None."""
-    values, nulls = _values_of(array.flatten())
-    bounds = _bounds(array).tolist()
-    rows = list(map(slice, bounds, bounds[1:]))
-    if not _is_number(array.type.value_type):
-        return list(map(_to_list(values, nulls).__getitem__, rows))
-    if not nulls.any():
-        return list(map(values.__getitem__, rows))
-    return [_to_list(values[row], nulls[row]) if nulls[row].any() else values[row] for row in rows]
