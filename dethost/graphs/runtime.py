@@ -19,8 +19,9 @@ from dethost.errors import ForkError
 from dethost.util import threads
 from dethost.util.lazy import tf
 
-# At exit, how long no callback must have run, and how long to wait for that at most.
-_QUIET_SECONDS = 0.1
+# At exit, the process is idle once it uses less CPU time than this in one interval.
+_IDLE_CPU_SECONDS = 0.001
+_INTERVAL_SECONDS = 0.1
 _MAX_WAIT_SECONDS = 5.0
 
 
@@ -92,14 +93,14 @@ def assert_that(condition: Any, *message: Any) -> Any:
 class _ExitGate:
     """Ends the calls from TensorFlow's threads into Python before the interpreter shuts down.
 
-    A dataset that is still prefetching would otherwise call into an interpreter that is gone.
+    A dataset that is still prefetching would otherwise call into an interpreter that is gone. That
+    ends the calling thread, and the destructor of the dataset's iterator waits for it for ever.
     """
 
     def __init__(self) -> None:
         self._closed = threading.Event()
         self._lock = threading.Lock()
         self._in_flight = 0
-        self._last_return = time.monotonic()
 
     def call(self, function: Function, *args: Any) -> Any:
         with self._lock:
@@ -114,17 +115,20 @@ class _ExitGate:
         finally:
             with self._lock:
                 self._in_flight -= 1
-                self._last_return = time.monotonic()
 
     def close(self) -> None:
-        """Cancels the calls in flight, turns new ones away, and waits until none come."""
+        """Cancels the calls in flight, turns new ones away, and waits until the process is idle.
+
+        A pause in the calls is not enough: a dataset may be working through its last chunk.
+        """
         self._closed.set()
         deadline = time.monotonic() + _MAX_WAIT_SECONDS
         while time.monotonic() < deadline:
-            is_quiet = time.monotonic() - self._last_return > _QUIET_SECONDS
-            if is_quiet and not self._in_flight:
+            cpu_before = time.process_time()
+            time.sleep(_INTERVAL_SECONDS)
+            is_idle = time.process_time() - cpu_before < _IDLE_CPU_SECONDS
+            if is_idle and not self._in_flight:
                 return
-            time.sleep(0.02)
 
 
 @functools.cache
